@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.25)
+project(ferrule LANGUAGES CXX)
+
+set(FERRULE_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO where nvcc is found")
+option(FERRULE_TORCH "Build the PyTorch ops" OFF)
+option(FERRULE_TESTS "Build the C++ unit tests" OFF)
+option(FERRULE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${FERRULE_WERROR})
+
+# Everything lands in one folder, where the core looks for its modules.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_INSTALL_RPATH $ORIGIN)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(FERRULE_INSTALL_DIR ferrule/lib)
+
+find_program(FERRULE_CCACHE ccache)
+if(FERRULE_CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${FERRULE_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${FERRULE_CCACHE})
+endif()
+
+# Kernels ask for every fused multiply-add that they want: a contracted one would change quantised bytes.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-ffp-contract=off;-fno-math-errno>")
+
+enable_testing()
+add_subdirectory(src)
+include(cmake/cuda.cmake)
+add_subdirectory(conformance)
+if(FERRULE_TORCH)
+  add_subdirectory(bindings/torch)
+endif()
+if(FERRULE_TESTS)
+  add_subdirectory(tests/cpp)
+endif()

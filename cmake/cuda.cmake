@@ -1,0 +1,33 @@
+# The CUDA module. It links the runtime statically, so it needs only a driver where it runs.
+if(NOT FERRULE_CUDA)
+  return()
+endif()
+
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(CMAKE_CUDA_COMPILER)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_banner)
+  string(REGEX MATCH "release (1[2-9]|[2-9][0-9])\\." nvcc_is_recent "${nvcc_banner}")
+endif()
+if(NOT nvcc_is_recent)
+  unset(CMAKE_CUDA_COMPILER CACHE)
+  if(NOT FERRULE_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "FERRULE_CUDA is ${FERRULE_CUDA}, but no nvcc of CUDA 12 or later was found")
+  endif()
+  message(STATUS "No nvcc of CUDA 12 or later was found: the CUDA module is left out")
+  return()
+endif()
+
+# Later chips compile the PTX. It must be Hopper's: kernels that start early there have to contain their wait.
+set(CMAKE_CUDA_ARCHITECTURES 80-real 90a-real 90-virtual)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+
+add_library(ferrule_cuda MODULE src/backends/cuda/module.cu src/backends/cuda/devices.cpp)
+target_link_libraries(ferrule_cuda PRIVATE ferrule_headers)
+target_include_directories(ferrule_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(ferrule_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;--threads=0>")
+# Keeps this copy of the CUDA runtime apart from a framework's.
+target_link_options(ferrule_cuda PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(ferrule_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+install(TARGETS ferrule_cuda DESTINATION ${FERRULE_INSTALL_DIR})

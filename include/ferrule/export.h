@@ -1,0 +1,3 @@
+#pragma once
+
+#define FERRULE_API __attribute__((visibility("default")))

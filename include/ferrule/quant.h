@@ -1,0 +1,36 @@
+#pragma once
+
+#include "ferrule/context.h"
+#include "ferrule/quant_type.h"
+#include "ferrule/tensor.h"
+
+namespace ferrule {
+
+/// GGUF rows: uint8 [..., row_bytes]. F32, F16 and BF16 rows may also come in their own dtype, as [..., K].
+struct Weight {
+  TensorView data;
+  QuantType type;
+  WeightLayout layout = WeightLayout::kGguf;
+};
+
+/// out [..., K] = the weight's values, exactly as ggml decodes them, rounded to out's dtype.
+FERRULE_API Status dequantize(const Context& context, const TensorView& out, const Weight& weight);
+
+/// out (uint8 [..., row_bytes]) = `values` [..., K] in blocks of `type`.
+FERRULE_API Status quantize(const Context& context, const TensorView& out, const TensorView& values, QuantType type);
+
+/// out [..., N] = x [..., K] times the transpose of weight [N, K].
+FERRULE_API Status quantized_matmul(const Context& context, const TensorView& out, const TensorView& x,
+                                    const Weight& weight);
+
+/// out [..., K] = the weight's rows at `ids` [...].
+FERRULE_API Status quantized_embedding(const Context& context, const TensorView& out, const TensorView& ids,
+                                       const Weight& weight);
+
+/// The layout in which the context's back end runs this weight fastest.
+FERRULE_API WeightLayout packed_layout(const Context& context, const Weight& weight);
+
+/// Copies a weight into `out` in the given layout, `kGguf` included. `out` has the weight's shape and dtype.
+FERRULE_API Status pack(const Context& context, const TensorView& out, WeightLayout layout, const Weight& weight);
+
+}  // namespace ferrule

@@ -1,0 +1,20 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(ferrule_headers INTERFACE)
+target_include_directories(ferrule_headers INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+
+file(GLOB sources CONFIGURE_DEPENDS formats/*.cpp gguf/*.cpp ops/*.cpp runtime/*.cpp backends/reference/*.cpp)
+add_library(ferrule SHARED ${sources})
+foreach(name memory module parallel portable)
+  target_sources(ferrule PRIVATE backends/cpu/${name}.cpp)
+endforeach()
+
+# These come after portable.cpp: of a shared inline function, the linker keeps the first copy, which runs anywhere.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(ferrule PRIVATE backends/cpu/avx2.cpp)
+  set_source_files_properties(backends/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mtune=skylake")
+endif()
+
+target_include_directories(ferrule PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(ferrule PRIVATE ferrule_headers OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+install(TARGETS ferrule DESTINATION ${FERRULE_INSTALL_DIR})

@@ -1,0 +1,11 @@
+// `Backend::choose` for each instruction set. Call one only on a processor that has it.
+#pragma once
+
+#include "kernel/backend.h"
+
+namespace ferrule::cpu {
+
+Kernel choose_portable(int args_kind, const void* args, const Queue& queue);
+Kernel choose_avx2(int args_kind, const void* args, const Queue& queue);
+
+}  // namespace ferrule::cpu

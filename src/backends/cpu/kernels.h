@@ -1,0 +1,65 @@
+// The choice of kernel. Each instruction set compiles this once, in a file of its own.
+#pragma once
+
+#include "backends/cpu/dequantize.h"
+#include "backends/cpu/float_matmul.h"
+#include "backends/cpu/matmul.h"
+#include "backends/cpu/matvec.h"
+#include "backends/cpu/memory.h"
+#include "backends/cpu/norm.h"
+#include "backends/cpu/quantize.h"
+#include "backends/cpu/repack.h"
+#include "kernel/define.h"
+
+namespace ferrule::cpu {
+
+template <class Simd>
+struct Kernels {
+  static Kernel choose(const CopyArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<copy>("copy"); }
+
+  static Kernel choose(const ZeroArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<zero>("zero"); }
+
+  static Kernel choose(const ReadProbeArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<read_probe<Simd>>("read_probe");
+  }
+
+  static Kernel choose(const NormArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<norm<Simd>>("norm"); }
+
+  static Kernel choose(const DequantizeArgs& args, const Queue& /*queue*/) {
+    if (formats::is_float_type(args.weight.type)) return make_kernel<convert_rows<Simd>>("convert");
+    return formats::visit_format(args.weight.type,
+                                 []<class Format>(Format) { return make_kernel<dequantize<Simd, Format>>("decode"); });
+  }
+
+  static Kernel choose(const QuantizeArgs& args, const Queue& /*queue*/) {
+    return formats::visit_format(args.type, []<class Format>(Format) {
+      if constexpr (Format::kCanEncode) return make_kernel<quantize<Simd, Format>>("encode");
+      return Kernel{};
+    });
+  }
+
+  static Kernel choose(const RepackArgs& args, const Queue& /*queue*/) {
+    if (args.layout == args.weight.layout) return make_kernel<copy_rows>("copy_rows");
+    return formats::visit_format(args.weight.type,
+                                 []<class Format>(Format) { return make_kernel<repack<Simd, Format>>("repack"); });
+  }
+
+  static Kernel choose(const MatmulArgs& args, const Queue& /*queue*/) {
+    if (formats::is_float_type(args.weight.type)) {
+      return visit_float_type(formats::float_dtype(args.weight.type),
+                              [&]<class W>(W) { return kernel_of<FloatMatmul<Simd, W>>("float_matmul", args); });
+    }
+    return formats::visit_format(args.weight.type, [&]<class Format>(Format) {
+      return args.x.count == 1 ? kernel_of<Matvec<Simd, Format>>("matvec", args)
+                               : kernel_of<Matmul<Simd, Format>>("matmul", args);
+    });
+  }
+
+ private:
+  template <class Product>
+  static Kernel kernel_of(const char* name, const MatmulArgs& args) {
+    return make_kernel<Product::run>(name, Product::scratch_bytes(args));
+  }
+};
+
+}  // namespace ferrule::cpu

@@ -1,0 +1,84 @@
+// The step that both matmul kernels repeat, so that a token's result does not depend on the batch.
+#pragma once
+
+#include "backends/cpu/activations.h"
+#include "backends/cpu/panel.h"
+
+namespace ferrule::cpu {
+
+/// A decoded slice of `kVectors` vectors of weight rows.
+template <class Simd, class Coding, int kVectors>
+struct WeightSlice {
+  typename Simd::Words codes[kSliceWords][kVectors];
+  typename Simd::Floats scales[Coding::kRuns][kVectors];
+  typename Simd::Floats offsets[Coding::kRuns][kVectors];
+
+  template <class Format>
+  FERRULE_INLINE void decode(const uint8_t* block_bytes, int slice, int first_vector = 0) {
+    FERRULE_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const PanelBlock<Simd> block{block_bytes, (first_vector + vector) * Simd::kLanes};
+      const auto words = Format::codes(block, slice);
+      FERRULE_UNROLL
+      for (int i = 0; i < kSliceWords; ++i) codes[i][vector] = words[i];
+      FERRULE_UNROLL
+      for (int run = 0; run < Coding::kRuns; ++run) {
+        const auto scaling = Format::scaling(block, (slice * kSliceSize + run * Coding::kRun) / Format::kGroupSize);
+        scales[run][vector] = scaling.scale;
+        if constexpr (Coding::kHasOffset) offsets[run][vector] = scaling.offset;
+      }
+    }
+  }
+};
+
+/// totals[token][vector] += weights . token, for tokens whose slices lie a chunk apart.
+template <int kTokens, class Simd, class Coding, int kVectors>
+FERRULE_INLINE void add_slice_product(typename Simd::Floats* totals, const WeightSlice<Simd, Coding, kVectors>& weights,
+                                      const TokenSlice<Coding>* tokens) {
+  using Dot = typename Simd::Dot;
+  constexpr bool kSigned = Coding::kSigned;
+  FERRULE_UNROLL
+  for (int run = 0; run < Coding::kRuns; ++run) {
+    typename Simd::Words sums[kTokens][kVectors];
+    FERRULE_UNROLL
+    for (int i = run * Coding::kRunWords; i < (run + 1) * Coding::kRunWords; ++i) {
+      FERRULE_UNROLL
+      for (int token = 0; token < kTokens; ++token) {
+        const TokenSlice<Coding>& slice = tokens[token * kChunkSlices];
+        const auto codes = Simd::splat(slice.codes[i]);
+        FERRULE_UNROLL
+        for (int vector = 0; vector < kVectors; ++vector) {
+          auto& sum = sums[token][vector];
+          if (i == run * Coding::kRunWords) sum = Dot::template start<kSigned>(slice.seeds[run]);
+          sum = Dot::template add<kSigned>(sum, weights.codes[i][vector], codes);
+        }
+      }
+    }
+    FERRULE_UNROLL
+    for (int token = 0; token < kTokens; ++token) {
+      const TokenSlice<Coding>& slice = tokens[token * kChunkSlices];
+      FERRULE_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
+        // The token's scale comes last: it may be huge, and then only a huge result overflows.
+        auto product =
+            Simd::to_floats(Dot::template finish<kSigned>(sums[token][vector])) * weights.scales[run][vector];
+        if constexpr (Coding::kHasOffset) {
+          product = Simd::fma(weights.offsets[run][vector], Simd::splat(slice.code_sums[run]), product);
+        }
+        auto& total = totals[token * kVectors + vector];
+        total = Simd::fma(product, Simd::splat(slice.scale), total);
+      }
+    }
+  }
+}
+
+/// Stores one token's results for the panel that starts at `first_row`.
+template <class Simd>
+void store_panel(const Rows& out, int64_t token, int64_t first_row, const typename Simd::Floats* totals) {
+  on_float_type(out.dtype, [&]<class T>(T) FERRULE_INLINE_LAMBDA {
+    convert<Simd>(out.row<T>(token) + first_row, reinterpret_cast<const float*>(totals),
+                  min_of<int64_t>(kPanelRows, out.width - first_row));
+  });
+}
+
+}  // namespace ferrule::cpu

@@ -1,0 +1,10 @@
+#include "backends/cuda/tensor_cores.cuh"
+#include "backends/simt/kernels.h"
+
+extern "C" FERRULE_API const ferrule::Module* ferrule_module() {
+  using namespace ferrule;
+  static const Backend backend{"sm_80+", WeightLayout::kGguf, cuda::problem,
+                               choose_kernel<simt::Kernels<cuda::Simt, cuda::Products>>};
+  static const Module module{kModuleVersion, 1, &backend, &cuda::device_api()};
+  return &module;
+}

@@ -1,0 +1,131 @@
+// The `Simt` class of simt.h, for CUDA.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+
+#include "backends/cuda/devices.h"
+
+namespace ferrule::cuda {
+
+struct Simt {
+  static constexpr int kLanes = 32;
+
+  struct MatvecTuning {
+    static constexpr int kStepRows = 4;
+    static constexpr int kStages = 2;
+    static constexpr int kCoreThreads = 1024;
+    static constexpr int kPrefetchRows = 8;
+  };
+
+  int64_t first_group;
+
+  FERRULE_INLINE int64_t group() const { return first_group + blockIdx.x; }
+  static FERRULE_INLINE int thread() { return static_cast<int>(threadIdx.x); }
+  static FERRULE_INLINE int threads() { return static_cast<int>(blockDim.x); }
+  static FERRULE_INLINE int sub_group() { return static_cast<int>(threadIdx.x / kLanes); }
+  static FERRULE_INLINE int lane() { return static_cast<int>(threadIdx.x % kLanes); }
+
+  static FERRULE_INLINE uint8_t* local() {
+    extern __shared__ __align__(128) uint8_t shared[];
+    return shared;
+  }
+
+  static FERRULE_INLINE void barrier() { __syncthreads(); }
+  static FERRULE_INLINE void sub_group_barrier() { __syncwarp(); }
+
+  template <class T>
+  static FERRULE_INLINE T shuffle_xor(T value, int mask) {
+    return __shfl_xor_sync(0xffffffffU, value, mask);
+  }
+
+  static FERRULE_INLINE simt::Bytes16 load16(const void* address) {
+    const uint4 words = *static_cast<const uint4*>(address);
+    return {words.x, words.y, words.z, words.w};
+  }
+  static FERRULE_INLINE void store16(void* address, const simt::Bytes16& words) {
+    *static_cast<uint4*>(address) = make_uint4(words[0], words[1], words[2], words[3]);
+  }
+
+  static FERRULE_INLINE void copy_async(void* local, const void* global) {
+    asm volatile(
+        "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(local))),
+        "l"(global)
+        : "memory");
+  }
+  static FERRULE_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+  template <int kPending>
+  static FERRULE_INLINE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  }
+
+  static FERRULE_INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+  static FERRULE_INLINE int32_t dot4(uint32_t a, uint32_t b, int32_t sum) {
+    return __dp4a(static_cast<int>(a), static_cast<int>(b), sum);
+  }
+  static FERRULE_INLINE uint32_t funnel_shift(uint32_t low, uint32_t high, int bits) {
+    return __funnelshift_r(low, high, bits);
+  }
+  static FERRULE_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+  static FERRULE_INLINE float sqrt(float value) { return __fsqrt_rn(value); }
+  static FERRULE_INLINE void atomic_xor(uint32_t* address, uint32_t bits) { atomicXor(address, bits); }
+
+  static simt::Limits limits(const Queue& queue) { return facts(queue.device).limits; }
+
+  template <class Body>
+  static void launch(const Queue& queue, const simt::Grid& grid, const Body& body);
+};
+
+/// Such a kernel may start while the one before it on the stream still runs.
+template <class Body>
+inline constexpr bool kStartsEarly = requires(const Body& body, const Simt& simt) { body.prefetch(simt); };
+
+template <class Body>
+__global__ void __launch_bounds__(Body::kMaxThreads) kernel(const __grid_constant__ Body body, int64_t first_group) {
+  const Simt simt{first_group};
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  if constexpr (kStartsEarly<Body>) {
+    // Only L2 is touched before the wait, and it is coherent with the earlier kernel's writes.
+    body.prefetch(simt);
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+  }
+#endif
+  body(simt);
+}
+
+template <class Body>
+void allow_all_local_memory(int device) {
+  static std::atomic<uint64_t> done_devices{0};
+  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+  if ((done_devices.load(std::memory_order_acquire) & bit) != 0) return;
+  check(cudaFuncSetAttribute(kernel<Body>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             facts(device).limits.local_bytes));
+  done_devices.fetch_or(bit, std::memory_order_release);
+}
+
+template <class Body>
+void Simt::launch(const Queue& queue, const simt::Grid& grid, const Body& body) {
+  constexpr int kDefaultLocalBytes = 48 << 10;
+  constexpr int64_t kMaxGroups = INT32_MAX;
+  const DeviceScope scope(queue.device);
+  if (grid.local_bytes > kDefaultLocalBytes) allow_all_local_memory<Body>(queue.device);
+
+  cudaLaunchAttribute early_start{};
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.local_bytes;
+  config.stream = static_cast<cudaStream_t>(queue.stream);
+  config.attrs = &early_start;
+  config.numAttrs = kStartsEarly<Body> && facts(queue.device).overlaps_launches ? 1 : 0;
+  for (int64_t first = 0; first < grid.groups; first += kMaxGroups) {
+    config.gridDim = dim3(static_cast<unsigned>(min_of(grid.groups - first, kMaxGroups)));
+    check(cudaLaunchKernelEx(&config, kernel<Body>, body, first));
+  }
+}
+
+}  // namespace ferrule::cuda

@@ -1,0 +1,17 @@
+// The formulas as plain loops in double precision, on one thread: the specification, never a default.
+#pragma once
+
+#include "kernel/backend.h"
+
+namespace ferrule::reference {
+
+void run(const CopyArgs& args, const Queue& queue);
+void run(const ZeroArgs& args, const Queue& queue);
+void run(const ReadProbeArgs& args, const Queue& queue);
+void run(const NormArgs& args, const Queue& queue);
+void run(const DequantizeArgs& args, const Queue& queue);
+void run(const QuantizeArgs& args, const Queue& queue);
+void run(const MatmulArgs& args, const Queue& queue);
+void run(const RepackArgs& args, const Queue& queue);
+
+}  // namespace ferrule::reference

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "kernel/backend.h"
+
+namespace ferrule::reference {
+
+const Module& module();
+
+}  // namespace ferrule::reference

@@ -1,0 +1,42 @@
+// A few tokens times F32, F16 or BF16 weights, in fp32: a sub-group for each row and token.
+#pragma once
+
+#include "backends/simt/floats.h"
+#include "formats/all.h"
+
+namespace ferrule::simt {
+
+template <class Simt>
+struct FloatMatvec {
+  static constexpr int kMaxThreads = kUsualThreads;
+  static constexpr int kRun = 8;
+  MatmulArgs args;
+  DType weight_dtype;
+
+  static void run(const MatmulArgs& args, const Queue& queue) {
+    Simt::launch(queue, thread_per_item(args.out.count * args.out.width * Simt::kLanes),
+                 FloatMatvec{args, formats::float_dtype(args.weight.type)});
+  }
+
+  FERRULE_INLINE void operator()(const Simt& simt) const {
+    // The tokens of a row are neighbours, so that they share its bytes in the cache.
+    const int64_t item = global_thread(simt) / Simt::kLanes;
+    const int64_t row = divide(item, args.x.count);
+    const int64_t token = item - row * args.x.count;
+    const int64_t width = row < args.out.width ? args.x.width : 0;
+    const uint8_t* weight_row = args.weight.bytes.row(row);
+    const uint8_t* x_row = args.x.row(token);
+
+    float sum = 0.0F;
+    for (int64_t at = simt.lane() * kRun; at < width; at += Simt::kLanes * kRun) {
+      const auto weights = load_floats<kRun>(simt, weight_row, weight_dtype, at, width - at);
+      const auto values = load_floats<kRun>(simt, x_row, args.x.dtype, at, width - at);
+      FERRULE_UNROLL
+      for (int i = 0; i < kRun; ++i) sum = simt.fma(weights[i], values[i], sum);
+    }
+    sum = sum_over_lanes(simt, sum);
+    if (width > 0 && simt.lane() == 0) store_float(args.out.row(token), args.out.dtype, row, sum);
+  }
+};
+
+}  // namespace ferrule::simt

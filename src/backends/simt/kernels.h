@@ -1,0 +1,62 @@
+// The choice of kernel, for every GPU back end.
+#pragma once
+
+#include "backends/simt/float_matvec.h"
+#include "backends/simt/matmul.h"
+#include "backends/simt/matvec.h"
+#include "backends/simt/norm.h"
+#include "backends/simt/quantize.h"
+
+namespace ferrule::simt {
+
+/// `Products::choose(args, queue)` gives the back end's `Matmul` kernel, on its matrix units.
+template <class Simt, class Products>
+struct Kernels {
+  /// Up to here, repeated passes of the matrix-vector kernel cost less than decoding the weight to memory.
+  static constexpr int kMaxMatvecTokens = 16;
+
+  static Kernel choose(const CopyArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<Copy<Simt>::run>("copy");
+  }
+
+  static Kernel choose(const ZeroArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<FillRows<Simt>::zero>("zero");
+  }
+
+  static Kernel choose(const RepackArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<FillRows<Simt>::copy>("copy_rows");
+  }
+
+  static Kernel choose(const ReadProbeArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<ReadProbe<Simt>::run>("read_probe");
+  }
+
+  static Kernel choose(const NormArgs& args, const Queue& queue) {
+    return visit_float_type(args.x.dtype, [&]<class T>(T) { return Norm<Simt, T>::choose(args, queue); });
+  }
+
+  static Kernel choose(const DequantizeArgs& args, const Queue& /*queue*/) {
+    if (formats::is_float_type(args.weight.type)) return make_kernel<ConvertRows<Simt>::run>("convert");
+    return formats::visit_format(
+        args.weight.type, []<class Format>(Format) { return make_kernel<Dequantize<Simt, Format>::run>("decode"); });
+  }
+
+  static Kernel choose(const QuantizeArgs& args, const Queue& /*queue*/) {
+    return formats::visit_format(args.type, []<class Format>(Format) {
+      if constexpr (Format::kCanEncode) {
+        return make_kernel<Quantize<Simt, Format>::run>("encode");
+      } else {
+        return Kernel{};
+      }
+    });
+  }
+
+  static Kernel choose(const MatmulArgs& args, const Queue& queue) {
+    if (args.x.count > kMaxMatvecTokens) return Products::choose(args, queue);
+    if (formats::is_float_type(args.weight.type)) return make_kernel<FloatMatvec<Simt>::run>("float_matvec");
+    return formats::visit_format(args.weight.type,
+                                 []<class Format>(Format) { return make_kernel<matvec<Simt, Format>>("matvec"); });
+  }
+};
+
+}  // namespace ferrule::simt

@@ -1,0 +1,59 @@
+// Kernels in this folder are written once, over a `Simt` class that each GPU back end supplies.
+//
+// A kernel is a struct of plain data with `kMaxThreads` and `operator()(const Simt&) const`. It may also have
+// `prefetch(const Simt&)`, which can run before earlier work has finished, and so may only prefetch.
+//
+//     kLanes                                    the width of a sub-group
+//     group(), thread(), threads()              the work-group's number, and the place in it
+//     sub_group(), lane()
+//     local()                                   the work-group's local memory, 16-byte aligned
+//     barrier(), sub_group_barrier()
+//     shuffle_xor(value, mask)                  every lane of the sub-group must take part
+//     load16(address), store16(address, bytes)  aligned
+//     copy_async(local, global)                 16 aligned bytes; `commit_copies()` closes a batch of them, and
+//                                               `await_copies<n>()` waits for all but the newest n batches
+//     prefetch(address), dot4(a, b, sum), funnel_shift(low, high, bits), fma(a, b, c), sqrt(x), atomic_xor(...)
+//     limits(queue), launch(queue, grid, kernel)    on the host
+#pragma once
+
+#include "base/float16.h"
+#include "kernel/backend.h"
+
+namespace ferrule::simt {
+
+using Bytes16 = Array<uint32_t, 4>;
+
+struct Grid {
+  int64_t groups;
+  int threads;
+  int local_bytes = 0;
+};
+
+struct Limits {
+  int cores;        // Multiprocessors, or Xe cores.
+  int max_threads;  // In a work-group.
+  int local_bytes;  // The most that a work-group can have.
+};
+
+/// Enough to hide a launch's fixed costs, and few enough to fill a core evenly.
+inline constexpr int kUsualThreads = 256;
+
+/// The thread's number in the whole grid.
+template <class Simt>
+FERRULE_INLINE int64_t global_thread(const Simt& simt) {
+  return simt.group() * simt.threads() + simt.thread();
+}
+
+inline Grid thread_per_item(int64_t items) { return {ceil_div(items, kUsualThreads), kUsualThreads}; }
+
+/// The sum over each aligned run of `lanes` lanes, a power of two, in every one of them.
+template <class Simt>
+FERRULE_INLINE float sum_over_lanes(const Simt& simt, float value, int lanes = Simt::kLanes) {
+  FERRULE_UNROLL
+  for (int distance = Simt::kLanes / 2; distance > 0; distance /= 2) {
+    if (distance < lanes) value += simt.shuffle_xor(value, distance);
+  }
+  return value;
+}
+
+}  // namespace ferrule::simt

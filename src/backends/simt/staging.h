@@ -1,0 +1,94 @@
+// Blocks come to local memory in aligned 16-byte copies, and are decoded from there.
+//
+// Most formats align their blocks to 2 bytes only. Staging makes every global access wide and coalesced all the same,
+// so GGUF order is as fast as any other, and GPUs need no packed layout.
+#pragma once
+
+#include "backends/simt/simt.h"
+#include "formats/scalar_block.h"
+
+namespace ferrule::simt {
+
+using formats::kSliceSize;
+using formats::kSliceWords;
+
+/// The `Block` of format.h over local memory. It may read up to 4 bytes past the block, and ignores them.
+template <class Simt, class Format>
+struct LocalBlock : formats::ScalarWords {
+  const uint8_t* local;  // 16-byte aligned.
+  int start;
+
+  FERRULE_INLINE uint32_t word(int at) const { return read<1>(at)[0]; }
+  FERRULE_INLINE Array<uint32_t, 4> words(int at) const {
+    if constexpr (Format::kAlignment == 16) {
+      return Simt::load16(local + start + at);
+    } else {
+      return read<4>(at);
+    }
+  }
+  FERRULE_INLINE float half(int at) const { return low_half(*reinterpret_cast<const uint16_t*>(local + start + at)); }
+
+  template <int kCount>
+  FERRULE_INLINE Array<uint32_t, kCount> read(int at) const {
+    // Split so that the compiler sees one aligned base and one shift for all the words of a block.
+    const int skewed = start + (at & 3);
+    const auto* aligned = reinterpret_cast<const uint32_t*>(local + (skewed & ~3) + (at & ~3));
+    Array<uint32_t, kCount> result;
+    FERRULE_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      result[i] =
+          Format::kAlignment >= 4 ? aligned[i] : Simt::funnel_shift(aligned[i], aligned[i + 1], 8 * (skewed & 3));
+    }
+    return result;
+  }
+};
+
+/// The stretch of a row that a sub-group decodes at once: a slice for each lane.
+template <class Simt, class Format>
+struct Segment {
+  static constexpr int kBlocks = Simt::kLanes / Format::kSlices;
+  static constexpr int kBytes = kBlocks * Format::kBlockBytes;
+  /// Staged bytes keep their offset from a 16-byte boundary.
+  static constexpr int kPieces = ceil_div(kBytes + 16 - Format::kAlignment, 16);
+  static constexpr int kLocalBytes = 16 * kPieces;
+  /// To add once to a kernel's local memory, for `LocalBlock`'s reads past the end.
+  static constexpr int kSlackBytes = 16;
+
+  static FERRULE_HOST_INLINE int64_t count(int64_t width) { return ceil_div(width, Simt::kLanes * kSliceSize); }
+
+  static FERRULE_INLINE int skew(const uint8_t* bytes) {
+    return Format::kAlignment == 16 ? 0 : static_cast<int>(reinterpret_cast<uintptr_t>(bytes) % 16);
+  }
+
+  /// Starts the copy of `size` bytes, shared among `kCopiers` lanes. The `before` and `after` bytes around them
+  /// belong to the tensor too. Nothing else is read.
+  template <int kCopiers>
+  static FERRULE_INLINE void stage(const Simt& simt, int copier, uint8_t* local, const uint8_t* bytes, int size,
+                                   int64_t before, int64_t after) {
+    const int start = skew(bytes);
+    const int end = start + size;
+    const uint8_t* aligned = bytes - start;
+    if (Format::kAlignment == 16 || (start <= before && (-end & 15) <= after)) {
+      FERRULE_UNROLL
+      for (int round = 0; round < ceil_div(kPieces, kCopiers); ++round) {
+        const int at = 16 * (round * kCopiers + copier);
+        if (at < end) simt.copy_async(local + at, aligned + at);
+      }
+    } else {
+      for (int at = 16 * copier; at < end; at += 16 * kCopiers) {
+        if (at >= start && at + 16 <= end) {
+          simt.copy_async(local + at, aligned + at);
+        } else {
+          for (int i = max_of(at, start); i < min_of(at + 16, end); ++i) local[i] = aligned[i];
+        }
+      }
+    }
+  }
+
+  /// The block of the lane's slice, in a segment that was staged from `bytes`.
+  static FERRULE_INLINE LocalBlock<Simt, Format> block(const Simt& simt, const uint8_t* local, const uint8_t* bytes) {
+    return {{}, local, skew(bytes) + simt.lane() / Format::kSlices * Format::kBlockBytes};
+  }
+};
+
+}  // namespace ferrule::simt

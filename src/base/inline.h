@@ -1,0 +1,22 @@
+// Markers for code that is compiled for several instruction sets and for GPUs.
+#pragma once
+
+// Forced inlining is what keeps instruction sets apart: of two out-of-line copies of one function, built with
+// different flags, the linker would keep either.
+#ifdef __CUDACC__
+#define FERRULE_INLINE __device__ __forceinline__
+#define FERRULE_HOST_INLINE __host__ __device__ __forceinline__
+#define FERRULE_TABLE static __device__ const
+#else
+#define FERRULE_INLINE inline __attribute__((always_inline))
+#define FERRULE_HOST_INLINE FERRULE_INLINE
+#define FERRULE_TABLE inline constexpr
+#endif
+
+#define FERRULE_INLINE_LAMBDA __attribute__((always_inline))
+
+#if defined(__CUDACC__) || defined(__clang__)
+#define FERRULE_UNROLL _Pragma("unroll")
+#else
+#define FERRULE_UNROLL _Pragma("GCC unroll 64")
+#endif

@@ -1,0 +1,80 @@
+// The vocabulary of block formats.
+//
+// A format says how a block's bytes decode to small integer codes, and to a scale and an offset per group:
+//
+//     value = scale * (code - kCodeBias) + offset
+//
+// It reads the bytes through a `Block`, and computes with `Block::Word` and `Block::Float` alone. Those are scalars
+// in a GPU thread, and vectors with one weight row per lane on the CPU, so one description serves every back end.
+//
+//     Word word(int at)                the little-endian 32 bits at a byte offset
+//     Array<Word, 4> words(int at)     16 bytes; `at` is a multiple of 16 if the block's size is
+//     Float half(int at)               the fp16 number at `kShortFieldAt`
+//     static Float low_half(Word)      the fp16 number in a word's low 16 bits
+//     static Float to_float(Word)      a word as a signed integer
+//     static Word lookup(table, Word)  an entry of a code book
+//
+// Decoding goes by slices of 32 values: `codes(block, slice)` gives 8 words of 4 codes, in the values' order.
+#pragma once
+
+#include "base/float16.h"
+#include "ferrule/quant_type.h"
+
+namespace ferrule::formats {
+
+inline constexpr int kSliceSize = 32;
+inline constexpr int kSliceWords = kSliceSize / 4;
+
+inline constexpr uint32_t kLowNibbles = 0x0f0f0f0fU;
+
+template <class Block>
+using Codes = Array<typename Block::Word, kSliceWords>;
+
+template <class Block>
+struct Scaling {
+  typename Block::Float scale;
+  typename Block::Float offset{};  // Ignored unless the format has `kHasOffset`.
+};
+
+/// The defaults, which a format overrides as it needs.
+template <QuantType kId, int kValues, int kBytes>
+struct Format {
+  static constexpr QuantType kType = kId;
+  static constexpr int kBlockSize = kValues;
+  static constexpr int kBlockBytes = kBytes;
+  static constexpr int kSlices = kValues / kSliceSize;
+  /// The alignment that every block has if the first has it. Kernels may rely on it.
+  static constexpr int kAlignment = min_of(kBytes & -kBytes, 16);
+  /// A block is whole 32-bit words but for one short field, of `kBlockBytes % 4` bytes.
+  static constexpr int kShortFieldAt = 0;
+  /// Values that share a `scaling(block, group)`: 16 or 32.
+  static constexpr int kGroupSize = 32;
+  /// Codes are int8. Otherwise they are unsigned, and at most `kMaxCode`.
+  static constexpr bool kSignedCodes = false;
+  static constexpr int kMaxCode = 127;
+  static constexpr int kCodeBias = 0;
+  static constexpr bool kHasOffset = false;
+  /// There is an `encode(values, bytes)`, which reads `values[i]` and writes one block.
+  static constexpr bool kCanEncode = false;
+};
+
+/// Moves bits 0 to 3 to bit `kBit` of bytes 0 to 3.
+template <int kBit, class Word>
+FERRULE_INLINE Word spread_bits(const Word& bits) {
+  return ((bits & 0xfU) * (0x00204081U << kBit)) & (0x01010101U << kBit);
+}
+
+template <class Word>
+FERRULE_INLINE Word byte_of(const Word& word, int index) {
+  return (word >> (8 * index)) & 0xffU;
+}
+
+/// The 32 bytes at an offset.
+template <class Block>
+FERRULE_INLINE Codes<Block> slice_bytes(const Block& block, int at) {
+  const auto first = block.words(at);
+  const auto second = block.words(at + 16);
+  return {first[0], first[1], first[2], first[3], second[0], second[1], second[2], second[3]};
+}
+
+}  // namespace ferrule::formats

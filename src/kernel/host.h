@@ -1,0 +1,23 @@
+// What the back ends that run on the host share.
+#pragma once
+
+#include <stdexcept>
+
+#include "base/text.h"
+#include "kernel/backend.h"
+
+namespace ferrule {
+
+/// Throws unless every id names a row. Ids are read when a kernel runs, since a replay may bring others.
+inline void check_ids(const Indices& ids, int64_t count, int64_t rows) {
+  if (ids.data == nullptr) return;
+  for (int64_t position = 0; position < count; ++position) {
+    if (ids[position] < 0 || ids[position] >= rows) {
+      throw std::out_of_range(text("ids must be in [0, ", rows, "), got ", ids[position], " at position ", position));
+    }
+  }
+}
+
+inline ErrorText runs_anywhere(const Queue& /*queue*/) { return nullptr; }
+
+}  // namespace ferrule

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <initializer_list>
+
+#include "base/text.h"
+#include "ferrule/status.h"
+#include "ferrule/tensor.h"
+
+namespace ferrule {
+
+/// Checks an op's arguments, and keeps the first failure: "rms_norm: weight must have shape [4096], got [4095]".
+class Check {
+ public:
+  explicit Check(const char* op) : op_(op) {}
+
+  explicit operator bool() const { return message_.empty(); }
+  Status error() const { return {StatusCode::kInvalidArgument, message_}; }
+
+  /// The message's parts are joined only on failure.
+  template <class... Parts>
+  Check& that(bool holds, const Parts&... parts) {
+    if (!holds && *this) message_ = text(op_, ": ", parts...);
+    return *this;
+  }
+
+  /// A well-formed view, on the device of the first tensor that was checked.
+  Check& tensor(const char* name, const TensorView& tensor);
+  /// As `tensor`, with no element stored twice.
+  Check& output(const char* name, const TensorView& tensor);
+  Check& has_rows(const char* name, const TensorView& tensor);
+  Check& dtype(const char* name, const TensorView& tensor, std::initializer_list<DType> allowed);
+  Check& floating(const char* name, const TensorView& tensor);
+  Check& shape(const char* name, const TensorView& tensor, const Dims& expected);
+  /// The dtype and shape of `model`.
+  Check& like(const char* name, const TensorView& tensor, const TensorView& model);
+
+ private:
+  const char* op_;
+  const char* first_name_ = nullptr;
+  Device device_;
+  std::string message_;
+};
+
+/// `shape` with another size on its last axis.
+inline Dims with_width(Dims shape, std::int64_t width) {
+  shape[-1] = width;
+  return shape;
+}
+
+}  // namespace ferrule

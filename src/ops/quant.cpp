@@ -1,0 +1,100 @@
+#include "formats/all.h"
+#include "ops/weight.h"
+
+namespace ferrule {
+
+Status dequantize(const Context& context, const TensorView& out, const Weight& weight) {
+  Check check("dequantize");
+  check_weight(check, weight);
+  if (!check) return check.error();
+  check.output("out", out).floating("out", out).shape("out", out, with_width(weight.data.shape(), width_of(weight)));
+  if (!check) return check.error();
+
+  Call call(context, "dequantize", out.device());
+  if (out.element_count() == 0) return call.run_nothing();
+  return call.run(DequantizeArgs{call.output(out), readable_rows(call, weight), {}});
+}
+
+Status quantize(const Context& context, const TensorView& out, const TensorView& values, QuantType type) {
+  Check check("quantize");
+  check_quant_type(check, type, can_quantize);
+  check.tensor("values", values).floating("values", values).has_rows("values", values);
+  if (!check) return check.error();
+  const QuantTypeInfo& info = *info_of(type);
+  const int64_t width = values.size(-1);
+  check.that(width % info.block_size == 0, "values must have rows of whole ", info.name, " blocks (", info.block_size,
+             " values each), got rows of ", width);
+  check.output("out", out).dtype("out", out, {DType::kUInt8});
+  check.shape("out", out, with_width(values.shape(), width / info.block_size * info.block_bytes));
+  if (!check) return check.error();
+
+  Call call(context, "quantize", out.device());
+  if (out.element_count() == 0) return call.run_nothing();
+  if (!formats::is_float_type(type)) return call.run(QuantizeArgs{call.output(out), call.input(values), type});
+
+  // A change of float type is the decoding of one as the other.
+  Rows converted = call.output(out, {.alignment = info.block_bytes});
+  converted.dtype = info.dtype;
+  converted.width = width;
+  const QuantType source = std::ranges::find(quant_types(), values.dtype(), &QuantTypeInfo::dtype)->type;
+  return call.run(DequantizeArgs{converted, stored_rows(call, {values, source}), {}});
+}
+
+Status quantized_matmul(const Context& context, const TensorView& out, const TensorView& x, const Weight& weight) {
+  Check check("quantized_matmul");
+  check.tensor("x", x).floating("x", x).has_rows("x", x);
+  check_matrix(check, weight);
+  if (!check) return check.error();
+  check.that(x.size(-1) == width_of(weight), "x must have rows of ", width_of(weight), " values, as the ",
+             info_of(weight.type)->name, " weight has, got shape ", x.shape());
+  check.output("out", out).dtype("out", out, {x.dtype()}).shape("out", out, with_width(x.shape(), weight.data.size(0)));
+  if (!check) return check.error();
+
+  Call call(context, "quantized_matmul", out.device());
+  if (out.element_count() == 0) return call.run_nothing();
+  if (x.size(-1) == 0) return call.run(ZeroArgs{as_bytes(call.output(out))});
+  return call.run(MatmulArgs{call.output(out), call.input(x), readable_rows(call, weight)});
+}
+
+Status quantized_embedding(const Context& context, const TensorView& out, const TensorView& ids, const Weight& weight) {
+  Check check("quantized_embedding");
+  check_matrix(check, weight);
+  check.tensor("ids", ids).dtype("ids", ids, {DType::kInt32, DType::kInt64});
+  if (!check) return check.error();
+  Dims shape = ids.shape();
+  shape.push_back(width_of(weight));
+  check.output("out", out).floating("out", out).shape("out", out, shape);
+  if (!check) return check.error();
+
+  Call call(context, "quantized_embedding", out.device());
+  if (out.element_count() == 0) return call.run_nothing();
+  return call.run(
+      DequantizeArgs{call.output(out), readable_rows(call, weight), {call.contiguous_input(ids), ids.dtype()}});
+}
+
+WeightLayout packed_layout(const Context& context, const Weight& weight) {
+  Target target;
+  if (formats::is_float_type(weight.type) || !find_target(context, weight.data.device(), target)) {
+    return WeightLayout::kGguf;
+  }
+  return target.backend->packed_layout;
+}
+
+Status pack(const Context& context, const TensorView& out, WeightLayout layout, const Weight& weight) {
+  Check check("pack");
+  check_weight(check, weight);
+  check_layout(check, layout, weight);
+  check.output("out", out).like("out", out, weight.data);
+  if (!check) return check.error();
+
+  // Only the CPU back end knows the interleaved layout.
+  const bool interleaved = layout != WeightLayout::kGguf || weight.layout != WeightLayout::kGguf;
+  Context packer = context;
+  if (interleaved && !context.backend.starts_with("cpu")) packer.backend = {};
+  Call call(packer, "pack", out.device());
+  if (out.element_count() == 0) return call.run_nothing();
+  const Rows bytes = as_bytes(call.output(out, {.contiguous = layout != WeightLayout::kGguf}));
+  return call.run(RepackArgs{bytes, layout, stored_rows(call, weight)});
+}
+
+}  // namespace ferrule

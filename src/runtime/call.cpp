@@ -1,0 +1,138 @@
+#include "runtime/call.h"
+
+#include "base/text.h"
+#include "runtime/layout.h"
+
+namespace ferrule {
+namespace {
+
+std::vector<uint8_t> bytes_of(const void* args, size_t size) {
+  const auto* bytes = static_cast<const uint8_t*>(args);
+  return {bytes, bytes + size};
+}
+
+uint8_t* aligned(void* address) {
+  return reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<uintptr_t>(address), kScratchAlignment));
+}
+
+}  // namespace
+
+Call::Call(const Context& context, const char* op, Device device)
+    : context_(context), op_(op), status_(find_target(context, device, target_)) {}
+
+Rows Call::input(const TensorView& tensor, RowNeeds needs) { return rows_of(tensor, needs, true); }
+
+Rows Call::output(const TensorView& tensor, RowNeeds needs) { return rows_of(tensor, needs, false); }
+
+const void* Call::contiguous_input(const TensorView& tensor) {
+  return is_contiguous(tensor) ? tensor.data() : stage(tensor, true);
+}
+
+Rows Call::rows_of(const TensorView& tensor, RowNeeds needs, bool is_input) {
+  const std::optional<Rows> rows = rows_in_place(tensor);
+  if (rows && rows->aligned_to(needs.alignment) && (!needs.contiguous || is_contiguous(tensor))) return *rows;
+  const int64_t width = tensor.size(-1);
+  return Rows::dense(stage(tensor, is_input), tensor.dtype(), tensor.element_count() / width, width);
+}
+
+uint8_t* Call::stage(const TensorView& tensor, bool is_input) {
+  uint8_t* dense = take_workspace(tensor.element_count() * size_of(tensor.dtype()));
+  (is_input ? before_ : after_).push_back(keep(target_, copy_args(tensor, dense, is_input)));
+  return dense;
+}
+
+WeightRows Call::in_readable_layout(const WeightRows& weight) {
+  if (!status_ || weight.layout == WeightLayout::kGguf || weight.layout == target_.backend->packed_layout) {
+    return weight;
+  }
+  // Only the CPU has a layout of its own, so the bytes are in host memory.
+  Target cpu;
+  status_ = find_target({.threads = context_.threads}, Device{}, cpu);
+  const Rows& bytes = weight.bytes;
+  WeightRows plain = weight;
+  plain.bytes = Rows::dense(take_workspace(bytes.count * bytes.width), bytes.dtype, bytes.count, bytes.width);
+  plain.layout = WeightLayout::kGguf;
+  before_.push_back(keep(cpu, RepackArgs{plain.bytes, plain.layout, weight}));
+  return plain;
+}
+
+Step Call::prepare(const Target& target, int args_kind, const void* args) {
+  if (!status_) return {};
+  Step step{target.backend->choose(args_kind, args, target.queue), target.queue, {}};
+  if (step.kernel.run == nullptr) {
+    status_ = {StatusCode::kNoKernel, text("the ", target.name, " back end has no kernel for these arguments")};
+  }
+  step.queue.scratch = take_workspace(step.kernel.scratch_bytes);
+  return step;
+}
+
+template <class Args>
+Step Call::keep(const Target& target, const Args& args) {
+  Step step = prepare(target, kArgsKind<Args>, &args);
+  step.args = bytes_of(&args, sizeof(Args));
+  return step;
+}
+
+uint8_t* Call::take_workspace(size_t bytes) {
+  if (bytes == 0 || !status_) return nullptr;
+  const size_t start = workspace_taken_;
+  const size_t padded = bytes + kScratchAlignment - 1;  // The caller's memory may have any alignment.
+  workspace_taken_ += padded;
+  if (context_.workspace_query != nullptr) return nullptr;
+  if (workspace_taken_ <= context_.workspace.size()) return aligned(&context_.workspace[start]);
+  void* memory = context_.allocator != nullptr ? context_.allocator->allocate(padded) : nullptr;
+  workspace_is_short_ |= memory == nullptr;
+  return aligned(memory);
+}
+
+Status Call::run(int args_kind, const void* args, size_t args_bytes) {
+  Step main = prepare(target_, args_kind, args);
+  if (!status_) return error(status_);
+  if (context_.workspace_query != nullptr) {
+    *context_.workspace_query = max_of(*context_.workspace_query, workspace_taken_);
+    return {};
+  }
+  if (workspace_is_short_) {
+    return error({StatusCode::kInvalidArgument,
+                  text("workspace must have ", workspace_taken_, " bytes, got ", context_.workspace.size())});
+  }
+  if (context_.recording == nullptr) return execute(main, args);
+  main.args = bytes_of(args, args_bytes);
+  record(std::move(main));
+  return {};
+}
+
+Status Call::run_nothing() {
+  if (!status_) return error(status_);
+  const bool runs = context_.workspace_query == nullptr && context_.recording == nullptr;
+  if (runs && context_.tracer != nullptr) context_.tracer->on_call(op_, target_.name, "empty");
+  return {};
+}
+
+void Call::record(Step main) {
+  auto& entries = context_.recording->calls_->entries;
+  for (Step& step : before_) entries.push_back({op_, std::move(step)});
+  entries.push_back({op_, std::move(main)});
+  for (Step& step : after_) entries.push_back({op_, std::move(step)});
+}
+
+Status Call::execute(const Step& main, const void* args) const {
+  ErrorText failure = nullptr;
+  std::string names;
+  const auto run_step = [&](const Step& step, const void* step_args) {
+    if (failure == nullptr) failure = step.kernel.run(step_args, step.queue);
+    if (context_.tracer != nullptr) names += text(names.empty() ? "" : " + ", step.kernel.name);
+  };
+  for (const Step& step : before_) run_step(step, step.args.data());
+  run_step(main, args);
+  for (const Step& step : after_) run_step(step, step.args.data());
+  if (failure != nullptr) return error({StatusCode::kFailed, failure});
+  if (context_.tracer != nullptr) {
+    context_.tracer->on_call(op_, target_.name, text(names, " (", target_.backend->variant, ")").c_str());
+  }
+  return {};
+}
+
+Status Call::error(const Status& cause) const { return {cause.code(), text(op_, ": ", cause.message())}; }
+
+}  // namespace ferrule

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <vector>
+
+#include "ferrule/tensor.h"
+#include "runtime/registry.h"
+#include "runtime/step.h"
+
+namespace ferrule {
+
+/// What a kernel needs of a tensor beyond adjacent elements in a row.
+struct RowNeeds {
+  int alignment = 1;
+  bool contiguous = false;
+};
+
+/// One call of an op, after its checks. Tensors that kernels cannot address go through the workspace.
+/// Nothing runs before `run`, which reports the first failure of any earlier method.
+class Call {
+ public:
+  Call(const Context& context, const char* op, Device device);
+
+  Rows input(const TensorView& tensor, RowNeeds needs = {});
+  Rows output(const TensorView& tensor, RowNeeds needs = {});
+  /// The address of the tensor's elements in row-major order.
+  const void* contiguous_input(const TensorView& tensor);
+  /// The weight in GGUF order, unless the back end reads the layout that it has.
+  WeightRows in_readable_layout(const WeightRows& weight);
+
+  template <class Args>
+  Status run(const Args& args) {
+    static_assert(kArgsKind<Args> >= 0, "list the struct in AllArgs");
+    return run(kArgsKind<Args>, &args, sizeof(Args));
+  }
+
+  /// Ends a call whose result has no elements.
+  Status run_nothing();
+
+ private:
+  Status run(int args_kind, const void* args, size_t args_bytes);
+  Rows rows_of(const TensorView& tensor, RowNeeds needs, bool is_input);
+  uint8_t* stage(const TensorView& tensor, bool is_input);
+  /// Chooses a kernel and takes its scratch. The step has no arguments yet.
+  Step prepare(const Target& target, int args_kind, const void* args);
+  template <class Args>
+  Step keep(const Target& target, const Args& args);
+  uint8_t* take_workspace(size_t bytes);
+  void record(Step main);
+  Status execute(const Step& main, const void* args) const;
+  Status error(const Status& cause) const;
+
+  const Context& context_;
+  const char* op_;
+  Target target_;
+  Status status_;
+  size_t workspace_taken_ = 0;
+  bool workspace_is_short_ = false;
+  std::vector<Step> before_;
+  std::vector<Step> after_;
+};
+
+}  // namespace ferrule
