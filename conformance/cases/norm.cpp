@@ -1,0 +1,212 @@
+#include "ferrule/norm.h"
+
+#include "conformance/rig.h"
+
+namespace ferrule::conformance {
+namespace {
+
+using enum DType;
+
+// Below, at and above a vector, a sub-group's row, a work-group's row, and what registers hold.
+constexpr int64_t kWidths[] = {1,   3,   7,    8,    9,    31,   64,   128,   136,   255,   256,  512,
+                               520, 769, 1152, 2048, 4096, 5120, 8200, 16384, 16392, 32768, 40001};
+
+Values expected_norm(const Values& x, int64_t width, const Values* weight, const NormOptions& options) {
+  Values y(x.size());
+  for (size_t first = 0; first < x.size(); first += width) {
+    double squares = 0;
+    for (int64_t i = 0; i < width; ++i) squares += x[first + i] * x[first + i];
+    const double rms = std::sqrt(squares / static_cast<double>(width) + options.eps);
+    for (int64_t i = 0; i < width; ++i) {
+      y[first + i] = x[first + i] / rms * (weight == nullptr ? 1 : options.weight_offset + (*weight)[i]);
+    }
+  }
+  return y;
+}
+
+void expect_norm(const Tensor& out, const Values& expected) {
+  const DType dtype = out.view().dtype();
+  expect_within(out.values(), expected,
+                [&](size_t i) { return dtype == kFloat32 ? 1e-5 * std::abs(expected[i]) : ulp(expected[i], dtype); });
+}
+
+Tensor norm_of(Rig& rig, const TensorView& x, const std::optional<TensorView>& weight, const NormOptions& options = {},
+               Layout layout = Layout::kDense) {
+  Tensor out = rig.output(x.dtype(), x.shape(), layout);
+  rig.run([&](const Context& context) { return rms_norm(context, out, x, weight, options); });
+  return out;
+}
+
+void check_norm(Rig& rig, DType dtype, DType weight_dtype, const Dims& shape, Layout layout, Layout out_layout) {
+  rig.trying(dtype, " ", shape, " ", name_of(layout), " to ", name_of(out_layout), ", ", weight_dtype, " weight");
+  const NormOptions options{rig.pick(std::array{1e-6F, 0.5F}), rig.pick(std::array{0.0F, 1.0F})};
+  const Values x = rig.normal(count_of(shape), dtype, 3);
+  const Values weight = rig.normal(shape[-1], weight_dtype);
+  const Tensor x_tensor = rig.input(dtype, shape, x, layout);
+  const Tensor weight_tensor = rig.input(weight_dtype, {shape[-1]}, weight, layout);
+  expect_norm(norm_of(rig, x_tensor, weight_tensor, options, out_layout),
+              expected_norm(x, shape[-1], &weight, options));
+  expect_norm(norm_of(rig, x_tensor, std::nullopt, options, out_layout), expected_norm(x, shape[-1], nullptr, options));
+  expect_equal(x_tensor.values(), x);
+}
+
+const Case kEveryWidth("rms_norm: widths and dtypes", [](Rig& rig) {
+  for (const DType dtype : kFloatTypes) {
+    for (const int64_t width : kWidths) {
+      const Dims shape{width < 1024 ? 37 : 3, width};
+      check_norm(rig, dtype, dtype, shape, Layout::kDense, Layout::kDense);
+      check_norm(rig, dtype, rig.pick(kFloatTypes), shape, Layout::kDenseFirst, Layout::kDenseFirst);
+    }
+  }
+});
+
+const Case kEveryLayout("rms_norm: strides and ranks", [](Rig& rig) {
+  const Dims shapes[] = {{40}, {5, 64}, {2, 3, 100}, {2, 3, 2, 2, 16}, {2, 2, 1, 2, 3, 2, 2, 8}};
+  for (const Dims& shape : shapes) {
+    for (const Layout layout : kLayouts) {
+      for (const Layout out_layout : kLayouts) {
+        check_norm(rig, rig.pick(kFloatTypes), rig.pick(kFloatTypes), shape, layout, out_layout);
+      }
+    }
+  }
+});
+
+const Case kNoCopy("rms_norm: outer strides need no copy", [](Rig& rig) {
+  check_norm(rig, kBFloat16, kBFloat16, {2, 3, 4, 5, 128}, Layout::kSliced, Layout::kSliced);
+  expect(rig.kernel().find("copy") == std::string::npos && rig.kernel().find("streaming") == std::string::npos,
+         "it left the fast path");
+});
+
+const Case kRowBits("rms_norm: a row's bits depend on nothing else", [](Rig& rig) {
+  for (const DType dtype : kFloatTypes) {
+    for (const int64_t width : {128, 769, 4096}) {
+      rig.trying(dtype, " width ", width);
+      const Values x = rig.normal(67 * width, dtype);
+      const Tensor weight = rig.input(dtype, {width}, rig.normal(width, dtype));
+      const auto all = norm_of(rig, rig.input(dtype, {67, width}, x), weight).bits();
+      const Tensor last = rig.input(dtype, {width}, {x.end() - width, x.end()}, Layout::kMisaligned);
+      expect(norm_of(rig, last, weight).bits() == std::vector(all.end() - width, all.end()), "the bits differ");
+    }
+  }
+});
+
+const Case kInPlace("rms_norm: out may be x", [](Rig& rig) {
+  for (const Layout layout : kLayouts) {
+    rig.trying(name_of(layout));
+    const Values x = rig.normal(int64_t{6} * 200, kBFloat16);
+    const Tensor tensor = rig.input(kBFloat16, {6, 200}, x, layout);
+    rig.run([&](const Context& context) { return rms_norm(context, tensor, tensor, std::nullopt); });
+    expect_norm(tensor, expected_norm(x, 200, nullptr, {}));
+  }
+});
+
+const Case kKnownValues("rms_norm: known values", [](Rig& rig) {
+  rig.trying("an inner stride");
+  const Values columns = norm_of(rig, rig.input(kFloat32, {2, 2}, {3, 4, 1, 1}, Layout::kTransposed), {}).values();
+  expect_within(columns, {0.8485, 1.1314, 1, 1}, [](size_t /*i*/) { return 1e-4; });
+
+  rig.trying("squares past the range of fp16");
+  expect_equal(norm_of(rig, rig.input(kFloat16, {1, 64}, Values(64, 300)), {}).values(), Values(64, 1));
+
+  rig.trying("dense but misaligned");
+  const Tensor threes = rig.input(kBFloat16, {4, 128}, Values(512, 3), Layout::kMisaligned);
+  const Tensor halves = rig.input(kBFloat16, {128}, Values(128, 0.5), Layout::kMisaligned);
+  expect_equal(norm_of(rig, threes, halves).values(), Values(512, 0.5));
+
+  rig.trying("an fp32 Gemma weight");
+  const Tensor twos = rig.input(kBFloat16, {1, 64}, Values(64, 2));
+  const Tensor tenths = rig.input(kFloat32, {64}, Values(64, 0.1));
+  expect_equal(norm_of(rig, twos, tenths, {.weight_offset = 1}).values(), Values(64, 1.1015625));
+
+  rig.trying("a row of zeros, and a row with a NaN");
+  expect_equal(norm_of(rig, rig.input(kBFloat16, {3, 2}, {0, 0, NAN, 1, 2, -2}), {}).values(), {0, 0, NAN, NAN, 1, -1});
+});
+
+const Case kLongRow("rms_norm: a row of a million equal values", [](Rig& rig) {
+  const Values x = rounded(Values(1 << 20, 0.7), kFloat32);
+  expect_norm(norm_of(rig, rig.input(kFloat32, {1 << 20}, x), {}), expected_norm(x, 1 << 20, nullptr, {}));
+});
+
+const Case kFarRows("rms_norm: offsets past 32 bits", [](Rig& rig) {
+  constexpr int64_t kStride = (int64_t{1} << 31) + 128;
+  const Memory memory(rig.device(), 2 * (kStride + 128));
+  for (const int row : {0, 1}) {
+    Bytes twos(256, 0);
+    for (int i = 1; i < 256; i += 2) twos[i] = row == 0 ? 0x40 : 0xc0;
+    memory.write(2 * kStride * row, twos);
+  }
+  Values expected(128, 1);
+  expected.resize(256, -1);
+  expect_equal(norm_of(rig, {memory.address(), kBFloat16, {2, 128}, {kStride, 1}, rig.device()}, {}).values(),
+               expected);
+});
+
+const Case kManyRows("rms_norm: more than 65535 work-groups", [](Rig& rig) {
+  const Tensor row = rig.input(kBFloat16, {8}, Values(8, -2));
+  constexpr int64_t kRows = 70000 * 256;
+  const Memory out(rig.device(), kRows * 2);
+  const TensorView x(row.view().data(), kBFloat16, {kRows, 1}, {0, 1}, rig.device());
+  const auto y = TensorView::contiguous(out.address(), kBFloat16, {kRows, 1}, rig.device());
+  rig.run([&](const Context& context) { return rms_norm(context, y, x, std::nullopt); });
+  expect(out.read(2 * kRows - 2, 2) == Bytes{0x80, 0xbf}, "the last row is not -1");
+});
+
+void check_add(Rig& rig, DType dtype, const Dims& shape, Layout layout) {
+  rig.trying(dtype, " ", shape, " ", name_of(layout));
+  const NormOptions options{.weight_offset = 1};
+  const Values x = rig.normal(count_of(shape), dtype);
+  const Values residual = rig.normal(count_of(shape), dtype, 4);
+  Values sum(x.size());
+  for (size_t i = 0; i < x.size(); ++i) sum[i] = rounded(x[i] + residual[i], dtype);
+
+  const Tensor weight = rig.input(dtype, {shape[-1]}, rig.normal(shape[-1], dtype));
+  const Tensor x_tensor = rig.input(dtype, shape, x, layout);
+  const Tensor residual_tensor = rig.input(dtype, shape, residual);
+  const Tensor out = rig.output(dtype, shape);
+  const Tensor total = rig.output(dtype, shape, layout);
+  rig.run([&](const Context& context) {
+    return add_rms_norm(context, out, total, x_tensor, residual_tensor, weight, options);
+  });
+  expect_equal(total.values(), sum);
+  expect(out.bits() == norm_of(rig, total, weight, options).bits(), "y lacks the bits of rms_norm(total)");
+  expect_equal(x_tensor.values(), x);
+  expect_equal(residual_tensor.values(), residual);
+
+  rig.run([&](const Context& context) { return add_rms_norm_(context, x_tensor, residual_tensor, weight, options); });
+  expect(x_tensor.bits() == out.bits() && residual_tensor.bits() == total.bits(), "the in-place form differs");
+}
+
+const Case kAdd("add_rms_norm: widths, strides, and in place", [](Rig& rig) {
+  for (const DType dtype : kFloatTypes) {
+    for (const int64_t width : kWidths) check_add(rig, dtype, {width < 1024 ? 19 : 2, width}, Layout::kDense);
+    for (const Layout layout : kLayouts) check_add(rig, dtype, {2, 3, 320}, layout);
+  }
+});
+
+const Case kEmpty("rms_norm: empty tensors", [](Rig& rig) {
+  for (const Dims& shape : {Dims{0, 128}, Dims{3, 0}, Dims{2, 0, 8}}) {
+    check_norm(rig, kBFloat16, kFloat32, shape, Layout::kDense, Layout::kDense);
+    check_add(rig, kFloat32, shape, Layout::kDense);
+  }
+});
+
+const Case kRefusals("rms_norm: bad arguments write nothing", [](Rig& rig) {
+  const Tensor x = rig.input(kFloat32, {2, 8}, Values(16, 1));
+  const Tensor out = rig.output(kFloat32, {2, 8});
+  const auto refuses = [&](const Status& status, std::string_view message) {
+    expect_error(status, StatusCode::kInvalidArgument, message);
+    expect(out.untouched(), "out was written");
+  };
+  const Context context = rig.context();
+  refuses(rms_norm(context, out, x, rig.output(kFloat32, {7})), "rms_norm: weight must have shape [8], got [7]");
+  refuses(rms_norm(context, out, rig.output(kInt32, {2, 8}), {}), "x must be float32, float16 or bfloat16, got int32");
+  refuses(rms_norm(context, out, rig.output(kFloat16, {2, 8}), {}), "out must be float16, got float32");
+  refuses(rms_norm(context, out, rig.output(kFloat32, {}), {}), "x must have at least 1 dimension");
+  refuses(rms_norm(context, out, x, {}, {.eps = -1}), "eps must be finite and at least 0");
+  refuses(rms_norm(context, {out.view().data(), kFloat32, {2, 8}, {0, 1}, rig.device()}, x, {}), "not overlap itself");
+  refuses(add_rms_norm_(context, out, rig.output(kFloat32, {8}), {}), "residual must have shape [2, 8], got [8]");
+  refuses(rms_norm(context, out, rig.output(kFloat32, {2, 8}, Layout::kTransposed), {}), "workspace must have");
+});
+
+}  // namespace
+}  // namespace ferrule::conformance

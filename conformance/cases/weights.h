@@ -1,0 +1,36 @@
+// Weights for the cases. Their values come from the reference back end, which the Python tests hold to `gguf`.
+#pragma once
+
+#include "conformance/rig.h"
+#include "ferrule/quant.h"
+
+namespace ferrule::conformance {
+
+struct Matrix {
+  QuantTypeInfo type;
+  std::int64_t rows;
+  std::int64_t width;
+  Values bytes;
+  Values values;
+
+  Dims byte_shape() const { return {rows, width / type.block_size * type.block_bytes}; }
+};
+
+/// Every type that the ops take.
+std::vector<QuantTypeInfo> weight_types();
+
+/// Random bits in every field, with scales of a usual size.
+Matrix random_blocks(Rig& rig, const QuantTypeInfo& type, std::int64_t rows, std::int64_t width);
+Matrix quantized(const QuantTypeInfo& type, std::int64_t rows, std::int64_t width, const Values& values);
+Matrix from_bytes(const QuantTypeInfo& type, std::int64_t rows, std::int64_t width, const Values& bytes);
+
+/// A weight on the rig's device.
+struct Placed {
+  Tensor tensor;
+  Weight weight;
+};
+
+Placed place(Rig& rig, const Matrix& matrix, Layout layout = Layout::kDense);
+Placed packed(Rig& rig, const Placed& plain);
+
+}  // namespace ferrule::conformance

@@ -1,0 +1,134 @@
+// Runs every case on every back end and variant that is present, or on those that are named.
+#include <cstdio>
+#include <span>
+
+#include "base/json.h"
+#include "conformance/rig.h"
+#include "ferrule/backends.h"
+
+namespace ferrule::conformance {
+namespace {
+
+constexpr char kUsage[] =
+    "usage: ferrule-conformance [--backend NAME[:VARIANT]]... [--device INDEX] [--filter TEXT] [--seed N] [--json]";
+
+struct Options {
+  std::vector<std::string> backends;
+  int device = 0;
+  std::string filter;
+  uint64_t seed = 1;
+  bool json = false;
+};
+
+struct Target {
+  std::string backend;
+  Device device;
+};
+
+Options parse(std::span<char*> words) {
+  Options options;
+  for (size_t i = 1; i < words.size(); ++i) {
+    const std::string flag = words[i];
+    if (flag == "--json") {
+      options.json = true;
+      continue;
+    }
+    expect(++i < words.size(), kUsage);
+    const std::string value = words[i];
+    const bool is_number =
+        !value.empty() && value.size() < 10 && value.find_first_not_of("0123456789") == std::string::npos;
+    if (flag == "--backend") {
+      options.backends.push_back(value);
+    } else if (flag == "--filter") {
+      options.filter = value;
+    } else if (flag == "--device" && is_number) {
+      options.device = std::stoi(value);
+    } else {
+      expect(flag == "--seed" && is_number, kUsage);
+      options.seed = std::stoull(value);
+    }
+  }
+  return options;
+}
+
+// A back end that was asked for by name must be there.
+std::vector<Target> find_targets(const Options& options) {
+  std::vector<Target> targets;
+  const auto add = [&](const BackendInfo& info, const std::string& wanted) {
+    for (const std::string& variant : info.variants) {
+      const std::string name = text(info.name, ":", variant);
+      const int index = info.device_type == DeviceType::kCpu ? 0 : options.device;
+      if (wanted == info.name || wanted == name) targets.push_back({name, {info.device_type, index}});
+    }
+  };
+  if (options.backends.empty()) {
+    for (const BackendInfo& info : backends()) add(info, info.name);
+  }
+  for (const std::string& wanted : options.backends) {
+    const BackendInfo info = backend_info(wanted.substr(0, wanted.find(':')));
+    const size_t before = targets.size();
+    add(info, wanted);
+    expect(targets.size() > before, wanted,
+           " cannot run: ", info.problem.empty() ? "no such variant here" : info.problem);
+  }
+  return targets;
+}
+
+// Returns why it failed, or nothing.
+std::string run_case(const Case& test, const Target& target, uint64_t seed) {
+  Rig rig(target.backend, target.device, seed);
+  try {
+    test.run(rig);
+    return {};
+  } catch (const std::exception& failure) {
+    return text(rig.attempt_description(), " [", rig.kernel(), "]: ", failure.what());
+  }
+}
+
+// Flushed, so that a crash shows where it happened.
+void print(const std::string& line) {
+  std::puts(line.c_str());
+  std::fflush(stdout);
+}
+
+int run(const Options& options) {
+  std::vector<const Case*> cases;
+  for (const Case* test = Case::first(); test != nullptr; test = test->next) {
+    if (std::string_view(test->name).find(options.filter) != std::string_view::npos) cases.push_back(test);
+  }
+  expect(!cases.empty(), "no case matches '", options.filter, "'");
+  const std::vector<Target> targets = find_targets(options);
+  const size_t total = cases.size() * targets.size();
+  print(options.json ? text(R"({"total": )", total, "}") : text("seed ", options.seed));
+
+  size_t failed = 0;
+  for (const Target& target : targets) {
+    for (const Case* test : cases) {
+      if (options.json) {
+        print(text(R"({"backend": )", json_string(target.backend), R"(, "case": )", json_string(test->name), "}"));
+      }
+      const std::string failure = run_case(*test, target, options.seed);
+      failed += failure.empty() ? 0 : 1;
+      if (options.json) {
+        print(text(R"({"failure": )", failure.empty() ? "null" : json_string(failure), "}"));
+      } else {
+        print(text(failure.empty() ? "ok    " : "FAIL  ", target.backend, "  ", test->name,
+                   failure.empty() ? "" : "\n      ", failure));
+      }
+    }
+  }
+  if (!options.json) print(text(total - failed, " passed, ", failed, " failed"));
+  return failed == 0 ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace ferrule::conformance
+
+int main(int count, char** words) {
+  try {
+    return ferrule::conformance::run(ferrule::conformance::parse({words, static_cast<size_t>(count)}));
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 2;
+  }
+}
