@@ -1,8 +1,7 @@
 """Prints src/formats/code_books.h. The code books are facts of the GGUF format, read from the `gguf` package."""
 
-import numpy as np
-
 import gguf
+import numpy as np
 
 CODE_BOOKS = {"kIq2XxsPoints": gguf.quants.IQ2_XXS}
 WORDS_PER_LINE = 9
@@ -23,14 +22,8 @@ FOOTER = """\
 
 def table(name: str, quant: type[gguf.quants.IQ2_XXS]) -> str:
     quant.init_grid()
-    words = [
-        f"0x{word:08x},"
-        for word in np.asarray(quant.grid).astype(np.int8).reshape(-1).view("<u4")
-    ]
-    lines = [
-        " ".join(words[start : start + WORDS_PER_LINE])
-        for start in range(0, len(words), WORDS_PER_LINE)
-    ]
+    words = [f"0x{word:08x}," for word in np.asarray(quant.grid).astype(np.int8).reshape(-1).view("<u4")]
+    lines = [" ".join(words[start : start + WORDS_PER_LINE]) for start in range(0, len(words), WORDS_PER_LINE)]
     body = "\n    ".join(lines)
     return f"FERRULE_TABLE uint32_t {name}[{len(words)}] = {{\n    {body}\n}};\n"
 

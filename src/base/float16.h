@@ -60,9 +60,10 @@ FERRULE_INLINE BFloat16 to_bfloat16(float value) {
 
 FERRULE_INLINE Half to_half(float value) {
 #if defined(__CUDA_ARCH__)
-  Half result;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
-  return result;
+  // Through a pair: ptxas 13.0 turns the low byte of a lone converted half into a conversion of its value.
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
+  return {static_cast<uint16_t>(pair >> 16)};
 #elif defined(FERRULE_NATIVE_HALF)
   return {__builtin_bit_cast(uint16_t, static_cast<NativeHalf>(value))};
 #else

@@ -17,6 +17,7 @@
 
 #if defined(__CUDACC__) || defined(__clang__)
 #define FERRULE_UNROLL _Pragma("unroll")
+#define FERRULE_NO_UNROLL _Pragma("unroll 1")
 #else
 #define FERRULE_UNROLL _Pragma("GCC unroll 64")
 #endif

@@ -8,7 +8,8 @@
 // in a GPU thread, and vectors with one weight row per lane on the CPU, so one description serves every back end.
 //
 //     Word word(int at)                the little-endian 32 bits at a byte offset
-//     Array<Word, 4> words(int at)     16 bytes; `at` is a multiple of 16 if the block's size is
+//     Array<Word, 4> words(at, shift)  16 bytes, each word shifted right by 0 to 7 bits, with any bits shifted in;
+//                                      `at` is a multiple of 16 if the block's size is
 //     Float half(int at)               the fp16 number at `kShortFieldAt`
 //     static Float low_half(Word)      the fp16 number in a word's low 16 bits
 //     static Float to_float(Word)      a word as a signed integer
@@ -69,12 +70,19 @@ FERRULE_INLINE Word byte_of(const Word& word, int index) {
   return (word >> (8 * index)) & 0xffU;
 }
 
-/// The 32 bytes at an offset.
-template <class Block>
-FERRULE_INLINE Codes<Block> slice_bytes(const Block& block, int at) {
-  const auto first = block.words(at);
-  const auto second = block.words(at + 16);
-  return {first[0], first[1], first[2], first[3], second[0], second[1], second[2], second[3]};
+/// The field of `kBits` bits, from bit `shift`, of each of 32 bytes.
+template <int kBits, class Block>
+FERRULE_INLINE Codes<Block> slice_fields(const Block& block, int at, int shift) {
+  constexpr uint32_t kMask = 0x01010101U * ((1U << kBits) - 1);
+  const auto first = block.words(at, shift);
+  const auto second = block.words(at + 16, shift);
+  Codes<Block> fields;
+  FERRULE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    fields[i] = first[i] & kMask;
+    fields[i + 4] = second[i] & kMask;
+  }
+  return fields;
 }
 
 }  // namespace ferrule::formats

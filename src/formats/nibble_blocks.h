@@ -20,7 +20,7 @@ struct NibbleBlock : Format<kId, 32, (kOffset ? 4 : 2) + kBits * 4> {
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int /*slice*/) {
-    const auto nibbles = block.words(kNibblesAt);
+    const auto nibbles = block.words(kNibblesAt, 0);
     Codes<Block> codes;
     FERRULE_UNROLL
     for (int i = 0; i < 4; ++i) {

@@ -17,17 +17,14 @@ struct Q4_K : Format<QuantType::kQ4_K, 256, 144> {
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int slice) {
-    Codes<Block> codes = slice_bytes(block, kNibblesAt + 32 * (slice >> 1));
-    FERRULE_UNROLL
-    for (int i = 0; i < kSliceWords; ++i) codes[i] = (codes[i] >> (4 * (slice & 1))) & kLowNibbles;
-    return codes;
+    return slice_fields<4>(block, kNibblesAt + 32 * (slice >> 1), 4 * (slice & 1));
   }
 
   // Groups 0 to 3 have the low 6 bits of words 1 (scales) and 2 (minimums). Groups 4 to 7 have the nibbles of
   // word 3, topped by the 2 bits that those bytes leave over.
   template <class Block>
   static FERRULE_INLINE Scaling<Block> scaling(const Block& block, int group) {
-    const auto head = block.words(0);
+    const auto head = block.words(0, 0);
     const auto scales = group < 4 ? head[1] : (head[3] & kLowNibbles) | ((head[1] >> 2) & 0x30303030U);
     const auto minimums = group < 4 ? head[2] : ((head[3] >> 4) & kLowNibbles) | ((head[2] >> 2) & 0x30303030U);
     const int shift = 8 * (group & 3);

@@ -20,13 +20,10 @@ struct Q6_K : Format<QuantType::kQ6_K, 256, 210> {
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int slice) {
-    Codes<Block> codes = slice_bytes(block, nibbles_at(slice));
-    const Codes<Block> pairs = slice_bytes(block, pairs_at(slice));
+    Codes<Block> codes = slice_fields<4>(block, nibbles_at(slice), nibble_shift(slice));
+    const Codes<Block> pairs = slice_fields<2>(block, pairs_at(slice), pair_shift(slice));
     FERRULE_UNROLL
-    for (int i = 0; i < kSliceWords; ++i) {
-      const auto top = slice % 4 == 3 ? pairs[i] >> 2 : pairs[i] << (4 - pair_shift(slice));
-      codes[i] = ((codes[i] >> nibble_shift(slice)) & kLowNibbles) | (top & 0x30303030U);
-    }
+    for (int i = 0; i < kSliceWords; ++i) codes[i] += pairs[i] << 4;
     return codes;
   }
 

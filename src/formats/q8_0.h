@@ -11,7 +11,7 @@ struct Q8_0 : Format<QuantType::kQ8_0, 32, 34> {
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int /*slice*/) {
-    return slice_bytes(block, 2);
+    return slice_fields<8>(block, 2, 0);
   }
 
   template <class Block>

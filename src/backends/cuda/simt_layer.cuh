@@ -17,6 +17,7 @@ struct Simt {
     static constexpr int kStages = 2;
     static constexpr int kCoreThreads = 1024;
     static constexpr int kPrefetchRows = 8;
+    static constexpr bool kTokensFirst = false;
   };
 
   int64_t first_group;
@@ -60,7 +61,20 @@ struct Simt {
     asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
   }
 
-  static FERRULE_INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+  /// To L2, which stays coherent with an earlier kernel's writes.
+  static FERRULE_INLINE void prefetch([[maybe_unused]] const uint8_t* bytes, [[maybe_unused]] int size) {
+#if __CUDA_ARCH__ >= 900
+    const int skipped = -static_cast<int>(reinterpret_cast<uintptr_t>(bytes) % 16) & 15;
+    const int whole = (size - skipped) & ~15;
+    if (whole > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(bytes + skipped), "r"(whole));
+#endif
+  }
+
+  static FERRULE_INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  }
 
   static FERRULE_INLINE int32_t dot4(uint32_t a, uint32_t b, int32_t sum) {
     return __dp4a(static_cast<int>(a), static_cast<int>(b), sum);
@@ -80,18 +94,21 @@ struct Simt {
 
 /// Such a kernel may start while the one before it on the stream still runs.
 template <class Body>
-inline constexpr bool kStartsEarly = requires(const Body& body, const Simt& simt) { body.prefetch(simt); };
+inline constexpr bool kStartsEarly = requires { requires Body::kStartsEarly; };
+
+/// Work-groups that a multiprocessor must have registers for. Zero leaves it to the compiler.
+template <class Body>
+inline constexpr int kResidentGroups = [] {
+  if constexpr (requires { Body::kCoreThreads; }) return Body::kCoreThreads / Body::kMaxThreads;
+  return 0;
+}();
 
 template <class Body>
-__global__ void __launch_bounds__(Body::kMaxThreads) kernel(const __grid_constant__ Body body, int64_t first_group) {
+__global__ void __launch_bounds__(Body::kMaxThreads, kResidentGroups<Body>)
+    kernel(const __grid_constant__ Body body, int64_t first_group) {
   const Simt simt{first_group};
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
-  if constexpr (kStartsEarly<Body>) {
-    // Only L2 is touched before the wait, and it is coherent with the earlier kernel's writes.
-    body.prefetch(simt);
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-  }
 #endif
   body(simt);
 }

@@ -22,10 +22,12 @@ struct Dequantize {
   static constexpr int kLaneBytes = kSliceSize * sizeof(float) + 16;
   static constexpr int kSubGroupBytes = Stretch::kLocalBytes + Simt::kLanes * kLaneBytes;
   DequantizeArgs args;
+  bool whole_pieces;
 
   static void run(const DequantizeArgs& args, const Queue& queue) {
     const int64_t segments = args.out.count * Stretch::count(args.out.width);
-    Simt::launch(queue, {ceil_div(segments, kSubGroups), kMaxThreads, kSubGroups * kSubGroupBytes}, Dequantize{args});
+    Simt::launch(queue, {ceil_div(segments, kSubGroups), kMaxThreads, kSubGroups * kSubGroupBytes},
+                 Dequantize{args, in_whole_pieces(args.weight.bytes)});
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
@@ -42,7 +44,7 @@ struct Dequantize {
     if (source >= 0) {
       const int64_t rest = args.weight.bytes.width - before;
       const auto size = static_cast<int>(min_of<int64_t>(rest, Stretch::kBytes));
-      Stretch::template stage<Simt::kLanes>(simt, simt.lane(), staged, bytes, size, before, rest - size);
+      Stretch::template stage<Simt::kLanes>(simt, simt.lane(), staged, bytes, size, whole_pieces);
     }
     simt.commit_copies();
     simt.template await_copies<0>();
@@ -54,8 +56,9 @@ struct Dequantize {
     uint8_t* decoded = staged + Stretch::kLocalBytes;
     if (simt.lane() * kSliceSize < count) {
       const auto values = source < 0 ? filled<kSliceSize>(quiet_nan())
-                                     : formats::decode_slice<Format>(Stretch::block(simt, staged, bytes),
-                                                                     simt.lane() % Format::kSlices);
+                                     : formats::decode_slice<Format>(
+                                           Stretch::block(simt, simt.sub_group() * kSubGroupBytes, low_bits(bytes)),
+                                           simt.lane() % Format::kSlices);
       Stored<float, kSliceSize>::round(values).store(simt,
                                                      reinterpret_cast<float*>(decoded + simt.lane() * kLaneBytes));
     }

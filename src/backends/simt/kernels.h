@@ -14,6 +14,8 @@ template <class Simt, class Products>
 struct Kernels {
   /// Up to here, repeated passes of the matrix-vector kernel cost less than decoding the weight to memory.
   static constexpr int kMaxMatvecTokens = 16;
+  /// It indexes a row in 32 bits.
+  static constexpr int kMaxMatvecWidth = 1 << 30;
 
   static Kernel choose(const CopyArgs& /*args*/, const Queue& /*queue*/) {
     return make_kernel<Copy<Simt>::run>("copy");
@@ -52,7 +54,7 @@ struct Kernels {
   }
 
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {
-    if (args.x.count > kMaxMatvecTokens) return Products::choose(args, queue);
+    if (args.x.count > kMaxMatvecTokens || args.x.width > kMaxMatvecWidth) return Products::choose(args, queue);
     if (formats::is_float_type(args.weight.type)) return make_kernel<FloatMatvec<Simt>::run>("float_matvec");
     return formats::visit_format(args.weight.type,
                                  []<class Format>(Format) { return make_kernel<matvec<Simt, Format>>("matvec"); });

@@ -68,146 +68,168 @@ template <class Simt, class Format, int kTokens, class Tuning = typename Simt::M
 struct Matvec {
   using Stretch = Segment<Simt, Format>;
   static constexpr int kMaxThreads = 512;
+  static constexpr int kCoreThreads = kTokens == 1 ? Tuning::kCoreThreads : kMaxThreads;
+  static constexpr bool kStartsEarly = true;
   static constexpr int kStepRows = Tuning::kStepRows;
   static constexpr int kStages = Tuning::kStages;
-  static constexpr int kRingBytes = kStages * kStepRows * Stretch::kLocalBytes;
-  static constexpr int kMaxTeamRows = 64;  // Bounds the local memory for partial sums.
-  static constexpr int kMaxSumBytes = kMaxTeamRows * kTokens * sizeof(float);
+  static constexpr int kStepBytes = kStepRows * Stretch::kLocalBytes;
+  static constexpr int kRingBytes = kStages * kStepBytes;
+  static constexpr int kCopiers = Simt::kLanes / kStepRows;  // The lanes that copy one row of a step.
+  static constexpr int kMaxTeamRows = 128;                   // Bounds the local memory for partial sums.
 
-  MatmulArgs args;
-  int64_t first_token;
+  // A thread has a few hundred instructions to spend, so the host works out all that it can, in 32 bits.
+  const uint8_t* weight;
+  int64_t pitch;
+  int64_t rows;
+  int row_bytes;
+  int width;
+  bool whole_pieces;
+  DType dtype;
   int tokens;
-  int team_sub_groups;  // A team shares rows, and splits them into segments.
+  const uint8_t* x[kTokens];
+  uint8_t* out[kTokens];
+  int teams;  // A team shares rows, and its sub-groups split them into segments.
+  int team_sub_groups;
+  int team_reciprocal;  // 2^16 / team_sub_groups, rounded up.
   int team_rows;
-  int group_rows;
 
   static void launch(const MatmulArgs& args, const Queue& queue, int64_t first_token, int tokens) {
-    const Limits limits = Simt::limits(queue);
-    const int most_sub_groups = min_of(min_of(kMaxThreads, limits.max_threads) / Simt::kLanes,
-                                       (limits.local_bytes - Stretch::kSlackBytes) / (kRingBytes + kMaxSumBytes));
-    const int64_t segments = Stretch::count(args.x.width);
-    const auto team_sub_groups = static_cast<int>(ceil_div(segments, ceil_div(segments, most_sub_groups)));
-    const int teams = max_of(min_of(kUsualThreads / Simt::kLanes, most_sub_groups) / team_sub_groups, 1);
+    const Rows& bytes = args.weight.bytes;
+    Matvec kernel{bytes.data,
+                  bytes.pitches[0],
+                  bytes.count,
+                  static_cast<int>(bytes.width),
+                  static_cast<int>(args.x.width),
+                  in_whole_pieces(bytes),
+                  args.x.dtype,
+                  tokens,
+                  {},
+                  {},
+                  0,
+                  0,
+                  0,
+                  0};
+    for (int token = 0; token < tokens; ++token) {
+      kernel.x[token] = args.x.row(first_token + token);
+      kernel.out[token] = args.out.row(first_token + token);
+    }
+    const Grid grid = kernel.divide_work(Simt::limits(queue));
+    Simt::launch(queue, grid, kernel);
+  }
+
+  Grid divide_work(const Limits& limits) {
+    constexpr int kRowSumBytes = kTokens * sizeof(float);
+    const int fitting = (limits.local_bytes - Stretch::kSlackBytes) / (kRingBytes + kMaxTeamRows * kRowSumBytes);
+    const int most_sub_groups = min_of(min_of(kMaxThreads, limits.max_threads) / Simt::kLanes, fitting);
+    const int64_t segments = Stretch::count(width);
+    team_sub_groups = static_cast<int>(ceil_div(segments, ceil_div(segments, most_sub_groups)));
+    team_reciprocal = ceil_div(1 << 16, team_sub_groups);
+    teams = max_of(min_of(kUsualThreads / Simt::kLanes, most_sub_groups) / team_sub_groups, 1);
     const int sub_groups = teams * team_sub_groups;
 
     // As many work-groups as run at once, where the rows allow: each must round the tokens for itself.
-    const int resident = min_of(Tuning::kCoreThreads / Simt::kLanes, limits.local_bytes / (kRingBytes + kMaxSumBytes));
-    const int64_t all_teams = int64_t{limits.cores} * max_of(resident / sub_groups, 1) * teams;
-    const auto team_rows =
-        static_cast<int>(min_of<int64_t>(round_up(ceil_div(args.out.width, all_teams), kStepRows), kMaxTeamRows));
-    const int local_bytes =
-        sub_groups * (kRingBytes + team_rows * kTokens * static_cast<int>(sizeof(float))) + Stretch::kSlackBytes;
-    Simt::launch(queue, {ceil_div(args.out.width, teams * team_rows), sub_groups * Simt::kLanes, local_bytes},
-                 Matvec{args, first_token, tokens, team_sub_groups, team_rows, teams * team_rows});
+    const int core_groups = max_of(min_of(kCoreThreads / Simt::kLanes, fitting) / sub_groups, 1);
+    const int64_t even_share = ceil_div(rows, int64_t{limits.cores} * core_groups * teams);
+    team_rows = static_cast<int>(min_of<int64_t>(round_up(even_share, kStepRows), kMaxTeamRows));
+    return {ceil_div(rows, teams * team_rows), sub_groups * Simt::kLanes,
+            sub_groups * (kRingBytes + team_rows * kRowSumBytes) + Stretch::kSlackBytes};
   }
 
-  /// Starts the first rows on their way to L2 while the kernel before this one drains.
-  FERRULE_INLINE void prefetch(const Simt& simt) const {
-    constexpr int kLine = 128;
-    const Place place = place_of(simt);
-    const int64_t at = place.first_segment * int64_t{Stretch::kBytes} + simt.lane() % kCopiers * kLine;
-    const int64_t end = min_of<int64_t>((place.first_segment + 1) * int64_t{Stretch::kBytes}, args.weight.bytes.width);
-    for (int row = simt.lane() / kCopiers; row < min_of(place.rows, Tuning::kPrefetchRows); row += kStepRows) {
-      for (int64_t line = at; line < end; line += kCopiers * kLine)
-        simt.prefetch(row_bytes(place.first_row + row) + line);
-    }
-  }
+  /// A team's rows.
+  struct Share {
+    const uint8_t* bytes;
+    int rows;
+    bool may_round_out;
+  };
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
-    const Place place = place_of(simt);
-    const int sub_groups = simt.threads() / Simt::kLanes;
-    auto* all_sums = reinterpret_cast<float*>(simt.local() + sub_groups * kRingBytes + Stretch::kSlackBytes);
-    float* sums = all_sums + simt.sub_group() * team_rows * kTokens;
-    for (int i = simt.lane(); i < team_rows * kTokens; i += Simt::kLanes) sums[i] = 0.0F;
-    for (int64_t segment = place.first_segment; segment < Stretch::count(args.x.width); segment += team_sub_groups) {
-      add_segment(simt, place, segment, sums);
+    const int team = simt.sub_group() * team_reciprocal >> 16;
+    const int member = simt.sub_group() - team * team_sub_groups;
+    const int64_t first_row = (simt.group() * teams + team) * team_rows;
+    const int64_t rows_left = rows - first_row;
+    // In a dense matrix, the bytes around an inner row are the matrix's own.
+    const Share share{weight + first_row * pitch, static_cast<int>(min_of<int64_t>(rows_left, team_rows)),
+                      whole_pieces || (pitch == row_bytes && first_row > 0 && rows_left > team_rows)};
+    if (member == 0 && simt.lane() < min_of(share.rows, Tuning::kPrefetchRows)) {
+      simt.prefetch(share.bytes + simt.lane() * pitch, row_bytes);
+    }
+
+    const int sums_at = simt.threads() / Simt::kLanes * kRingBytes + Stretch::kSlackBytes;
+    float* sums = reinterpret_cast<float*>(simt.local() + sums_at) + simt.sub_group() * team_rows * kTokens;
+    FERRULE_NO_UNROLL
+    for (int segment = member; segment * Stretch::kBytes < row_bytes; segment += team_sub_groups) {
+      add_segment(simt, share, segment, sums, segment == member);
     }
     simt.barrier();
 
-    for (int i = simt.thread(); i < group_rows * tokens; i += simt.threads()) {
-      const int token = i / group_rows;
-      const int row = i - token * group_rows;
-      const int team = row / team_rows;
-      const float* parts = all_sums + (team * team_sub_groups * team_rows + row - team * team_rows) * kTokens + token;
+    if (member != 0) return;
+    FERRULE_NO_UNROLL
+    for (int i = simt.lane(); i < share.rows * kTokens; i += Simt::kLanes) {
       float total = 0.0F;
-      for (int part = 0; part < team_sub_groups; ++part) total += parts[part * team_rows * kTokens];
-      const int64_t column = simt.group() * group_rows + row;
-      if (column < args.out.width) store_float(args.out.row(first_token + token), args.out.dtype, column, total);
+      for (int part = 0; part < team_sub_groups; ++part) total += sums[part * team_rows * kTokens + i];
+      if (i % kTokens < tokens) store_float(out[i % kTokens], dtype, first_row + i / kTokens, total);
     }
   }
 
-  // Each row of a step is copied by its own share of the lanes.
-  static constexpr int kCopiers = Simt::kLanes / kStepRows;
+  FERRULE_INLINE void add_segment(const Simt& simt, const Share& share, int segment, float* sums, bool is_first) const {
+    const int ring_at = simt.sub_group() * kRingBytes;
+    const int size = min_of(row_bytes - segment * Stretch::kBytes, Stretch::kBytes);
+    const uint8_t* first_bytes = share.bytes + segment * Stretch::kBytes;
 
-  struct Place {
-    int first_segment;
-    int64_t first_row;
-    int rows;
-  };
-
-  FERRULE_INLINE Place place_of(const Simt& simt) const {
-    const int team = simt.sub_group() / team_sub_groups;
-    const int64_t first_row = simt.group() * group_rows + int64_t{team} * team_rows;
-    const int64_t rows = max_of<int64_t>(min_of<int64_t>(args.out.width - first_row, team_rows), 0);
-    return {simt.sub_group() - team * team_sub_groups, first_row, static_cast<int>(rows)};
-  }
-
-  FERRULE_INLINE const uint8_t* row_bytes(int64_t row) const {
-    return args.weight.bytes.data + row * args.weight.bytes.pitches[0];
-  }
-
-  FERRULE_INLINE void add_segment(const Simt& simt, const Place& place, int64_t segment, float* sums) const {
-    const Rows& weight = args.weight.bytes;
-    const int64_t offset = segment * Stretch::kBytes;
-    const auto size = static_cast<int>(min_of<int64_t>(weight.width - offset, Stretch::kBytes));
-    uint8_t* ring = simt.local() + simt.sub_group() * kRingBytes;
-    const auto buffer = [&](int row) FERRULE_INLINE_LAMBDA {
-      return ring + static_cast<unsigned>(row) % (kStages * kStepRows) * Stretch::kLocalBytes;
-    };
-    const auto start_step = [&](int first_row) FERRULE_INLINE_LAMBDA {
-      const int row = first_row + simt.lane() / kCopiers;
-      if (row < place.rows) {
-        // In a dense matrix, the bytes around an inner row are the matrix's own.
-        const int64_t index = place.first_row + row;
-        const int margin = weight.pitches[0] == weight.width && index > 0 && index + 1 < weight.count ? 16 : 0;
-        Stretch::template stage<kCopiers>(simt, simt.lane() % kCopiers, buffer(row), row_bytes(index) + offset, size,
-                                          offset + margin, weight.width - offset - size + margin);
+    int copied_row = simt.lane() / kCopiers;
+    const uint8_t* copied_bytes = first_bytes + copied_row * pitch;
+    uint8_t* copy_target = simt.local() + ring_at + copied_row * Stretch::kLocalBytes;
+    const auto start_step = [&](int stage_at) FERRULE_INLINE_LAMBDA {
+      if (copied_row < share.rows) {
+        Stretch::template stage<kCopiers>(simt, simt.lane() % kCopiers, copy_target + stage_at, copied_bytes, size,
+                                          share.may_round_out);
       }
       simt.commit_copies();
+      copied_row += kStepRows;
+      copied_bytes += kStepRows * pitch;
     };
 
-    FERRULE_UNROLL
-    for (int stage = 0; stage < kStages; ++stage) start_step(stage * kStepRows);
-
-    const int64_t first_value = (segment * Simt::kLanes + simt.lane()) * kSliceSize;
-    const bool has_slice = first_value < args.x.width;
+    const int first_value = (segment * Simt::kLanes + simt.lane()) * kSliceSize;
+    const bool has_slice = first_value < width;
+    simt.await_earlier_kernels();
+    if constexpr (!Tuning::kTokensFirst) {
+      FERRULE_NO_UNROLL
+      for (int stage_at = 0; stage_at < kRingBytes; stage_at += kStepBytes) start_step(stage_at);
+    }
     TokenSlice<Format> slices[kTokens] = {};
     FERRULE_UNROLL
     for (int token = 0; token < kTokens; ++token) {
-      if (!has_slice || token >= tokens) continue;
-      slices[token].round(simt,
-                          load_floats<kSliceSize>(simt, args.x.row(first_token + token), args.x.dtype, first_value));
+      if (has_slice && token < tokens)
+        slices[token].round(simt, load_floats<kSliceSize>(simt, x[token], dtype, first_value));
+    }
+    if constexpr (Tuning::kTokensFirst) {
+      FERRULE_NO_UNROLL
+      for (int stage_at = 0; stage_at < kRingBytes; stage_at += kStepBytes) start_step(stage_at);
     }
 
-    for (int first_row = 0; first_row < place.rows; first_row += kStepRows) {
+    int stage_at = 0;
+    uint32_t address = low_bits(first_bytes);
+    FERRULE_NO_UNROLL
+    for (int row = 0; row < share.rows; row += kStepRows) {
       simt.template await_copies<kStages - 1>();
       simt.sub_group_barrier();
       // Rows past the last are stale local memory. Their sums are never stored.
       Array<float, kStepRows * kTokens> products{};
       if (has_slice) {
         FERRULE_UNROLL
-        for (int i = 0; i < kStepRows; ++i) {
-          const uint8_t* bytes = row_bytes(place.first_row + first_row + i) + offset;
-          multiply(simt, Stretch::block(simt, buffer(first_row) + i * Stretch::kLocalBytes, bytes), slices,
+        for (int i = 0; i < kStepRows; ++i, address += static_cast<uint32_t>(pitch)) {
+          multiply(simt, Stretch::block(simt, ring_at + stage_at + i * Stretch::kLocalBytes, address), slices,
                    &products[i * kTokens]);
         }
       }
       simt.sub_group_barrier();
-      start_step(first_row + kStages * kStepRows);
+      start_step(stage_at);
+      stage_at = stage_at + kStepBytes == kRingBytes ? 0 : stage_at + kStepBytes;
 
       constexpr int kLanesPerSum = Simt::kLanes / (kStepRows * kTokens);
       const float sum = sum_each_over_lanes<kStepRows * kTokens, Simt::kLanes>(simt, products);
-      if (simt.lane() % kLanesPerSum == 0) sums[first_row * kTokens + simt.lane() / kLanesPerSum] += sum;
+      float& kept = sums[row * kTokens + simt.lane() / kLanesPerSum];
+      if (simt.lane() % kLanesPerSum == 0) kept = is_first ? sum : kept + sum;
     }
   }
 

@@ -1,7 +1,8 @@
 // Kernels in this folder are written once, over a `Simt` class that each GPU back end supplies.
 //
 // A kernel is a struct of plain data with `kMaxThreads` and `operator()(const Simt&) const`. It may also have
-// `prefetch(const Simt&)`, which can run before earlier work has finished, and so may only prefetch.
+// `kCoreThreads`, the threads that a core should have registers for, and `kStartsEarly`: then it can start while
+// earlier kernels still run, and every thread calls `await_earlier_kernels()` before it touches global memory.
 //
 //     kLanes                                    the width of a sub-group
 //     group(), thread(), threads()              the work-group's number, and the place in it
@@ -12,7 +13,8 @@
 //     load16(address), store16(address, bytes)  aligned
 //     copy_async(local, global)                 16 aligned bytes; `commit_copies()` closes a batch of them, and
 //                                               `await_copies<n>()` waits for all but the newest n batches
-//     prefetch(address), dot4(a, b, sum), funnel_shift(low, high, bits), fma(a, b, c), sqrt(x), atomic_xor(...)
+//     prefetch(bytes, size)                     a hint, which may come before that wait
+//     dot4(a, b, sum), funnel_shift(low, high, bits), fma(a, b, c), sqrt(x), atomic_xor(...)
 //     limits(queue), launch(queue, grid, kernel)    on the host
 #pragma once
 

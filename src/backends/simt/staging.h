@@ -12,32 +12,40 @@ namespace ferrule::simt {
 using formats::kSliceSize;
 using formats::kSliceWords;
 
+FERRULE_INLINE uint32_t low_bits(const void* address) {
+  return static_cast<uint32_t>(reinterpret_cast<uintptr_t>(address));
+}
+
+/// Whether rows start and end on 16-byte boundaries.
+inline bool in_whole_pieces(const Rows& bytes) { return bytes.aligned_to(16) && bytes.width % 16 == 0; }
+
 /// The `Block` of format.h over local memory. It may read up to 4 bytes past the block, and ignores them.
 template <class Simt, class Format>
 struct LocalBlock : formats::ScalarWords {
   const uint8_t* local;  // 16-byte aligned.
   int start;
 
-  FERRULE_INLINE uint32_t word(int at) const { return read<1>(at)[0]; }
-  FERRULE_INLINE Array<uint32_t, 4> words(int at) const {
+  FERRULE_INLINE uint32_t word(int at) const { return read<1>(at, 0)[0]; }
+  FERRULE_INLINE Array<uint32_t, 4> words(int at, int shift) const {
     if constexpr (Format::kAlignment == 16) {
-      return Simt::load16(local + start + at);
+      const Bytes16 bytes = Simt::load16(local + start + at);
+      return {bytes[0] >> shift, bytes[1] >> shift, bytes[2] >> shift, bytes[3] >> shift};
     } else {
-      return read<4>(at);
+      return read<4>(at, shift);
     }
   }
   FERRULE_INLINE float half(int at) const { return low_half(*reinterpret_cast<const uint16_t*>(local + start + at)); }
 
   template <int kCount>
-  FERRULE_INLINE Array<uint32_t, kCount> read(int at) const {
-    // Split so that the compiler sees one aligned base and one shift for all the words of a block.
+  FERRULE_INLINE Array<uint32_t, kCount> read(int at, int shift) const {
+    // Split so that the compiler sees one aligned base for all the words of a block.
     const int skewed = start + (at & 3);
     const auto* aligned = reinterpret_cast<const uint32_t*>(local + (skewed & ~3) + (at & ~3));
     Array<uint32_t, kCount> result;
     FERRULE_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      result[i] =
-          Format::kAlignment >= 4 ? aligned[i] : Simt::funnel_shift(aligned[i], aligned[i + 1], 8 * (skewed & 3));
+      result[i] = Format::kAlignment >= 4 ? aligned[i] >> shift
+                                          : Simt::funnel_shift(aligned[i], aligned[i + 1], 8 * (skewed & 3) + shift);
     }
     return result;
   }
@@ -56,39 +64,45 @@ struct Segment {
 
   static FERRULE_HOST_INLINE int64_t count(int64_t width) { return ceil_div(width, Simt::kLanes * kSliceSize); }
 
-  static FERRULE_INLINE int skew(const uint8_t* bytes) {
-    return Format::kAlignment == 16 ? 0 : static_cast<int>(reinterpret_cast<uintptr_t>(bytes) % 16);
+  static FERRULE_INLINE int skew(uint32_t address) {
+    return Format::kAlignment == 16 ? 0 : static_cast<int>(address % 16);
   }
 
-  /// Starts the copy of `size` bytes, shared among `kCopiers` lanes. The `before` and `after` bytes around them
-  /// belong to the tensor too. Nothing else is read.
+  /// Starts the copy of `size` bytes, shared among `kCopiers` lanes. With `may_round_out`, the bytes up to the
+  /// nearest 16-byte boundaries belong to the tensor too. Nothing else is read.
   template <int kCopiers>
   static FERRULE_INLINE void stage(const Simt& simt, int copier, uint8_t* local, const uint8_t* bytes, int size,
-                                   int64_t before, int64_t after) {
-    const int start = skew(bytes);
+                                   bool may_round_out) {
+    const int start = skew(low_bits(bytes));
     const int end = start + size;
     const uint8_t* aligned = bytes - start;
-    if (Format::kAlignment == 16 || (start <= before && (-end & 15) <= after)) {
+    if (Format::kAlignment == 16 || may_round_out) {
       FERRULE_UNROLL
-      for (int round = 0; round < ceil_div(kPieces, kCopiers); ++round) {
-        const int at = 16 * (round * kCopiers + copier);
-        if (at < end) simt.copy_async(local + at, aligned + at);
+      for (int at = 0; at < kLocalBytes; at += 16 * kCopiers) {
+        if (at < end - 16 * copier) simt.copy_async(local + 16 * copier + at, aligned + 16 * copier + at);
       }
     } else {
+      FERRULE_NO_UNROLL
       for (int at = 16 * copier; at < end; at += 16 * kCopiers) {
         if (at >= start && at + 16 <= end) {
           simt.copy_async(local + at, aligned + at);
-        } else {
-          for (int i = max_of(at, start); i < min_of(at + 16, end); ++i) local[i] = aligned[i];
+          continue;
+        }
+        FERRULE_UNROLL
+        for (int i = at; i < at + 16; i += sizeof(Unit)) {
+          if (i >= start && i < end) *reinterpret_cast<Unit*>(local + i) = *reinterpret_cast<const Unit*>(aligned + i);
         }
       }
     }
   }
 
-  /// The block of the lane's slice, in a segment that was staged from `bytes`.
-  static FERRULE_INLINE LocalBlock<Simt, Format> block(const Simt& simt, const uint8_t* local, const uint8_t* bytes) {
-    return {{}, local, skew(bytes) + simt.lane() / Format::kSlices * Format::kBlockBytes};
+  /// The block of the lane's slice, in a segment that was staged to `at` from an address with these low bits.
+  static FERRULE_INLINE LocalBlock<Simt, Format> block(const Simt& simt, int at, uint32_t address) {
+    return {{}, simt.local() + at, skew(address) + simt.lane() / Format::kSlices * Format::kBlockBytes};
   }
+
+ private:
+  using Unit = std::conditional_t<Format::kAlignment == 1, uint8_t, uint16_t>;
 };
 
 }  // namespace ferrule::simt

@@ -1,0 +1,118 @@
+#include "ferrule/quant.h"
+
+#include "bindings/torch/scope.h"
+
+namespace ferrule::pytorch {
+namespace {
+
+// Out of range, they become values that the op refuses.
+QuantType type_of(int64_t id) { return static_cast<QuantType>(std::clamp<int64_t>(id, INT32_MIN, INT32_MAX)); }
+WeightLayout layout_of(int64_t id) { return static_cast<WeightLayout>(id >= 0 && id < UINT8_MAX ? id : UINT8_MAX); }
+
+Weight weight_of(const Tensor& data, int64_t qtype, int64_t layout) {
+  return {view(data), type_of(qtype), layout_of(layout)};
+}
+
+// Outputs are allocated before the op checks its arguments, so their shapes must come out for bad arguments too.
+int64_t last_size(const Tensor& tensor) { return tensor.dim() == 0 ? 0 : tensor.size(tensor.dim() - 1); }
+
+Dims with_last_size(const Tensor& tensor, int64_t size) {
+  Dims shape = shape_of(tensor);
+  if (shape.size() > 0) shape[-1] = size;
+  return shape;
+}
+
+int64_t width_of(const Tensor& weight, int64_t qtype) {
+  const QuantTypeInfo* info = info_of(type_of(qtype));
+  const int64_t row_bytes = last_size(weight) * static_cast<int64_t>(weight.element_size());
+  return info == nullptr ? 0 : row_bytes / info->block_bytes * info->block_size;
+}
+
+void dequantize_into(const Tensor& out, const Tensor& weight, int64_t qtype, int64_t layout) {
+  const Scope scope("dequantize", weight);
+  scope.finish(ferrule::dequantize(scope.context(), view(out), weight_of(weight, qtype, layout)), out, weight, qtype,
+               layout);
+}
+
+Tensor dequantize(const Tensor& weight, int64_t qtype, int64_t layout, ScalarType dtype) {
+  Tensor out = allocate(weight, with_last_size(weight, width_of(weight, qtype)), dtype);
+  dequantize_into(out, weight, qtype, layout);
+  return out;
+}
+
+void quantize_into(const Tensor& out, const Tensor& values, int64_t qtype) {
+  const Scope scope("quantize", values);
+  scope.finish(ferrule::quantize(scope.context(), view(out), view(values), type_of(qtype)), out, values, qtype);
+}
+
+Tensor quantize(const Tensor& values, int64_t qtype) {
+  const QuantTypeInfo* info = info_of(type_of(qtype));
+  const int64_t row_bytes = info == nullptr ? 0 : last_size(values) / info->block_size * info->block_bytes;
+  Tensor out = allocate(values, with_last_size(values, row_bytes), ScalarType::Byte);
+  quantize_into(out, values, qtype);
+  return out;
+}
+
+void quantized_matmul_into(const Tensor& out, const Tensor& x, const Tensor& weight, int64_t qtype, int64_t layout) {
+  const Scope scope("quantized_matmul", x);
+  scope.finish(ferrule::quantized_matmul(scope.context(), view(out), view(x), weight_of(weight, qtype, layout)), out, x,
+               weight, qtype, layout);
+}
+
+Tensor quantized_matmul(const Tensor& x, const Tensor& weight, int64_t qtype, int64_t layout) {
+  Tensor out = allocate(x, with_last_size(x, weight.dim() == 2 ? weight.size(0) : 0));
+  quantized_matmul_into(out, x, weight, qtype, layout);
+  return out;
+}
+
+void quantized_embedding_into(const Tensor& out, const Tensor& ids, const Tensor& weight, int64_t qtype,
+                              int64_t layout) {
+  const Scope scope("quantized_embedding", weight);
+  scope.finish(ferrule::quantized_embedding(scope.context(), view(out), view(ids), weight_of(weight, qtype, layout)),
+               out, ids, weight, qtype, layout);
+}
+
+Tensor quantized_embedding(const Tensor& ids, const Tensor& weight, int64_t qtype, int64_t layout, ScalarType dtype) {
+  Dims shape = shape_of(ids);
+  shape.push_back(width_of(weight, qtype));
+  Tensor out = allocate(weight, shape, dtype);
+  quantized_embedding_into(out, ids, weight, qtype, layout);
+  return out;
+}
+
+Tensor pack(const Tensor& weight, int64_t qtype, int64_t layout, int64_t to_layout) {
+  Tensor out = allocate(weight, shape_of(weight));
+  // The native formulas unpack through this op, so a change of layout cannot fall back on them.
+  const Scope scope("pack", weight, layout == to_layout);
+  scope.finish(ferrule::pack(scope.context(), view(out), layout_of(to_layout), weight_of(weight, qtype, layout)), out,
+               weight);
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
+  library.def("dequantize(Tensor weight, int qtype, int layout, ScalarType dtype) -> Tensor");
+  library.def("dequantize_into(Tensor(a!) out, Tensor weight, int qtype, int layout) -> ()");
+  library.def("quantize(Tensor values, int qtype) -> Tensor");
+  library.def("quantize_into(Tensor(a!) out, Tensor values, int qtype) -> ()");
+  library.def("quantized_matmul(Tensor x, Tensor weight, int qtype, int layout) -> Tensor");
+  library.def("quantized_matmul_into(Tensor(a!) out, Tensor x, Tensor weight, int qtype, int layout) -> ()");
+  library.def("quantized_embedding(Tensor ids, Tensor weight, int qtype, int layout, ScalarType dtype) -> Tensor");
+  library.def("quantized_embedding_into(Tensor(a!) out, Tensor ids, Tensor weight, int qtype, int layout) -> ()");
+  library.def("pack(Tensor weight, int qtype, int layout, int to_layout) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
+  library.impl("dequantize", TORCH_BOX(&dequantize));
+  library.impl("dequantize_into", TORCH_BOX(&dequantize_into));
+  library.impl("quantize", TORCH_BOX(&quantize));
+  library.impl("quantize_into", TORCH_BOX(&quantize_into));
+  library.impl("quantized_matmul", TORCH_BOX(&quantized_matmul));
+  library.impl("quantized_matmul_into", TORCH_BOX(&quantized_matmul_into));
+  library.impl("quantized_embedding", TORCH_BOX(&quantized_embedding));
+  library.impl("quantized_embedding_into", TORCH_BOX(&quantized_embedding_into));
+  library.impl("pack", TORCH_BOX(&pack));
+}
+
+}  // namespace ferrule::pytorch

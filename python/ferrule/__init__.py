@@ -1,0 +1,35 @@
+"""Fused LLM-inference kernels with one numerical contract on every device."""
+
+from ferrule import _fake, compat, native  # noqa: F401 - `_fake` and `native` register kernels
+from ferrule.gguf import GgufFile, GgufTensor, read_gguf
+from ferrule.models import accelerate, load
+from ferrule.norm import add_rms_norm, add_rms_norm_, rms_norm
+from ferrule.packed import PackedWeight, pack
+from ferrule.quant import dequantize, quantize, quantized_embedding, quantized_matmul
+from ferrule.quant_type import QuantType
+from ferrule.runtime import Call, backends, trace, use_backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Call",
+    "GgufFile",
+    "GgufTensor",
+    "PackedWeight",
+    "QuantType",
+    "accelerate",
+    "add_rms_norm",
+    "add_rms_norm_",
+    "backends",
+    "compat",
+    "dequantize",
+    "load",
+    "pack",
+    "quantize",
+    "quantized_embedding",
+    "quantized_matmul",
+    "read_gguf",
+    "rms_norm",
+    "trace",
+    "use_backend",
+]

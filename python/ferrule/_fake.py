@@ -1,0 +1,61 @@
+"""The shapes of the ops' results, for tracing. Arguments are checked when an op runs."""
+
+import torch
+from torch import Tensor
+from torch.library import register_fake
+
+from ferrule.quant_type import row_bytes_of, width_of
+
+_OPS_WITH_NO_RESULT = (
+    "rms_norm_into",
+    "add_rms_norm_into",
+    "add_rms_norm_",
+    "dequantize_into",
+    "quantize_into",
+    "quantized_matmul_into",
+    "quantized_embedding_into",
+)
+
+for _name in _OPS_WITH_NO_RESULT:
+    register_fake(f"ferrule::{_name}", lambda *arguments: None)
+
+
+def _width(weight: Tensor, qtype: int) -> int:
+    return width_of(weight.shape[-1] * weight.element_size(), int(qtype))
+
+
+@register_fake("ferrule::rms_norm")
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@register_fake("ferrule::add_rms_norm")
+def _add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape)
+
+
+@register_fake("ferrule::dequantize")
+def _dequantize(weight: Tensor, qtype: int, layout: int, dtype: torch.dtype) -> Tensor:
+    return weight.new_empty([*weight.shape[:-1], _width(weight, qtype)], dtype=dtype)
+
+
+@register_fake("ferrule::quantize")
+def _quantize(values: Tensor, qtype: int) -> Tensor:
+    return values.new_empty([*values.shape[:-1], row_bytes_of(values.shape[-1], int(qtype))], dtype=torch.uint8)
+
+
+@register_fake("ferrule::quantized_matmul")
+def _quantized_matmul(x: Tensor, weight: Tensor, qtype: int, layout: int) -> Tensor:
+    return x.new_empty([*x.shape[:-1], weight.shape[0]])
+
+
+@register_fake("ferrule::quantized_embedding")
+def _quantized_embedding(ids: Tensor, weight: Tensor, qtype: int, layout: int, dtype: torch.dtype) -> Tensor:
+    return weight.new_empty([*ids.shape, _width(weight, qtype)], dtype=dtype)
+
+
+@register_fake("ferrule::pack")
+def _pack(weight: Tensor, qtype: int, layout: int, to_layout: int) -> Tensor:
+    return weight.new_empty(weight.shape)

@@ -1,0 +1,80 @@
+"""Time the kernels beside the memory's ceiling and beside their peers."""
+
+import argparse
+import json
+from contextlib import nullcontext
+
+import torch
+
+import ferrule
+from ferrule.bench import matmul, norm
+from ferrule.bench.timing import Plan, Result, measure
+from ferrule.cli.arguments import add_device_arguments, positive
+from ferrule.cli.info import describe_machine
+from ferrule.cli.terminal import ProgressLine, one_line, table
+from ferrule.quant_type import type_id
+from ferrule.runtime import choose_device
+
+_FAMILIES = {"norm": norm, "matmul": matmul}
+
+
+def _shape(text: str) -> tuple[int, int]:
+    rows, _, width = text.lower().partition("x")
+    try:
+        return positive(rows), positive(width)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"must be like 4096x14336, got {text!r}") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("family", nargs="?", choices=_FAMILIES, help="default: all")
+    add_device_arguments(parser)
+    parser.add_argument("--shape", type=_shape, nargs="+", metavar="ROWSxWIDTH", help="of a norm's input, or a weight")
+    parser.add_argument("--types", nargs="+", metavar="TYPE", help="weight types, such as q4_0 q6_k")
+    parser.add_argument("--batch", type=positive, nargs="+", metavar="N", help="tokens in a matmul")
+    parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="default: %(default)s")
+    parser.add_argument("--no-peers", action="store_true", help="time only Ferrule and the ceiling")
+    parser.add_argument("--ggml", metavar="FOLDER", help="where libggml is (default: in the llama_cpp package)")
+
+
+def _time(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def _table(results: list[Result]) -> str:
+    peers = list(dict.fromkeys(name for result in results for name in result.peer_seconds))
+    rows = [["op", "shape", "time", "of ceiling", *peers, "best peer / ours"]]
+    for result in results:
+        times = [_time(result.peer_seconds.get(name)) for name in peers]
+        ratio = "-" if result.ratio is None else f"{result.ratio:.2f}x"
+        rows.append([result.op, result.shape, _time(result.seconds), f"{result.share_of_ceiling:.0%}", *times, ratio])
+    return table(rows, left_columns=2)
+
+
+def run(options: argparse.Namespace) -> int:
+    device = choose_device(options.device or ("cpu" if options.backend else None))
+    types = [ferrule.QuantType(type_id("--types", name)) for name in options.types or ()]
+    plan = Plan(device, options.shape or [], types, options.batch or [], not options.no_peers, options.ggml)
+    results: dict[str, list[Result]] = {}
+    with (
+        torch.no_grad(),
+        ferrule.use_backend(options.backend) if options.backend else nullcontext(),
+        ProgressLine(quiet=options.json) as progress,
+    ):
+        for family in [options.family] if options.family else _FAMILIES:
+            cases = _FAMILIES[family].cases(plan)
+            for done, make_case in enumerate(cases):
+                progress(f"timing {family}", done + 1, len(cases))
+                results.setdefault(family, []).append(measure(make_case(), options.rounds, device))
+
+    if options.json:
+        rows = [result.as_json() for family in results.values() for result in family]
+        print(json.dumps({"device": str(device), "machine": describe_machine(), "results": rows, "notes": plan.notes}))
+    else:
+        machine = describe_machine()
+        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else machine["processor"]
+        print(one_line(f"{device}: {hardware}" + (f", {machine['threads']} threads" if device.type == "cpu" else "")))
+        print(*map(_table, results.values()), *map(one_line, plan.notes), sep="\n\n")
+    return 0

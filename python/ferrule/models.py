@@ -1,0 +1,53 @@
+"""The entry points for models. They import Transformers on first use, since the ops need only PyTorch."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from ferrule.quant_type import QuantTypeLike
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+Progress = Callable[[str, int, int], None]
+"""Is told the stage of a load, and how much of it is done, out of how much."""
+
+
+def require_transformers(function: str) -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError(f"{function} needs Transformers: install Ferrule with its extra, as 'ferrule[transformers]'")
+
+
+def accelerate(model: Model, *, quantize: QuantTypeLike | None = None) -> Model:
+    """Puts Ferrule's kernels into a Transformers model, in place. It is safe to repeat.
+
+    Without `quantize`, the model keeps its precision and its `state_dict`. With a type such as "q8_0" or "q4_0", its
+    matrices are quantised, except those whose width fits no block. Unknown modules stay as they are.
+    """
+    require_transformers("accelerate")
+    from ferrule.transformers import replace
+
+    replace.accelerate(model, quantize)
+    return model
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    *,
+    gguf_file: str | None = None,
+    quantize: QuantTypeLike | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    progress: Progress | None = None,
+) -> tuple[Any, Any]:
+    """An accelerated Transformers model and its tokenizer, from a Hub id, a folder or a `.gguf` file.
+
+    `gguf_file` names a file within the Hub repository or the folder. GGUF weights stay quantised. `device` defaults
+    to the GPU if Ferrule can use one. `dtype`, that of the activations, defaults to float32 on the CPU and to bfloat16
+    elsewhere.
+    """
+    require_transformers("load")
+    from ferrule.transformers import loading
+
+    return loading.load(os.fspath(name_or_path), gguf_file, quantize, device, dtype, progress or (lambda *_: None))

@@ -1,0 +1,6 @@
+"""The ops in plain PyTorch, for devices that have no kernel.
+
+The compiled op checks the arguments, allocates the outputs, and then calls `ferrule_native::<op>`.
+"""
+
+from ferrule.native import norm, quant  # noqa: F401 - they register their ops

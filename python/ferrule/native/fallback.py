@@ -1,0 +1,45 @@
+"""Registers a formula as an op's fallback."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ferrule.runtime import Call, record
+
+Formula = TypeVar("Formula", bound=Callable[..., None])
+
+_library = torch.library.Library("ferrule_native", "DEF")
+_warned: set[tuple[str, str]] = set()
+
+
+def _announce(op: str, device: str, reason: str) -> None:
+    if os.environ.get("FERRULE_STRICT") == "1":
+        raise RuntimeError(f"no kernel for {device} tensors ({reason}), and FERRULE_STRICT=1 forbids the fallback")
+    if (device, reason) not in _warned:
+        _warned.add((device, reason))
+        warnings.warn(f"Ferrule runs {op} on {device} tensors in slower PyTorch ops: {reason}", stacklevel=2)
+
+
+def fallback(op: str, schema: str) -> Callable[[Formula], Formula]:
+    """The formula's first argument is a tensor that it writes."""
+
+    def register(formula: Formula) -> Formula:
+        def run(reason: str, first: Tensor, *arguments: Any) -> str:
+            try:
+                _announce(op, first.device.type, reason)
+                with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+                    formula(first, *arguments)
+            except Exception as error:  # The stable ABI would drop its message.
+                return f"{op}: {error}"
+            record(Call(op, "native", "pytorch"))
+            return ""
+
+        _library.define(f"{op}(str reason, {schema}) -> str")
+        _library.impl(op, run, "CompositeExplicitAutograd")
+        return formula
+
+    return register

@@ -1,0 +1,60 @@
+"""The RMSNorm family. Each op works along the last axis."""
+
+from torch import Tensor
+
+from ferrule._inference import call_with_grad, needs_grad, write, write_with_grad
+from ferrule._library import ops
+
+# Looking an overload up on each call would cost a microsecond.
+_rms_norm = ops.rms_norm.default
+_rms_norm_into = ops.rms_norm_into.default
+_add_rms_norm = ops.add_rms_norm.default
+_add_rms_norm_into = ops.add_rms_norm_into.default
+_add_rms_norm_ = ops.add_rms_norm_.default
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float = 1e-6, *, weight_offset: float = 0.0, out: Tensor | None = None
+) -> Tensor:
+    """`x * rsqrt(mean(x ** 2) + eps) * (weight_offset + weight)`, rounded once.
+
+    Gemma passes its stored weight and `weight_offset=1`. With `weight=None` nothing is scaled. `out` may be `x`.
+    """
+    if out is not None:
+        return write(_rms_norm_into, out, x, weight, eps, weight_offset)
+    if needs_grad(x, weight):
+        return call_with_grad(_rms_norm, x, weight, eps, weight_offset)
+    return _rms_norm(x, weight, eps, weight_offset)
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`(rms_norm(total, ...), total)`, where `total = x + residual`."""
+    if out is None:
+        if needs_grad(x, residual, weight):
+            return call_with_grad(_add_rms_norm, x, residual, weight, eps, weight_offset)
+        return _add_rms_norm(x, residual, weight, eps, weight_offset)
+    if not isinstance(out, tuple | list) or len(out) != 2 or not all(isinstance(part, Tensor) for part in out):
+        raise TypeError(f"add_rms_norm: out must be a tuple of 2 tensors, got {type(out).__name__}")
+    if needs_grad(*out, x, residual, weight):
+        write_with_grad(_add_rms_norm_into, out, x, residual, weight, eps, weight_offset)
+    else:
+        _add_rms_norm_into(*out, x, residual, weight, eps, weight_offset)
+    return out[0], out[1]
+
+
+def add_rms_norm_(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = 1e-6, *, weight_offset: float = 0.0
+) -> None:
+    """`add_rms_norm` in place: the norm goes to `x`, and the sum to `residual`."""
+    if needs_grad(x, residual, weight):
+        add_rms_norm(x, residual, weight, eps, weight_offset=weight_offset, out=(x, residual))
+    else:
+        _add_rms_norm_(x, residual, weight, eps, weight_offset)

@@ -1,0 +1,85 @@
+"""Weights in the layout that their device runs fastest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferrule._library import ops
+from ferrule.quant_type import QuantType, QuantTypeLike, type_id, width_of
+from ferrule.runtime import runs_on_cpu_backend
+
+# The values of ferrule::WeightLayout.
+GGUF_ORDER = 0
+INTERLEAVED = 1
+
+
+class PackedWeight:
+    """What `pack` returns. Ops take it in place of GGUF bytes. Its layout is private: a pickle holds GGUF bytes."""
+
+    def __init__(self, data: Tensor, qtype: int, layout: int) -> None:
+        self._data = data
+        self._type_id = qtype
+        self._layout = layout
+
+    @property
+    def qtype(self) -> QuantType:
+        return QuantType(self._type_id)
+
+    @property
+    def shape(self) -> torch.Size:
+        """In values, as `dequantize` gives them."""
+        *outer, row_bytes = self._data.shape
+        return torch.Size([*outer, width_of(row_bytes, self._type_id)])
+
+    @property
+    def device(self) -> torch.device:
+        return self._data.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.numel()
+
+    def unpack(self) -> Tensor:
+        """A copy of the GGUF bytes, on the same device."""
+        return ops.pack.default(self._data, self._type_id, self._layout, GGUF_ORDER)
+
+    def to(self, device: torch.device | str | int) -> "PackedWeight":
+        target = torch.empty(0, device=device).device
+        if target == self.device:
+            return self
+        data = (self._data if self._layout == GGUF_ORDER else self.unpack()).to(target)
+        return pack(data, self._type_id) if target.type == "cpu" else PackedWeight(data, self._type_id, GGUF_ORDER)
+
+    def __reduce__(self) -> tuple[Callable[..., "PackedWeight"], tuple[Any, ...]]:
+        return pack, (self.unpack(), self._type_id)
+
+    def __repr__(self) -> str:
+        return f"PackedWeight({self.qtype.name}, shape={list(self.shape)}, device='{self.device}')"
+
+
+def unwrap(op: str, weight: Tensor | PackedWeight, qtype: QuantTypeLike) -> tuple[Tensor, int, int]:
+    """The data, type id and layout that `torch.ops.ferrule` takes."""
+    wanted = type_id(op, qtype)
+    if isinstance(weight, PackedWeight):
+        if weight._type_id != wanted:
+            raise ValueError(
+                f"{op}: qtype must be the packed weight's {weight.qtype.name}, got {QuantType(wanted).name}"
+            )
+        return weight._data, wanted, weight._layout
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"{op}: weight must be a tensor or a PackedWeight, got {type(weight).__name__}")
+    return (weight.detach() if weight.requires_grad else weight), wanted, GGUF_ORDER
+
+
+def pack(weight: Tensor | PackedWeight, qtype: QuantTypeLike) -> PackedWeight:
+    """Copies GGUF bytes into the fastest layout for their device. The copy is no larger."""
+    data, wanted, layout = unwrap("pack", weight, qtype)
+    interleaves = data.device.type == "cpu" and QuantType(wanted).block_size > 1 and runs_on_cpu_backend()
+    to_layout = INTERLEAVED if interleaves else GGUF_ORDER
+    return PackedWeight(ops.pack.default(data, wanted, layout, to_layout).view(torch.uint8), wanted, to_layout)
+
+
+# Stored pickles name this function, so it must stay here. It runs nothing but checks and a copy.
+torch.serialization.add_safe_globals([pack])

@@ -1,0 +1,132 @@
+"""Choosing a back end, and seeing which one ran. Both hold for the calling thread, as `torch.no_grad` does."""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from ferrule._library import functions, query
+
+
+@dataclass(frozen=True)
+class Call:
+    """One op that ran."""
+
+    op: str
+    backend: str
+    kernel: str
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    variants: list[str]  # Those that can run here, the default first.
+    devices: list[str]
+    problem: str  # Why none can, or empty.
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.backend = ""
+        self.traces: list[list[Call]] = []
+
+
+_state = _ThreadState()
+
+
+def backend_infos() -> list[BackendInfo]:
+    """Every back end that the library knows, usable or not."""
+    return [BackendInfo(**info) for info in query("backends")]
+
+
+def backends() -> list[str]:
+    """The back ends that can run on this machine."""
+    return [info.name for info in backend_infos() if info.variants]
+
+
+def _check_backend(name: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"use_backend: name must be a string, got {type(name).__name__}")
+    if name == "native":
+        return
+    family, colon, variant = name.partition(":")
+    info = BackendInfo(**query("backend", family.encode())) if family.isalpha() else None
+    if info is None or info.problem == "there is no such back end":
+        raise ValueError(f"use_backend: name must be one of {[*backends(), 'native']}, got {name!r}")
+    if not info.variants:
+        raise RuntimeError(f"use_backend: the {family} back end cannot run: {info.problem}")
+    if colon and variant not in info.variants:
+        raise ValueError(f"use_backend: the variant of {family} must be one of {info.variants}, got {variant!r}")
+
+
+def _set_backend(name: str) -> None:
+    _state.backend = name
+    functions.ferrule_py_set_backend(name.encode())
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs CPU tensors on another back end, such as "reference" or "cpu:portable". GPU tensors keep their own.
+
+    "native" runs tensors of every device in PyTorch ops.
+    """
+    _check_backend(name)
+    previous = _state.backend
+    _set_backend(name)
+    try:
+        yield
+    finally:
+        _set_backend(previous)
+
+
+def runs_on_cpu_backend() -> bool:
+    """Whether CPU tensors go to the CPU's own kernels."""
+    return torch.compiler.is_compiling() or _state.backend.partition(":")[0] in ("", "cpu")
+
+
+def record(call: Call) -> None:
+    for calls in _state.traces:
+        calls.append(call)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p)  # type: ignore[misc,untyped-decorator]
+def _on_call(op: bytes, backend: bytes, kernel: bytes) -> None:
+    record(Call(op.decode(), backend.decode(), kernel.decode()))
+
+
+@contextmanager
+def trace() -> Iterator[list[Call]]:
+    """Yields a list to which each op is appended as it runs."""
+    calls: list[Call] = []
+    outer = _state.traces
+    _state.traces = [*outer, calls]
+    functions.ferrule_py_set_tracer(_on_call)
+    try:
+        yield calls
+    finally:
+        _state.traces = outer
+        functions.ferrule_py_set_tracer(_on_call if outer else None)
+
+
+@contextmanager
+def untraced_cpu_backend() -> Iterator[None]:
+    """For the steps of a fallback that borrow the CPU's kernels."""
+    traces, _state.traces = _state.traces, []
+    try:
+        with use_backend("cpu"):
+            yield
+    finally:
+        _state.traces = traces
+
+
+def choose_device(device: torch.device | str | None) -> torch.device:
+    """The device that was asked for, if it can be used. By default, a GPU that has Ferrule's kernels, or the CPU."""
+    if device is None or device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() and query("backend", b"cuda")["variants"] else "cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # Which one depends on the build of PyTorch.
+        raise ValueError(f"the device {device!s} cannot be used: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,1 @@
+"""Ferrule inside Transformers models. `ferrule.load` and `ferrule.accelerate` are the way in."""

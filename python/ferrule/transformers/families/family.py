@@ -1,0 +1,85 @@
+"""What Ferrule needs to know of a family of models, and what most families share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ferrule.transformers.settings import Settings
+
+MODEL_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+LAYER_MODULES = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    package: str
+    """Its folder in `transformers.models`."""
+    model_types: tuple[str, ...]
+    """The first is the one that a GGUF file becomes."""
+    gguf_architecture: str
+    gguf_config: Callable[[Settings], dict[str, Any]]
+    norm_offsets: Mapping[str, float]
+    """The `weight_offset` of each norm class. A GGUF file's norm weights include it already."""
+    layer_modules: Mapping[str, str] = field(default_factory=lambda: LAYER_MODULES)
+    """From GGUF's names within a block to the modules of a layer."""
+    embedding_classes: tuple[str, ...] = ()
+    gguf_interleaves_heads: bool = False
+    """The file pairs row i of a q or k head with row i + 1, where Transformers pairs it with i + half."""
+
+
+def rope_parameters(settings: Settings, default_base: float) -> dict[str, Any]:
+    rope = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base", default_base)}
+    kind = settings.get("rope.scaling.type", "linear")
+    factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 0))
+    if kind == "none" or factor in (0, 1):
+        return rope
+    if kind == "linear":
+        return rope | {"rope_type": "linear", "factor": factor}
+    if kind == "yarn":
+        original = settings.count("rope.scaling.original_context_length", settings.count("context_length"))
+        return rope | {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}
+    raise settings.refusal("rope.scaling.type", "'none', 'linear' or 'yarn'")
+
+
+def decoder_config(settings: Settings) -> dict[str, Any]:
+    """The fields that every Llama-like config has."""
+    embedding = settings.file.tensors.get("token_embd.weight")
+    if embedding is None or len(embedding.shape) != 2:
+        raise ValueError("it has no matrix token_embd.weight, so it holds no whole model")
+    layers = settings.count("block_count")
+    if layers > len(settings.file.tensors):
+        raise settings.refusal("block_count", f"at most its {len(settings.file.tensors)} tensors")
+    hidden_size = settings.count("embedding_length")
+    heads = settings.count("attention.head_count")
+    key_heads = settings.count("attention.head_count_kv", heads)
+    if heads % key_heads != 0:
+        raise settings.refusal("attention.head_count_kv", f"a divisor of the {heads} heads")
+    head_size = settings.count("attention.key_length", hidden_size // heads)
+    if settings.count("rope.dimension_count", head_size) != head_size:
+        raise settings.refusal("rope.dimension_count", f"the head size, {head_size}")
+    return {
+        "vocab_size": embedding.shape[0],
+        "hidden_size": hidden_size,
+        "intermediate_size": settings.count("feed_forward_length"),
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "head_dim": head_size,
+        "max_position_embeddings": settings.count("context_length"),
+        "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
+        "rope_parameters": rope_parameters(settings, 10_000),
+        "tie_word_embeddings": not settings.has_tensor("output.weight"),
+        "attention_bias": settings.has_tensor("blk.0.attn_q.bias"),
+    }

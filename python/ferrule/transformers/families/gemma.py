@@ -1,0 +1,43 @@
+from typing import Any
+
+from ferrule.transformers.families.family import LAYER_MODULES, Family, decoder_config, rope_parameters
+from ferrule.transformers.settings import Settings
+
+# GGUF stores no query scale. The 27B model, the only one of this depth, takes it from the width.
+_LAYERS_OF_27B = 62
+
+
+def _config(settings: Settings) -> dict[str, Any]:
+    config = decoder_config(settings)
+    layers = config["num_hidden_layers"]
+    window = int(settings.number("attention.sliding_window", 0))
+    period = settings.count("attention.sliding_window_pattern", 6)
+    per_head = config["hidden_size"] // config["num_attention_heads"]
+    return config | {
+        "query_pre_attn_scalar": per_head if layers == _LAYERS_OF_27B else config["head_dim"],
+        "sliding_window": window or config["max_position_embeddings"],
+        "layer_types": [
+            "sliding_attention" if window and (i + 1) % period else "full_attention" for i in range(layers)
+        ],
+        "rope_parameters": {
+            "full_attention": rope_parameters(settings, 10_000),
+            "sliding_attention": {"rope_type": "default", "rope_theta": settings.number("rope.freq_base_swa", 10_000)},
+        },
+        "final_logit_softcapping": settings.number("final_logit_softcapping", 0) or None,
+    }
+
+
+GEMMA3 = Family(
+    "gemma3",
+    ("gemma3_text", "gemma3"),
+    "gemma3",
+    _config,
+    {"Gemma3RMSNorm": 1.0},
+    layer_modules=LAYER_MODULES
+    | {
+        "post_attention_norm": "post_attention_layernorm",
+        "ffn_norm": "pre_feedforward_layernorm",
+        "post_ffw_norm": "post_feedforward_layernorm",
+    },
+    embedding_classes=("Gemma3TextScaledWordEmbedding",),
+)

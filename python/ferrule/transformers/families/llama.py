@@ -1,0 +1,11 @@
+from typing import Any
+
+from ferrule.transformers.families.family import Family, decoder_config
+from ferrule.transformers.settings import Settings
+
+
+def _config(settings: Settings) -> dict[str, Any]:
+    return decoder_config(settings) | {"mlp_bias": settings.has_tensor("blk.0.ffn_up.bias")}
+
+
+LLAMA = Family("llama", ("llama",), "llama", _config, {"LlamaRMSNorm": 0.0}, gguf_interleaves_heads=True)

@@ -1,0 +1,151 @@
+"""Builds a Transformers model from a GGUF file, with its matrices still quantised."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ferrule.gguf import GgufFile, GgufTensor
+from ferrule.models import Progress
+from ferrule.packed import PackedWeight, pack
+from ferrule.quant import dequantize
+from ferrule.quant_type import QuantType
+from ferrule.transformers.families import FAMILIES, SUPPORTED
+from ferrule.transformers.families.family import MODEL_MODULES, Family
+from ferrule.transformers.gguf_tokenizer import end_token_ids, special_token_id
+from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in
+from ferrule.transformers.norms import RMSNorm
+from ferrule.transformers.replace import replace_norms
+from ferrule.transformers.settings import Settings
+
+# Llama 3.1 and later store their scaling of the rotary frequencies as a tensor of divisors.
+_ROPE_DIVISORS = "rope_freqs.weight"
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    quantize: QuantType | None
+
+
+def _family_of(file: GgufFile) -> Family:
+    architecture = file.metadata.get("general.architecture")
+    for family in FAMILIES:
+        if family.gguf_architecture == architecture:
+            return family
+    raise ValueError(f"its architecture must be one of {SUPPORTED}, got {architecture!r:.60}")
+
+
+def _empty_model(file: GgufFile, family: Family, dtype: torch.dtype) -> Any:
+    fields = family.gguf_config(Settings(file))
+    vocabulary = fields["vocab_size"]
+    token_ids = {
+        "bos_token_id": special_token_id(file.metadata, "bos", vocabulary),
+        "eos_token_id": special_token_id(file.metadata, "eos", vocabulary),
+        "pad_token_id": special_token_id(file.metadata, "padding", vocabulary),
+    }
+    try:
+        config = AutoConfig.for_model(family.model_types[0], **fields, **token_ids)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    except Exception as error:  # Transformers has error classes of its own.
+        raise ValueError(f"Transformers refuses its hyperparameters: {error}") from error
+    model.generation_config.eos_token_id = end_token_ids(file.metadata, vocabulary) or None
+    replace_norms(model)
+    return model
+
+
+def _match_parameters(file: GgufFile, family: Family, model: Any) -> dict[str, GgufTensor]:
+    """The tensor for each of the model's parameters. Any that is missing, left over or misshapen is an error."""
+    gguf_names = {path: name for name, path in MODEL_MODULES.items()} | {
+        f"model.layers.{layer}.{path}": f"blk.{layer}.{name}"
+        for layer in range(model.config.num_hidden_layers)
+        for name, path in family.layer_modules.items()
+    }
+    left = {name: tensor for name, tensor in file.tensors.items() if name != _ROPE_DIVISORS}
+    matches = {}
+    for key, parameter in list(model.named_parameters()):
+        path, _, kind = key.rpartition(".")
+        name = f"{gguf_names[path]}.{kind}"
+        if name not in left:
+            if kind == "bias":  # One flag gives all of a block's projections a bias.
+                model.get_submodule(path).bias = None
+            elif path != "lm_head":
+                raise ValueError(f"it lacks the tensor {name}")
+            continue
+        tensor = matches[key] = left.pop(name)
+        if tensor.shape != parameter.shape:
+            raise ValueError(f"tensor {name} must have shape {list(parameter.shape)}, got {list(tensor.shape)}")
+        if not tensor.qtype.can_dequantize:
+            raise ValueError(f"tensor {name} has the type {tensor.qtype.name}, for which there is no kernel")
+    if left:
+        raise ValueError(f"it has the tensor {next(iter(left))!r:.80}, which is no part of a {family.package} model")
+    return matches
+
+
+def _rows_in_model_order(tensor: GgufTensor, family: Family, head_size: int) -> Tensor:
+    if family.gguf_interleaves_heads and tensor.name.split(".")[-2] in ("attn_q", "attn_k"):
+        return tensor.data.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+    return tensor.data
+
+
+def _packed(data: Tensor, qtype: QuantType, placement: Placement) -> PackedWeight | None:
+    """None for a matrix that PyTorch can hold as it is, at no greater size."""
+    if data.is_floating_point():
+        if placement.quantize and (packed := quantize_matrix(data, placement.quantize, placement.device)):
+            return packed
+        if placement.dtype.itemsize <= data.dtype.itemsize:
+            return None
+    return pack(data.to(placement.device), qtype)
+
+
+def _fill(model: Any, key: str, data: Tensor, qtype: QuantType, placement: Placement) -> None:
+    path, _, kind = key.rpartition(".")
+    module = model.get_submodule(path)
+    if data.dim() == 2 and (packed := _packed(data, qtype, placement)):
+        model.set_submodule(path, stand_in(module, SharedWeight(packed), placement.dtype))
+        return
+    if isinstance(module, RMSNorm):
+        data, qtype = dequantize(data, qtype) - module.weight_offset, QuantType.F32
+    values = dequantize(data, qtype, placement.dtype).to(placement.device)
+    setattr(module, kind, nn.Parameter(values, requires_grad=False))
+
+
+def _tie_output(model: Any, dtype: torch.dtype) -> None:
+    embedding = model.model.embed_tokens
+    if isinstance(embedding, QuantizedMatrix):
+        model.lm_head = stand_in(model.lm_head, embedding.shared, dtype)
+    else:
+        model.lm_head.weight = embedding.weight
+
+
+def _rebuild_buffers(file: GgufFile, model: Any) -> None:
+    decoder = model.model
+    rotary = decoder.rotary_emb = type(decoder.rotary_emb)(model.config)
+    if divisors := file.tensors.get(_ROPE_DIVISORS):
+        if not hasattr(rotary, "inv_freq") or divisors.shape != rotary.inv_freq.shape:
+            raise ValueError(f"tensor {_ROPE_DIVISORS} of shape {list(divisors.shape)} does not fit the model's heads")
+        rotary.inv_freq = rotary.original_inv_freq = rotary.inv_freq / dequantize(divisors.data, divisors.qtype)
+    if hasattr(decoder.embed_tokens, "embed_scale"):
+        decoder.embed_tokens.embed_scale = torch.tensor(decoder.embed_tokens.scalar_embed_scale)
+
+
+def build_model(file: GgufFile, placement: Placement, progress: Progress) -> Any:
+    family = _family_of(file)
+    model = _empty_model(file, family, placement.dtype)
+    matches = _match_parameters(file, family, model)
+    total = sum(tensor.data.nbytes for tensor in matches.values())
+    done = 0
+    # A tensor is in memory twice until its pages are released, so the largest go first, while there is room.
+    for key, tensor in sorted(matches.items(), key=lambda match: -match[1].data.nbytes):
+        _fill(model, key, _rows_in_model_order(tensor, family, model.config.head_dim), tensor.qtype, placement)
+        tensor._release_pages()
+        done += tensor.data.nbytes
+        progress("loading", done, total)
+    if model.config.tie_word_embeddings:
+        _tie_output(model, placement.dtype)
+    _rebuild_buffers(file, model)
+    return model.to(placement.device).eval()

@@ -1,0 +1,112 @@
+"""Replaces the modules of one model. Nothing is patched for the whole process."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from ferrule.models import Progress
+from ferrule.quant_type import QuantType, QuantTypeLike, type_id
+from ferrule.transformers.families import FAMILIES, SUPPORTED
+from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in
+from ferrule.transformers.norms import RMSNorm
+
+_NORM_OFFSETS = {name: offset for family in FAMILIES for name, offset in family.norm_offsets.items()}
+_MATRIX_CLASSES = {"Linear", "Embedding", *(name for family in FAMILIES for name in family.embedding_classes)}
+_MODELING_MODULES = {f"transformers.models.{family.package}.modeling_{family.package}" for family in FAMILIES}
+_FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _children(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            # A `forward` on the instance is somebody's patch, such as for offloading, and must stay in charge.
+            if "forward" not in vars(child):
+                yield parent, name
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Its class is PyTorch's or a supported family's own, with a weight of a dtype that the ops take."""
+    home = type(module).__module__
+    weight = getattr(module, "weight", None)
+    known = home in _MODELING_MODULES or home.startswith("torch.nn.modules.")
+    return known and type(weight) is nn.Parameter and weight.dtype in _FLOAT_DTYPES
+
+
+def _is_matrix(parent: nn.Module, name: str) -> bool:
+    # An unknown parent may read its child's weight itself.
+    known_parent = any(kind.__module__ in _MODELING_MODULES for kind in type(parent).__mro__)
+    child = parent.get_submodule(name)
+    return known_parent and type(child).__name__ in _MATRIX_CLASSES and _is_stock(child)
+
+
+def replace_norms(model: nn.Module) -> None:
+    for parent, name in _children(model):
+        stock = parent.get_submodule(name)
+        if type(stock).__name__ in _NORM_OFFSETS and _is_stock(stock):
+            parent.set_submodule(name, RMSNorm(stock, _NORM_OFFSETS[type(stock).__name__]))
+
+
+def block_type(function: str, quantize: QuantTypeLike) -> QuantType:
+    """The type that a `quantize` argument names."""
+    allowed = [kind for kind in QuantType if kind.can_quantize and kind.block_size > 1]
+    try:
+        return allowed[allowed.index(QuantType(type_id(function, quantize)))]
+    except ValueError:
+        names = ", ".join(kind.name.lower() for kind in allowed)
+        raise ValueError(f"{function}: quantize must be one of {names}, got {quantize!r}") from None
+
+
+def quantize_matrices(
+    model: nn.Module,
+    qtype: QuantType,
+    progress: Progress,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """By default a matrix keeps its device, and an embedding its dtype."""
+    places = [(parent, name) for parent, name in _children(model) if _is_matrix(parent, name)]
+    keys = [id(parent.get_submodule(name).weight) for parent, name in places]  # Taken while all weights are alive.
+    done: dict[int, SharedWeight | None] = {}
+    for count, ((parent, name), key) in enumerate(zip(places, keys, strict=True), 1):
+        stock = parent.get_submodule(name)
+        weight = stock.get_parameter("weight")
+        if key not in done:
+            packed = quantize_matrix(weight, qtype, device or weight.device)
+            done[key] = None if packed is None else SharedWeight(packed)
+        if (shared := done[key]) is not None:
+            parent.set_submodule(name, stand_in(stock, shared, dtype or weight.dtype))
+        progress("quantising", count, len(places))
+
+
+def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:
+    raise RuntimeError(
+        "save_pretrained: a quantised model has no stock checkpoint; keep the file that it came from, or its state_dict"
+    )
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(module, QuantizedMatrix) for module in model.modules())
+
+
+def guard_saving(model: nn.Module) -> None:
+    """A checkpoint of GGUF bytes under a stock config could not be loaded again."""
+    if is_quantized(model) and hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = _refuse_to_save
+
+
+def accelerate(model: nn.Module, quantize: QuantTypeLike | None) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
+    qtype = None if quantize is None else block_type("accelerate", quantize)
+    replace_norms(model)
+    if qtype is None:
+        return
+    quantize_matrices(model, qtype, lambda *_: None)
+    guard_saving(model)
+    if not is_quantized(model):
+        warnings.warn(
+            f"accelerate quantised nothing: it knows the matrices of {SUPPORTED} whose width fits a block", stacklevel=3
+        )

@@ -1,0 +1,36 @@
+"""The hyperparameters in a GGUF file's metadata."""
+
+import math
+from typing import Any
+
+from ferrule.gguf import GgufFile
+
+
+class Settings:
+    """The keys under the file's architecture, each checked as it is read."""
+
+    def __init__(self, file: GgufFile) -> None:
+        self.file = file
+        self.architecture = file.metadata["general.architecture"]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.file.metadata.get(f"{self.architecture}.{name}", default)
+
+    def count(self, name: str, default: int | None = None) -> int:
+        value = self.get(name, default)
+        if type(value) is not int or not 0 < value < 2**31:
+            raise self.refusal(name, "a positive whole number")
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self.get(name, default)
+        if type(value) not in (int, float) or not 0 <= value < math.inf:
+            raise self.refusal(name, "a finite number of at least 0")
+        return float(value)
+
+    def refusal(self, name: str, expected: str) -> ValueError:
+        found = "it is missing" if self.get(name) is None else f"got {self.get(name)!r:.60}"
+        return ValueError(f"{self.architecture}.{name} must be {expected}, but {found}")
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self.file.tensors
