@@ -12,7 +12,8 @@ endforeach()
 # These come after portable.cpp: of a shared inline function, the linker keeps the first copy, which runs anywhere.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(ferrule PRIVATE backends/cpu/avx2.cpp)
-  set_source_files_properties(backends/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mtune=skylake")
+  # Other tunings turn one vector multiplication by a constant into six shifts and additions.
+  set_source_files_properties(backends/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mtune=znver2")
 endif()
 
 target_include_directories(ferrule PUBLIC ${PROJECT_SOURCE_DIR}/include)

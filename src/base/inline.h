@@ -20,4 +20,5 @@
 #define FERRULE_NO_UNROLL _Pragma("unroll 1")
 #else
 #define FERRULE_UNROLL _Pragma("GCC unroll 64")
+#define FERRULE_NO_UNROLL _Pragma("GCC unroll 1")
 #endif

@@ -8,7 +8,7 @@
 // in a GPU thread, and vectors with one weight row per lane on the CPU, so one description serves every back end.
 //
 //     Word word(int at)                the little-endian 32 bits at a byte offset
-//     Array<Word, 4> words(at, shift)  16 bytes, each word shifted right by 0 to 7 bits, with any bits shifted in;
+//     Array<Word, 4> words(at, shift)  16 bytes, each word shifted right by -7 to 7 bits, with any bits shifted in;
 //                                      `at` is a multiple of 16 if the block's size is
 //     Float half(int at)               the fp16 number at `kShortFieldAt`
 //     static Float low_half(Word)      the fp16 number in a word's low 16 bits
@@ -70,12 +70,22 @@ FERRULE_INLINE Word byte_of(const Word& word, int index) {
   return (word >> (8 * index)) & 0xffU;
 }
 
-/// The field of `kBits` bits, from bit `shift`, of each of 32 bytes.
-template <int kBits, class Block>
-FERRULE_INLINE Codes<Block> slice_fields(const Block& block, int at, int shift) {
-  constexpr uint32_t kMask = 0x01010101U * ((1U << kBits) - 1);
-  const auto first = block.words(at, shift);
-  const auto second = block.words(at + 16, shift);
+/// `words` for a block that has `word`.
+template <class Block>
+FERRULE_INLINE Array<typename Block::Word, 4> shifted_words(const Block& block, int at, int shift) {
+  Array<typename Block::Word, 4> words;
+  FERRULE_UNROLL
+  for (int i = 0; i < 4; ++i)
+    words[i] = shift >= 0 ? block.word(at + 4 * i) >> shift : block.word(at + 4 * i) << -shift;
+  return words;
+}
+
+/// The field of `kBits` bits, from bit `from_bit` of each of 32 bytes, moved to bit `kToBit`.
+template <int kBits, int kToBit = 0, class Block>
+FERRULE_INLINE Codes<Block> slice_fields(const Block& block, int at, int from_bit) {
+  constexpr uint32_t kMask = 0x01010101U * ((1U << kBits) - 1) << kToBit;
+  const auto first = block.words(at, from_bit - kToBit);
+  const auto second = block.words(at + 16, from_bit - kToBit);
   Codes<Block> fields;
   FERRULE_UNROLL
   for (int i = 0; i < 4; ++i) {

@@ -21,16 +21,17 @@ struct Q6_K : Format<QuantType::kQ6_K, 256, 210> {
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int slice) {
     Codes<Block> codes = slice_fields<4>(block, nibbles_at(slice), nibble_shift(slice));
-    const Codes<Block> pairs = slice_fields<2>(block, pairs_at(slice), pair_shift(slice));
+    const Codes<Block> pairs = slice_fields<2, 4>(block, pairs_at(slice), pair_shift(slice));
     FERRULE_UNROLL
-    for (int i = 0; i < kSliceWords; ++i) codes[i] += pairs[i] << 4;
+    for (int i = 0; i < kSliceWords; ++i) codes[i] |= pairs[i];
     return codes;
   }
 
   template <class Block>
   static FERRULE_INLINE Scaling<Block> scaling(const Block& block, int group) {
-    const auto scale = (byte_of(block.word(kScalesAt + (group & ~3)), group & 3) ^ 0x80U) - 0x80U;  // Sign-extends.
-    return {block.half(kShortFieldAt) * Block::to_float(scale)};
+    // In a word's top byte the scale has its sign, and is 2^24 times too large.
+    const auto scale = (block.word(kScalesAt + (group & ~3)) << (24 - 8 * (group & 3))) & 0xff000000U;
+    return {block.half(kShortFieldAt) * 0x1p-24F * Block::to_float(scale)};
   }
 
   /// Rounds to the nearest code, with each group's extreme at -32. ggml searches further, so its bytes differ.

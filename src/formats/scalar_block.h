@@ -20,9 +20,7 @@ struct ScalarBlock : ScalarWords {
   const uint8_t* bytes;
 
   FERRULE_INLINE uint32_t word(int at) const { return load_unaligned<uint32_t>(bytes + at); }
-  FERRULE_INLINE Array<uint32_t, 4> words(int at, int shift) const {
-    return {word(at) >> shift, word(at + 4) >> shift, word(at + 8) >> shift, word(at + 12) >> shift};
-  }
+  FERRULE_INLINE Array<uint32_t, 4> words(int at, int shift) const { return shifted_words(*this, at, shift); }
   FERRULE_INLINE float half(int at) const { return low_half(load_unaligned<uint16_t>(bytes + at)); }
 };
 

@@ -17,7 +17,7 @@ std::filesystem::path find_own_folder() {
 }
 
 // Found at start-up: the loader's path may be relative to a folder that the program later leaves.
-const std::filesystem::path kOwnFolder = find_own_folder();  // NOLINT(bugprone-throwing-static-initialization)
+const std::filesystem::path kOwnFolder = find_own_folder();
 
 }  // namespace
 

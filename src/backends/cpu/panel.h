@@ -88,9 +88,7 @@ struct PanelBlock {
   int first_lane;
 
   FERRULE_INLINE Word word(int at) const { return load_unaligned<Word>(bytes + at * kPanelRows + 4 * first_lane); }
-  FERRULE_INLINE Array<Word, 4> words(int at, int shift) const {
-    return {word(at) >> shift, word(at + 4) >> shift, word(at + 8) >> shift, word(at + 12) >> shift};
-  }
+  FERRULE_INLINE Array<Word, 4> words(int at, int shift) const { return formats::shifted_words(*this, at, shift); }
   FERRULE_INLINE Float half(int at) const {
     return Simd::load(reinterpret_cast<const Half*>(bytes + at * kPanelRows) + first_lane);
   }

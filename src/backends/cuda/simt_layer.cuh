@@ -12,12 +12,12 @@ namespace ferrule::cuda {
 struct Simt {
   static constexpr int kLanes = 32;
 
+  /// The best of those tried on an H100. More rows in flight only lengthen the queue ahead of the tokens' loads.
   struct MatvecTuning {
-    static constexpr int kStepRows = 4;
+    static constexpr int kStepRows = 2;
     static constexpr int kStages = 2;
     static constexpr int kCoreThreads = 1024;
-    static constexpr int kPrefetchRows = 8;
-    static constexpr bool kTokensFirst = false;
+    static constexpr int kPrefetchRows = 2;
   };
 
   int64_t first_group;

@@ -192,20 +192,15 @@ struct Matvec {
     const int first_value = (segment * Simt::kLanes + simt.lane()) * kSliceSize;
     const bool has_slice = first_value < width;
     simt.await_earlier_kernels();
-    if constexpr (!Tuning::kTokensFirst) {
-      FERRULE_NO_UNROLL
-      for (int stage_at = 0; stage_at < kRingBytes; stage_at += kStepBytes) start_step(stage_at);
-    }
+    FERRULE_NO_UNROLL
+for (int stage_at = 0; stage_at < kRingBytes; stage_at += kStepBytes) start_step(stage_at);
     TokenSlice<Format> slices[kTokens] = {};
     FERRULE_UNROLL
     for (int token = 0; token < kTokens; ++token) {
       if (has_slice && token < tokens)
         slices[token].round(simt, load_floats<kSliceSize>(simt, x[token], dtype, first_value));
     }
-    if constexpr (Tuning::kTokensFirst) {
-      FERRULE_NO_UNROLL
-      for (int stage_at = 0; stage_at < kRingBytes; stage_at += kStepBytes) start_step(stage_at);
-    }
+    
 
     int stage_at = 0;
     uint32_t address = low_bits(first_bytes);

@@ -19,7 +19,7 @@ FERRULE_INLINE uint32_t low_bits(const void* address) {
 /// Whether rows start and end on 16-byte boundaries.
 inline bool in_whole_pieces(const Rows& bytes) { return bytes.aligned_to(16) && bytes.width % 16 == 0; }
 
-/// The `Block` of format.h over local memory. It may read up to 4 bytes past the block, and ignores them.
+/// The `Block` of format.h over local memory. It may read up to 8 bytes past the block, and ignores them.
 template <class Simt, class Format>
 struct LocalBlock : formats::ScalarWords {
   const uint8_t* local;  // 16-byte aligned.
@@ -28,8 +28,10 @@ struct LocalBlock : formats::ScalarWords {
   FERRULE_INLINE uint32_t word(int at) const { return read<1>(at, 0)[0]; }
   FERRULE_INLINE Array<uint32_t, 4> words(int at, int shift) const {
     if constexpr (Format::kAlignment == 16) {
-      const Bytes16 bytes = Simt::load16(local + start + at);
-      return {bytes[0] >> shift, bytes[1] >> shift, bytes[2] >> shift, bytes[3] >> shift};
+      Bytes16 bytes = Simt::load16(local + start + at);
+      FERRULE_UNROLL
+      for (int i = 0; i < 4; ++i) bytes[i] = Simt::funnel_shift(bytes[i], bytes[i], shift & 31);
+      return bytes;
     } else {
       return read<4>(at, shift);
     }
@@ -39,14 +41,11 @@ struct LocalBlock : formats::ScalarWords {
   template <int kCount>
   FERRULE_INLINE Array<uint32_t, kCount> read(int at, int shift) const {
     // Split so that the compiler sees one aligned base for all the words of a block.
-    const int skewed = start + (at & 3);
-    const auto* aligned = reinterpret_cast<const uint32_t*>(local + (skewed & ~3) + (at & ~3));
+    const int first_bit = (Format::kAlignment >= 4 ? 0 : 8 * ((start & 3) + (at & 3))) + shift;
+    const auto* aligned = reinterpret_cast<const uint32_t*>(local + (start & ~3) + (at & ~3)) + (first_bit >> 5);
     Array<uint32_t, kCount> result;
     FERRULE_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      result[i] = Format::kAlignment >= 4 ? aligned[i] >> shift
-                                          : Simt::funnel_shift(aligned[i], aligned[i + 1], 8 * (skewed & 3) + shift);
-    }
+    for (int i = 0; i < kCount; ++i) result[i] = Simt::funnel_shift(aligned[i], aligned[i + 1], first_bit & 31);
     return result;
   }
 };

@@ -1,0 +1,53 @@
+# Needs g++, make and Python. Everything else comes from PyPI, into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+CMAKE_FLAGS ?=
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in two sentences why the sky is blue.
+
+BIN := $(abspath $(VENV))/bin
+BUILD := build/dev
+export PATH := $(BIN):$(PATH)
+# Through the environment, so that the shell reads no quote or dollar sign in it.
+export FERRULE_PROMPT := $(value PROMPT)
+unexport PROMPT
+
+CXX_SOURCES = $(shell find include src bindings conformance tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+
+.PHONY: run test build lint format clean
+
+run: build
+	$(BIN)/ferrule generate "$(MODEL)" --quantize q8_0 --prompt="$$FERRULE_PROMPT"
+
+test: build
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --parallel 2
+	$(BIN)/pytest
+
+build: $(BUILD)/installed
+	$(BIN)/cmake --preset dev --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS)
+	$(BIN)/cmake --build $(BUILD)
+	$(BIN)/cmake --install $(BUILD) --prefix python > /dev/null
+
+# The package is installed as a link to python/, and `build` puts the libraries there.
+$(BUILD)/installed: pyproject.toml $(VENV)/bin/pip
+	$(BIN)/pip install --quiet "scikit-build-core>=0.11"
+	SKBUILD_WHEEL_CMAKE=false $(BIN)/pip install --no-build-isolation --editable ".[dev]"
+	mkdir -p $(BUILD) && touch $@
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+lint: build
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/python scripts/tidy.py $(BUILD)
+
+format: $(BUILD)/installed
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CXX_SOURCES)
+
+clean:
+	rm -rf build python/ferrule/lib

@@ -1,0 +1,131 @@
+// The parts of the C++ API that no back end has a hand in.
+#include <unistd.h>
+
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <thread>
+
+#include "conformance/expect.h"
+#include "ferrule/backends.h"
+#include "ferrule/gguf.h"
+#include "ferrule/norm.h"
+
+namespace ferrule::conformance {
+namespace {
+
+using enum DType;
+
+class OwnThreads final : public Threads {
+ public:
+  explicit OwnThreads(int count) : count_(count) {}
+
+  int count() const override { return count_; }
+  void run(int workers, Worker worker, void* state) const override {
+    ++runs_;
+    std::vector<std::jthread> threads(workers);
+    for (std::jthread& thread : threads) thread = std::jthread(worker, state);
+  }
+  int runs() const { return runs_; }
+
+ private:
+  int count_;
+  mutable int runs_ = 0;
+};
+
+std::vector<float> ramp(size_t count) {
+  std::vector<float> values(count);
+  for (size_t i = 0; i < count; ++i) values[i] = std::sin(static_cast<float>(i));
+  return values;
+}
+
+void callers_threads_are_used_and_change_no_bit() {
+  const std::vector<float> x = ramp(size_t{300} * 1000);
+  const auto norm_on = [&](const OwnThreads& threads) {
+    std::vector<float> y(x.size());
+    expect_ok(rms_norm({.threads = &threads}, TensorView::contiguous(y.data(), kFloat32, {300, 1000}),
+                       TensorView::contiguous(x.data(), kFloat32, {300, 1000}), std::nullopt));
+    return y;
+  };
+  const OwnThreads five(5);
+  expect(norm_on(five) == norm_on(OwnThreads(1)), "the results differ");
+  expect(five.runs() == 1, "the pool ran ", five.runs(), " times");
+}
+
+void dims_hold_any_rank() {
+  Dims dims;
+  for (int size = 1; size <= 20; ++size) dims.push_back(size);
+  Dims copy = dims;
+  copy[-1] = 0;
+  expect(dims.size() == 20 && dims[0] == 1 && dims[-1] == 20 && copy[-2] == 19 && copy != dims, "got ", dims, copy);
+}
+
+void bad_views_and_back_ends_are_refused() {
+  float values[4] = {};
+  const auto x = TensorView::contiguous(values, kFloat32, {4});
+  const auto refuses = [&](const Context& context, const TensorView& input, std::string_view message) {
+    expect_error(rms_norm(context, x, input, std::nullopt), StatusCode::kInvalidArgument, message);
+  };
+  refuses({}, TensorView::contiguous(nullptr, kFloat32, {4}), "x must have data");
+  refuses({}, TensorView::contiguous(reinterpret_cast<char*>(values) + 1, kFloat32, {4}), "x must be aligned");
+  refuses({}, {values, kFloat32, {4}, {}}, "x must have a stride for each axis");
+  refuses({}, {values, kFloat32, {4}, {-1}}, "no negative size or stride");
+  refuses({}, TensorView::contiguous(values, kFloat32, {4}, {DeviceType::kCuda, 1}), "device of x (cuda:1), got cpu");
+  refuses({.backend = "abacus"}, x, "there is no back end 'abacus'");
+  refuses({.backend = "cpu:mmx"}, x, "it has no variant 'mmx'");
+  refuses({.backend = "cuda"}, x, "cannot reach tensors on the cpu");
+}
+
+void every_back_end_runs_or_says_why_not() {
+  for (const BackendInfo& info : backends()) expect(info.variants.empty() != info.problem.empty(), info.name);
+  expect(backend_info("cpu").variants.back() == "portable", "the portable kernels are missing");
+}
+
+void a_gguf_tensor_goes_straight_into_an_op() {
+  std::string bytes = "GGUF";
+  const auto append = [&](auto number) { bytes.append(reinterpret_cast<const char*>(&number), sizeof(number)); };
+  append(uint32_t{3});  // The version, 1 tensor, no keys.
+  append(uint64_t{1});
+  append(uint64_t{0});
+  append(uint64_t{1});  // "w", Q8_0 [32] at offset 0.
+  bytes += 'w';
+  append(uint32_t{1});
+  append(uint64_t{32});
+  append(uint32_t{8});
+  append(uint64_t{0});
+  bytes.resize(64);
+  append(uint16_t{0x4000});  // A scale of 2, and codes of 3.
+  bytes.append(32, 3);
+
+  const auto path = std::filesystem::temp_directory_path() / text("ferrule-", getpid(), ".gguf");
+  std::ofstream(path, std::ios::binary) << bytes;
+  GgufFile file;
+  const Status status = read_gguf(path, file);
+  std::filesystem::remove(path);
+  expect_ok(status);
+  std::vector<float> values(32);
+  expect_ok(dequantize({}, TensorView::contiguous(values.data(), kFloat32, {32}), file.tensors.at(0).weight));
+  expect(file.tensors[0].name == "w" && values == std::vector<float>(32, 6), "the tensor is wrong");
+  expect_error(read_gguf(path, file), StatusCode::kUnreadable, "No such file");
+}
+
+}  // namespace
+}  // namespace ferrule::conformance
+
+int main() {
+  using namespace ferrule::conformance;
+  int passed = 0;
+  int failed = 0;
+  for (const auto test :
+       {callers_threads_are_used_and_change_no_bit, dims_hold_any_rank, bad_views_and_back_ends_are_refused,
+        every_back_end_runs_or_says_why_not, a_gguf_tensor_goes_straight_into_an_op}) {
+    try {
+      test();
+      ++passed;
+    } catch (const std::exception& failure) {
+      std::printf("FAIL  test %d: %s\n", passed + ++failed, failure.what());
+    }
+  }
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed == 0 ? 0 : 1;
+}

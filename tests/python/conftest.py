@@ -1,0 +1,63 @@
+import os
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import ferrule
+from ferrule.runtime import backend_infos
+
+settings.register_profile("ferrule", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("ferrule")
+
+HAS_CUDA = torch.cuda.is_available() and "cuda" in ferrule.backends()
+DEVICES = ["cpu", "cuda"] if HAS_CUDA else ["cpu"]
+# Each is a device and the name to give `use_backend`.
+TARGETS = [
+    *(
+        ("cpu", f"{info.name}:{variant}")
+        for info in backend_infos()
+        for variant in info.variants
+        if info.name != "cuda"
+    ),
+    *([("cuda", "cuda")] if HAS_CUDA else []),
+    *((device, "native") for device in DEVICES),
+]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """Each device, on its own back end."""
+    return request.param
+
+
+@pytest.fixture(params=TARGETS, ids="-".join)
+def target(request):
+    """Each back end and variant. The value is the device for the test's tensors."""
+    device, backend = request.param
+    with ferrule.use_backend(backend), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Ferrule runs")
+        yield device
+
+
+@pytest.fixture
+def cuda():
+    if not HAS_CUDA:
+        pytest.skip("needs an NVIDIA GPU")
+    return "cuda"
+
+
+@pytest.fixture
+def public_files():
+    """GGUF files that other programs wrote. They are not ours to ship."""
+    folder = Path(os.environ.get("FERRULE_TEST_GGUF_DIR", Path(__file__).parents[3] / "shared/data/gguf"))
+    if not folder.is_dir():
+        pytest.skip("FERRULE_TEST_GGUF_DIR names no folder of public GGUF files")
+    return folder

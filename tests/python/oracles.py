@@ -1,0 +1,48 @@
+"""Expected values from outside Ferrule: fp64 formulas and the `gguf` package."""
+
+import gguf
+import numpy as np
+import torch
+
+from ferrule import QuantType
+
+FLOAT_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+BLOCK_TYPES = [kind for kind in QuantType if kind.can_dequantize and kind.block_size > 1]
+
+
+def norm(x, weight, eps=1e-6, offset=0.0):
+    x = x.double()
+    y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return y if weight is None else y * (weight.double() + offset)
+
+
+def assert_norm(got, expected):
+    """1 ulp for 16-bit types, 1e-5 for fp32."""
+    info = torch.finfo(got.dtype)
+    rtol = 1e-5 if got.dtype == torch.float32 else info.eps
+    torch.testing.assert_close(got.double(), expected, rtol=rtol, atol=info.tiny * info.eps)
+
+
+def random_bytes(qtype, *shape):
+    """Every bit is random, so some scales are infinite or NaN."""
+    *outer, width = shape
+    return torch.randint(256, (*outer, width // qtype.block_size * qtype.block_bytes), dtype=torch.uint8)
+
+
+def dequantize(weight, qtype):
+    with np.errstate(all="ignore"):
+        return torch.tensor(gguf.dequantize(weight.cpu().numpy(), gguf.GGMLQuantizationType(qtype)))
+
+
+def quantize(values, qtype):
+    data = gguf.quantize(values.float().cpu().numpy(), gguf.GGMLQuantizationType(qtype))
+    return torch.tensor(data).view(torch.uint8)
+
+
+def relative_error(got, expected):
+    expected = expected.double().cpu()
+    return ((got.double().cpu() - expected).norm() / expected.norm()).item()
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,101 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+
+import ferrule
+from oracles import assert_same, relative_error
+from tiny_models import MODEL_TYPES, logits, stock_model
+
+each_family = pytest.mark.parametrize("architecture", MODEL_TYPES)
+
+
+@each_family
+def test_keeps_the_results_and_the_checkpoint(device, architecture, tmp_path):
+    stock = stock_model(architecture).to(device)
+    model = copy.deepcopy(stock)
+    assert ferrule.accelerate(ferrule.accelerate(model)) is model
+    with ferrule.trace() as calls:
+        assert relative_error(logits(model), logits(stock)) < 1e-5
+    assert len(calls) == sum("RMSNorm" in type(module).__name__ for module in stock.modules())
+
+    assert list(model.state_dict()) == list(stock.state_dict())
+    model.save_pretrained(tmp_path)
+    assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path).to(device)), logits(stock))
+
+
+@each_family
+@pytest.mark.parametrize("mode", [{}, {"num_beams": 3}, {"do_sample": True}], ids=["greedy", "beams", "sampling"])
+def test_generate_keeps_its_modes(architecture, mode):
+    ids = torch.tensor([[0, 0, 9, 8], [5, 6, 7, 8]])
+
+    def generate(model):
+        torch.manual_seed(1)
+        return model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=6, **mode)
+
+    model = stock_model(architecture)
+    expected = generate(model)
+    assert_same(generate(ferrule.accelerate(model)), expected)
+    assert generate(ferrule.accelerate(model, quantize="q8_0")).shape[0] == 2
+
+
+@each_family
+def test_quantize(device, architecture):
+    model = stock_model(architecture, intermediate_size=100).to(device)
+    expected = logits(model)
+    ferrule.accelerate(ferrule.accelerate(model, quantize="q8_0"), quantize="q8_0")
+    assert relative_error(logits(model), expected) < 0.06
+    mlp = model.model.layers[0].mlp
+    assert mlp.up_proj.weight.qtype == ferrule.QuantType.Q8_0
+    assert type(mlp.down_proj) is torch.nn.Linear
+    model.to("cpu").to(torch.bfloat16)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == model.config.tie_word_embeddings
+    assert logits(model).dtype == torch.bfloat16
+
+
+def test_a_quantised_model_is_stored_as_gguf_bytes(tmp_path):
+    model = stock_model("qwen2")
+    expected_bytes = ferrule.quantize(model.lm_head.weight, "q4_0")
+    ferrule.accelerate(model, quantize="q4_0")
+    assert_same(model.state_dict()["lm_head.weight"], expected_bytes)
+
+    other = ferrule.accelerate(stock_model("qwen2"), quantize="q4_0")
+    other.load_state_dict(model.state_dict())
+    for twin in (other, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_same(logits(twin), logits(model))
+    with pytest.raises(RuntimeError, match=r"lm_head\.weight must be Q4_0 bytes"):
+        other.load_state_dict(stock_model("qwen2").state_dict())
+    with pytest.raises(RuntimeError, match="no stock checkpoint"):
+        model.save_pretrained(tmp_path)
+
+
+def test_hooks_survive_and_gradients_may_be_on():
+    model = stock_model("llama")
+    seen = []
+    model.model.norm.register_forward_hook(lambda *arguments: seen.append(arguments[-1].shape))
+    ferrule.accelerate(model, quantize="q8_0")(torch.tensor([[3, 4]]))
+    assert seen == [(1, 2, 64)]
+
+
+def test_a_quantised_model_compiles():
+    model = ferrule.accelerate(stock_model("qwen3"), quantize="q4_0")
+    assert relative_error(logits(torch.compile(model, backend="aot_eager", fullgraph=True)), logits(model)) < 1e-5
+
+
+def test_unknown_modules_stay():
+    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=64))
+    before = list(model.modules())
+    with pytest.warns(UserWarning, match="quantised nothing"):
+        ferrule.accelerate(model, quantize="q8_0")
+    assert list(model.modules()) == before
+
+
+@pytest.mark.parametrize("quantize", ["int4", "f16", "iq2_xxs"])
+def test_a_bad_type_changes_nothing(quantize):
+    model = stock_model("llama")
+    before = list(model.modules())
+    with pytest.raises(ValueError, match="accelerate: quantize must be one of q4_0"):
+        ferrule.accelerate(model, quantize=quantize)
+    assert list(model.modules()) == before

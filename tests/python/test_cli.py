@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import ferrule
+from ferrule.cli import main
+from tiny_models import stock_model, write_gguf
+
+# As llama.cpp continues it.
+STORY = (
+    "Once upon a time, there was a little girl named Lily. She loved to play outside in the park. "
+    "One day, she saw a big, red ball."
+)
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return str(write_gguf(tmp_path / "m.gguf", stock_model("llama"), "llama"))
+
+
+def run_json(capsys, *arguments):
+    assert main([*arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_generate_is_the_model_s_greedy_text(capsys, device, tiny):
+    result = run_json(capsys, "generate", tiny, "--prompt", "ab", "--max-new-tokens", "9", "--device", device)
+    model, tokenizer = ferrule.load(tiny, device=device)
+    expected = model.generate(**tokenizer("ab", return_tensors="pt").to(device), max_new_tokens=9)
+    assert result["token_ids"] == expected[0, 2:].tolist()
+    assert (result["prompt_tokens"], result["backend"]) == (2, device)
+
+
+def test_the_chat_template_is_applied_unless_raw(capsys, tmp_path):
+    template = {"tokenizer.chat_template": "{{ bos_token }}{{ messages[0].content }} ab ab"}
+    path = write_gguf(tmp_path / "m.gguf", stock_model("llama"), "llama", edit=lambda m, _: m.update(template))
+    command = ["generate", str(path), "--prompt", "ab", "--max-new-tokens", "1"]
+    assert [run_json(capsys, *command, *flag)["prompt_tokens"] for flag in ([], ["--raw"])] == [4, 2]
+
+
+def test_control_codes_are_shown_and_not_sent(capsys, tiny):
+    assert main(["generate", tiny, "--prompt", "\x1b[2J", "--max-new-tokens", "60", "--quantize", "q4_0"]) == 0
+    out, err = capsys.readouterr()
+    assert out.startswith("\\x1b[2J")
+    assert not any(ord(letter) < 32 and letter not in "\n\t" for letter in out)
+    assert "tokens/s | back end: " in err.splitlines()[-1]
+
+
+def test_stories(capsys, public_files):
+    model = str(public_files / "stories260K.gguf")
+    assert main(["generate", model, "--prompt", "Once upon a time", "--max-new-tokens", "50", "--device", "cpu"]) == 0
+    assert capsys.readouterr().out.startswith(STORY)
+
+
+@pytest.mark.hub
+def test_a_real_model_answers(capsys):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    result = run_json(capsys, "generate", model, "--prompt", "What is the capital of France?", "--quantize", "q8_0")
+    assert "Paris" in result["text"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["{folder}/none.gguf"], "No such file"),
+        (["{folder}/no/such/folder"], "no file or folder"),
+        (["{folder}"], "has no config.json"),
+        (["{folder}/cut.gguf"], "truncated"),
+        (["{folder}/notes.txt"], "not a GGUF file"),
+        (["{folder}/m.gguf", "--quantize", "int4"], "quantize must be one of"),
+        (["{folder}/m.gguf", "--device", "cuda:99"], "cuda:99 cannot be used"),
+        (["{folder}/m.gguf", "--backend", "abacus"], "must be one of"),
+    ],
+)
+def test_bad_input_gets_one_line(capsys, tmp_path, tiny, arguments, message):
+    (tmp_path / "cut.gguf").write_bytes((tmp_path / "m.gguf").read_bytes()[:-100])
+    (tmp_path / "notes.txt").write_text("not a model")
+    assert main(["generate", *(part.format(folder=tmp_path) for part in arguments), "--prompt", "a"]) == 1
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+def test_the_module_runs_as_a_command():
+    result = subprocess.run([sys.executable, "-m", "ferrule", "info"], capture_output=True, text=True, check=True)
+    assert "portable" in result.stdout
+
+
+def test_bench(capsys, device):
+    options = ["--device", device, "--shape", "32x256", "--rounds", "1"]
+    rows = run_json(capsys, "bench", "matmul", "--types", "q4_k", "--batch", "2", *options)["results"]
+    assert (rows[0]["op"], rows[0]["shape"]) == ("quantized_matmul Q4_K", "2 x 32 x 256")
+    assert rows[0]["ratio"] == min(rows[0]["peer_seconds"].values()) / rows[0]["seconds"]
+    assert main(["bench", "norm", "--no-peers", *options]) == 0
+    assert "add_rms_norm_  32 x 256" in capsys.readouterr().out

@@ -1,0 +1,136 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import ferrule
+from ferrule import QuantType
+from oracles import quantize, relative_error
+from tiny_models import MODEL_TYPES, logits, stock_model, write_gguf
+
+YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 64}
+LINEAR = {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}
+VARIATIONS = [
+    *((architecture, {}) for architecture in MODEL_TYPES),
+    ("llama", {"attention_bias": True, "mlp_bias": True}),
+    ("qwen3", {"rope_parameters": YARN}),
+    ("gemma3", {"rope_parameters": {"full_attention": LINEAR, "sliding_attention": {"rope_type": "default"}}}),
+]
+
+
+@pytest.mark.parametrize(("architecture", "overrides"), VARIATIONS)
+@pytest.mark.parametrize(("qtype", "error"), [(QuantType.F32, 1e-5), (QuantType.F16, 0.02), (QuantType.Q8_0, 0.04)])
+def test_gguf_gives_the_stock_logits(device, tmp_path, architecture, overrides, qtype, error):
+    stock = stock_model(architecture, **overrides)
+    model, _ = ferrule.load(write_gguf(tmp_path / "m.gguf", stock, architecture, qtype), device=device, dtype="float32")
+    assert type(model) is type(stock)
+    assert relative_error(logits(model), logits(stock)) < error
+    assert isinstance(model.lm_head.weight, ferrule.PackedWeight) == (qtype != QuantType.F32)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == stock.config.tie_word_embeddings
+
+
+@pytest.mark.skipif(not shutil.which("llama-simple"), reason="llama.cpp's llama-simple is not on PATH")
+@pytest.mark.parametrize(("architecture", "overrides"), VARIATIONS)
+def test_gguf_gives_llama_cpp_s_greedy_bytes(tmp_path, architecture, overrides):
+    stock = stock_model(architecture, **overrides | {"tie_word_embeddings": False})
+    stock.lm_head.weight.data[:3] = stock.lm_head.weight.data[259:] = 0  # Only byte tokens are to come.
+    path = write_gguf(tmp_path / "m.gguf", stock, architecture)
+    model, tokenizer = ferrule.load(path, device="cpu")
+    prompt = tokenizer("ab, a prompt", return_tensors="pt")
+    new = model.generate(**prompt, max_new_tokens=8)[0, -8:]
+    printed = subprocess.run(["llama-simple", "-m", path, "-n", "8", "ab, a prompt"], capture_output=True).stdout
+    assert printed == b"<s> ab, a prompt" + bytes((new - 3).tolist()).replace(b"\0", b"") + b"\n"
+
+
+def test_llama_3_frequency_divisors(tmp_path):
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    stock = stock_model("llama", rope_parameters=rope | {"original_max_position_embeddings": 16})
+    divisors = 5e5 ** -(torch.arange(0, 16, 2) / 16) / stock.model.rotary_emb.inv_freq
+    added = {"rope_freqs.weight": (quantize(divisors, QuantType.F32), QuantType.F32)}
+    path = write_gguf(tmp_path / "m.gguf", stock, "llama", edit=lambda _, tensors: tensors.update(added))
+    assert relative_error(logits(ferrule.load(path, device="cpu")[0]), logits(stock)) < 1e-5
+
+
+def test_a_split_file_in_a_folder_quantised_on_load(device, tmp_path):
+    stock = stock_model("llama", intermediate_size=100)
+    write_gguf(tmp_path / "m.gguf", stock, "llama", split_max_tensors=11)
+    model, _ = ferrule.load(tmp_path, gguf_file="m-00002-of-00002.gguf", quantize="q6_k", device=device)
+    assert model.lm_head.weight.qtype == QuantType.Q8_0
+    assert type(model.model.layers[0].mlp.down_proj) is torch.nn.Linear
+    assert relative_error(logits(model), logits(stock)) < 0.06
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    stock = stock_model("gemma3")
+    _, tokenizer = ferrule.load(write_gguf(tmp_path / "m.gguf", stock, "gemma3"))
+    stock.save_pretrained(tmp_path / "folder")
+    tokenizer.save_pretrained(tmp_path / "folder")
+    return stock, tmp_path / "folder"
+
+
+@pytest.mark.parametrize(("quantize", "error"), [(None, 1e-5), ("q8_0", 0.06)])
+def test_checkpoint_folder(device, checkpoint, quantize, error):
+    stock, folder = checkpoint
+    model, _ = ferrule.load(folder, quantize=quantize, device=device, dtype=torch.float32)
+    with ferrule.trace() as calls:
+        assert relative_error(logits(model), logits(stock)) < error
+    assert ("quantized_matmul" in {call.op for call in calls}) == bool(quantize)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "architecture must be one of llama, qwen2, qwen3, gemma3, got 'gpt2'"),
+        ({"intermediate_size": 128}, r"down_proj.weight must have shape \[64, 128\], got \[64, 96\]"),
+        ({"attention_bias": True}, "lacks the tensor"),
+    ],
+)
+def test_bad_checkpoints(checkpoint, change, message):
+    config = checkpoint[1] / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        ferrule.load(checkpoint[1])
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda m, t: m.update({"general.architecture": "mamba"}), "architecture must be one of .*'mamba'"),
+        (lambda m, t: m.update({"llama.feed_forward_length": 128}), r"ffn_gate.weight must have shape \[128, 64\]"),
+        (lambda m, t: m.update({"llama.block_count": 2**30}), "block_count must be at most"),
+        (lambda m, t: m.update({"llama.block_count": 1}), "blk.1.* no part of a llama model"),
+        (lambda m, t: m.update({"llama.attention.head_count": 0}), "head_count must be a positive whole number"),
+        (lambda m, t: m.pop("llama.embedding_length"), "embedding_length .* missing"),
+        (lambda m, t: m.update({"tokenizer.ggml.model": "rwkv"}), "tokenizer.ggml.model must be"),
+        (lambda m, t: t.pop("blk.1.ffn_up.weight"), "lacks the tensor blk.1.ffn_up.weight"),
+        (lambda m, t: t.update({"output.weight": (t["output.weight"][0], QuantType.I32)}), "has the type I32"),
+    ],
+)
+def test_bad_gguf_models(tmp_path, edit, message):
+    with pytest.raises(ValueError, match=f"load: .*m.gguf: .*{message}"):
+        ferrule.load(write_gguf(tmp_path / "m.gguf", stock_model("llama"), "llama", edit=edit))
+
+
+MEASURE = """
+import re, sys, ferrule
+def resident(name):
+    return 1024 * int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+ferrule.load(sys.argv[1], device="cpu")  # Brings in all the imports.
+open("/proc/self/clear_refs", "w").write("5")
+before = resident("VmRSS")
+model, _ = ferrule.load(sys.argv[2], device="cpu")
+print(resident("VmRSS") - before, resident("VmHWM") - before)
+"""
+
+
+def test_memory_stays_near_the_file_s_size(tmp_path):
+    small = write_gguf(tmp_path / "small.gguf", stock_model("llama"), "llama", QuantType.Q8_0)
+    stock = stock_model("llama", hidden_size=768, intermediate_size=3072, num_hidden_layers=6, vocab_size=16000)
+    large = write_gguf(tmp_path / "large.gguf", stock, "llama", QuantType.Q8_0)
+    kept, peak = map(int, subprocess.check_output([sys.executable, "-c", MEASURE, small, large]).split())
+    assert 0.8 < kept / large.stat().st_size <= 1.2
+    assert peak / large.stat().st_size < 1.5

@@ -1,0 +1,111 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import ferrule
+from ferrule.runtime import backend_infos
+
+
+def python(code, **environment):
+    return subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_trace_names_the_op_and_the_back_end(device):
+    x = torch.ones(2, 32, device=device)
+    with ferrule.trace() as outer:
+        ferrule.rms_norm(x, None, out=x)
+        with ferrule.trace() as inner:
+            ferrule.add_rms_norm_(x, x.clone(), None)
+        ferrule.quantized_matmul(x, ferrule.pack(ferrule.quantize(x, 8), 8), 8)
+    ferrule.rms_norm(x, None)
+    assert [call.op for call in outer] == ["rms_norm", "add_rms_norm_", "quantize", "pack", "quantized_matmul"]
+    assert inner == outer[1:2]
+    assert {call.backend for call in outer} == {device}
+
+
+def test_the_best_instruction_set_is_the_default():
+    variants = next(info.variants for info in backend_infos() if info.name == "cpu")
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        assert "avx2" in variants
+    with ferrule.trace() as calls:
+        ferrule.rms_norm(torch.ones(4), None)
+    assert calls[0].kernel == f"norm ({variants[0]})"
+
+
+def backend_in_use():
+    with ferrule.trace() as calls:
+        ferrule.rms_norm(torch.ones(4), None)
+    return calls[0].backend
+
+
+def test_use_backend_nests_and_holds_for_one_thread():
+    seen = []
+    with ferrule.use_backend("reference"):
+        with ferrule.use_backend("cpu"):
+            seen.append(backend_in_use())
+        seen.append(backend_in_use())
+        thread = threading.Thread(target=lambda: seen.append(backend_in_use()))
+        thread.start()
+        thread.join()
+    assert [*seen, backend_in_use()] == ["cpu", "reference", "cpu", "cpu"]
+
+
+@pytest.mark.parametrize("name", ["abacus", "", "cpu:mmx", "cpu:"])
+def test_unknown_back_end(name):
+    with pytest.raises(ValueError, match=r"use_backend: .* must be one of"), ferrule.use_backend(name):
+        pass
+
+
+FALLBACK = """
+import os, torch, ferrule
+with ferrule.use_backend("native"), ferrule.trace() as calls:
+    ferrule.rms_norm(torch.ones(4), None)
+    ferrule.quantize(torch.ones(32), "q8_0")
+    print(*[call.backend for call in calls])
+    os.environ["FERRULE_STRICT"] = "1"
+    ferrule.rms_norm(torch.ones(4), None)
+"""
+
+
+def test_the_fallback_warns_once_or_is_an_error():
+    result = python(FALLBACK, PYTHONWARNINGS="always")
+    assert result.stdout == "native native\n"
+    assert result.stderr.count("UserWarning: Ferrule runs") == 1
+    assert "RuntimeError: rms_norm: no kernel for cpu tensors" in result.stderr
+
+
+def test_the_ops_need_only_torch():
+    code = """
+import sys, torch, ferrule
+with ferrule.trace() as calls:
+    ferrule.dequantize(ferrule.quantize(torch.ones(32), 2), 2)
+print(calls[-1].kernel, {"gguf", "transformers"} & set(sys.modules))
+"""
+    assert python(code, FERRULE_CPU_ISA="portable").stdout == "decode (portable) set()\n"
+
+
+@pytest.mark.parametrize(("contents", "problem"), [(None, "was not built"), (b"junk", "does not load")])
+def test_a_missing_or_broken_module_is_explained(tmp_path, contents, problem):
+    package = shutil.copytree(Path(ferrule.__file__).parent, tmp_path / "ferrule", ignore=lambda *_: ["libferrule_cuda.so"])
+    if contents:
+        (package / "lib/libferrule_cuda.so").write_bytes(contents)
+    code = """
+import torch, ferrule.cli
+ferrule.cli.main(["info", "--json"])
+if torch.cuda.is_available():
+    with ferrule.trace() as calls:
+        assert ferrule.rms_norm(torch.full((4,), 2.0, device="cuda"), None, 0).tolist() == [1] * 4
+    assert calls[0].backend == "native"
+"""
+    result = python(code, PYTHONPATH=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    backends = {backend["name"]: backend for backend in json.loads(result.stdout)["backends"]}
+    assert problem in backends["cuda"]["problem"]
+    assert backends["cpu"]["usable"]

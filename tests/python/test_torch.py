@@ -1,0 +1,123 @@
+"""The ops as citizens of PyTorch: fake tensors, compilation, autograd, streams and graphs."""
+
+import pytest
+import torch
+
+import ferrule
+from oracles import assert_same
+
+ops = torch.ops.ferrule
+
+
+def samples(device):
+    """Arguments for every op."""
+    x = torch.randn(64, 3, device=device).bfloat16().T
+    gain = torch.randn(64, device=device)
+    weight = ferrule.quantize(torch.randn(20, 64, device=device), "q4_0")
+    ids = torch.tensor([[3, 19]], device=device)
+
+    def new(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16, device=device)
+
+    return {
+        "rms_norm": (x, gain, 1e-6, 1.0),
+        "rms_norm_into": (new(3, 64), x, None, 1e-6, 0.0),
+        "add_rms_norm": (x, x + 1, gain, 1e-6, 0.0),
+        "add_rms_norm_into": (new(3, 64), new(3, 64), x, x + 1, gain, 1e-6, 0.0),
+        "add_rms_norm_": (x.clone(), x + 1, gain, 1e-6, 0.0),
+        "dequantize": (weight, 2, 0, torch.float16),
+        "dequantize_into": (new(20, 64), weight, 2, 0),
+        "quantize": (x, 8),
+        "quantize_into": (new(3, 68).byte(), x, 8),
+        "quantized_matmul": (x, weight, 2, 0),
+        "quantized_matmul_into": (new(3, 20), x, weight, 2, 0),
+        "quantized_embedding": (ids, weight, 2, 0, torch.bfloat16),
+        "quantized_embedding_into": (new(1, 2, 64), ids, weight, 2, 0),
+        "pack": (weight, 2, 0, int(device == "cpu")),
+    }
+
+
+REGISTERED = sorted(name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("ferrule::"))
+
+
+@pytest.mark.parametrize("name", REGISTERED)
+def test_opcheck(device, name):
+    results = torch.library.opcheck(getattr(ops, name).default, samples(device)[name])
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def make_layer(device):
+    gain = torch.randn(64, device=device)
+    weight = ferrule.quantize(torch.randn(64, 64, device=device), "q4_0")
+    packed = ferrule.pack(weight, "q4_0")
+
+    def layer(x, ids):
+        rows = ferrule.quantized_embedding(ids, packed, ferrule.QuantType.Q4_0)
+        y, total = ferrule.add_rms_norm(x, rows, gain, weight_offset=1)
+        y = ferrule.quantized_matmul(y, packed, "q4_0")
+        ferrule.add_rms_norm_(y, total, gain)
+        ferrule.compat.gemma_rms_norm(total, ferrule.rms_norm(y, None), gain, 1e-6)
+        again = ferrule.dequantize(ferrule.quantize(y, 8), 8)
+        return ferrule.compat.ggml_mul_mat_a8(weight, total, 2, 64), again
+
+    return layer
+
+
+def test_compiles_as_one_graph(device):
+    layer = make_layer(device)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for tokens in (2, 21):
+        inputs = torch.randn(tokens, 64, device=device), torch.randint(64, (tokens,), device=device)
+        assert_same(torch.stack(compiled(*inputs)), torch.stack(layer(*inputs)))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_forward_works_with_gradients_on_and_backward_raises(device, compiles):
+    layer = make_layer(device)
+    x, ids = torch.randn(3, 64, device=device), torch.randint(64, (3,), device=device)
+    expected, _ = layer(x, ids)
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiles else layer
+    got, _ = run(x.requires_grad_(), ids)
+    assert_same(got.detach(), expected)
+    with pytest.raises(RuntimeError, match="inference only"):
+        got.sum().backward()
+
+
+def test_a_trainable_weight_alone_blocks_backward():
+    y = ferrule.rms_norm(torch.ones(2, 4), torch.nn.Parameter(torch.ones(4)))
+    with pytest.raises(RuntimeError, match="inference only"):
+        y.mul_(2).sum().backward()
+
+
+def test_meta_tensors_give_shapes():
+    x, weight = torch.empty(5, 64, device="meta").half(), torch.empty(7, 68, dtype=torch.uint8, device="meta")
+    y = ferrule.quantized_matmul(ferrule.rms_norm(x, None), weight, "q8_0")
+    assert (y.shape, y.dtype) == ((5, 7), torch.float16)
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_cuda_graph_on_a_side_stream(cuda, tokens):
+    layer = make_layer(cuda)
+    x, ids = torch.randn(tokens, 64, device=cuda), torch.randint(64, (tokens,), device=cuda)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        captured = layer(x, ids)
+    x.neg_()
+    graph.replay()
+    assert_same(torch.stack(captured), torch.stack(layer(x, ids)))
+
+
+def test_a_product_waits_for_the_weight_that_was_just_written(cuda):
+    x = torch.ones(1, 4096, device=cuda)
+    weight = torch.empty(4096, 4352, dtype=torch.uint8, device=cuda)
+    sources = [torch.full((4096, 4096), 127.0 * sign, device=cuda) for sign in (1, -1)]
+    results = []
+    for step in range(20):
+        ferrule.quantize(sources[step % 2], "q8_0", out=weight)
+        results.append(ferrule.quantized_matmul(x, weight, "q8_0") * (-1) ** step)
+    torch.testing.assert_close(torch.cat(results), torch.full((20, 4096), 127.0 * 4096, device=cuda))
+
+
+def test_tensors_on_two_devices(cuda):
+    with pytest.raises((ValueError, RuntimeError), match=r"weight must be on the device of x \(cuda:0\), got cpu"):
+        ferrule.rms_norm(torch.ones(4, device=cuda), torch.ones(4))

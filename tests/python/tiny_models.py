@@ -1,0 +1,107 @@
+"""Small random models of each family, and GGUF files of them in llama.cpp's conventions."""
+
+import gguf
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import oracles
+from ferrule import QuantType
+
+MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text"}
+TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "ab", "▁ab"]
+
+
+def stock_model(architecture, **overrides):
+    fields = {
+        "vocab_size": len(TOKENS),
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 6 if architecture == "gemma3" else 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32 if architecture in ("qwen3", "gemma3") else 16,
+        "max_position_embeddings": 256,
+        "tie_word_embeddings": architecture in ("qwen3", "gemma3"),
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": 0,
+    }
+    if architecture == "gemma3":
+        fields |= {"sliding_window": 4, "query_pre_attn_scalar": 32}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(MODEL_TYPES[architecture], **fields | overrides))
+    for name, parameter in model.named_parameters():
+        mean = float("norm" in name and architecture != "gemma3")
+        parameter.data.normal_(mean, parameter.shape[-1] ** -0.5 if parameter.dim() == 2 else 0.2)
+    return model.eval()
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def gguf_metadata(config, architecture):
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    settings = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": config.head_dim,
+        "attention.value_length": config.head_dim,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.freq_base": float(rope["rope_theta"]),
+    }
+    if rope["rope_type"] in ("linear", "yarn"):
+        settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+    if rope["rope_type"] == "yarn":
+        settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    if architecture == "gemma3":
+        settings["attention.sliding_window"] = config.sliding_window
+    return {f"{architecture}.{key}": value for key, value in settings.items()} | {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": TOKENS,
+        "tokenizer.ggml.scores": [-float(index) for index in range(len(TOKENS))],
+        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * 5,
+    }
+
+
+def gguf_tensors(model, architecture, qtype):
+    """Rounds the model's own matrices to what the file holds, so that it serves as the oracle."""
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(kind, model.config.num_hidden_layers)
+    tensors = {}
+    for key, parameter in model.named_parameters():
+        name, values = names.get_name(key, (".weight", ".bias")), parameter.data
+        stored = qtype if values.dim() == 2 and values.shape[1] % qtype.block_size == 0 else QuantType.F32
+        values.copy_(oracles.dequantize(oracles.quantize(values, stored), stored))
+        if architecture == "gemma3" and "norm" in name:
+            values = values + 1
+        if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
+            first, second = values.unflatten(0, (-1, model.config.head_dim)).chunk(2, 1)
+            values = torch.stack([first, second], 2).flatten(0, 2)
+        tensors[name] = (oracles.quantize(values, stored), stored)
+    return tensors
+
+
+def write_gguf(path, model, architecture, qtype=QuantType.F32, edit=lambda metadata, tensors: None, **options):
+    metadata, tensors = gguf_metadata(model.config, architecture), gguf_tensors(model, architecture, qtype)
+    edit(metadata, tensors)
+    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", architecture), **options)
+    for key, value in metadata.items():
+        is_count = type(value) is int
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value))
+    for name, (data, stored) in tensors.items():
+        writer.add_tensor(name, data.numpy(), raw_dtype=gguf.GGMLQuantizationType(stored))
+    finish(writer)
+    return path
+
+
+def logits(model):
+    ids = torch.arange(3, 243, 10).view(2, 12).to(model.device)
+    with torch.no_grad():
+        return model(ids).logits
