@@ -1,6 +1,7 @@
 """The tensor types of GGUF."""
 
 from enum import IntEnum
+from numbers import Integral
 
 from ferrule._library import query
 
@@ -73,10 +74,10 @@ def type_id(op: str, qtype: QuantTypeLike) -> int:
     if isinstance(qtype, str):
         if qtype.upper() in _IDS_BY_NAME:
             return _IDS_BY_NAME[qtype.upper()]
-    elif isinstance(qtype, bool) or not hasattr(type(qtype), "__index__"):
+    elif isinstance(qtype, bool) or not isinstance(qtype, (int, Integral)):
         raise TypeError(f"{op}: qtype must be a QuantType, a name or an id, got {type(qtype).__name__}")
-    elif int(qtype) in _INFO:
-        return int(qtype)
+    elif (number := int(qtype.value if isinstance(qtype, IntEnum) else qtype)) in _INFO:
+        return number
     raise ValueError(f"{op}: qtype must be a GGUF type, such as 'Q4_0' or 2, got {qtype!r}")
 
 

@@ -166,7 +166,9 @@ def test_a_damaged_header_is_refused_or_stays_inside_the_file(path, changes):
 @pytest.mark.parametrize("name", ["stories260K", "dummy", "test-le-v3"])
 def test_public_files_as_gguf_reads_them(public_files, name):
     file, oracle = ferrule.read_gguf(public_files / f"{name}.gguf"), gguf.GGUFReader(public_files / f"{name}.gguf")
-    assert file.metadata == {key: field.contents() for key, field in oracle.fields.items() if not key.startswith("GGUF.")}
+    assert file.metadata == {
+        key: field.contents() for key, field in oracle.fields.items() if not key.startswith("GGUF.")
+    }
     assert {key: tensor.data.numpy().tobytes() for key, tensor in file.tensors.items()} == {
         tensor.name: tensor.data.tobytes() for tensor in oracle.tensors
     }

@@ -77,7 +77,9 @@ def test_float_types_as_numbers_or_bytes(target, qtype, dtype):
     values = torch.randn(9, 21, device=target).to(dtype)
     x = torch.randn(2, 21, device=target)
     ids = torch.tensor([8, 0], device=target)
-    odd_address = torch.cat([values.new_zeros(1, dtype=torch.uint8), values.view(torch.uint8).flatten()])[1:].view(9, -1)
+    odd_address = torch.cat([values.new_zeros(1, dtype=torch.uint8), values.view(torch.uint8).flatten()])[1:].view(
+        9, -1
+    )
     for weight in (values, values.view(torch.uint8), odd_address, ferrule.pack(values, qtype)):
         assert_same(ferrule.dequantize(weight, qtype), values.float())
         assert_same(ferrule.quantized_embedding(ids, weight, qtype, dtype), values[ids])

@@ -93,7 +93,9 @@ print(calls[-1].kernel, {"gguf", "transformers"} & set(sys.modules))
 
 @pytest.mark.parametrize(("contents", "problem"), [(None, "was not built"), (b"junk", "does not load")])
 def test_a_missing_or_broken_module_is_explained(tmp_path, contents, problem):
-    package = shutil.copytree(Path(ferrule.__file__).parent, tmp_path / "ferrule", ignore=lambda *_: ["libferrule_cuda.so"])
+    package = shutil.copytree(
+        Path(ferrule.__file__).parent, tmp_path / "ferrule", ignore=lambda *_: ["libferrule_cuda.so"]
+    )
     if contents:
         (package / "lib/libferrule_cuda.so").write_bytes(contents)
     code = """
@@ -109,3 +111,8 @@ if torch.cuda.is_available():
     backends = {backend["name"]: backend for backend in json.loads(result.stdout)["backends"]}
     assert problem in backends["cuda"]["problem"]
     assert backends["cpu"]["usable"]
+
+
+def test_the_back_ends_that_ci_requires_are_present():
+    present = {f"{info.name}:{variant}" for info in backend_infos() for variant in info.variants}
+    assert set(os.environ.get("FERRULE_REQUIRED_BACKENDS", "cpu:portable").split()) <= present

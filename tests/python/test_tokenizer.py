@@ -7,7 +7,13 @@ import ferrule
 from ferrule.transformers.gguf_tokenizer import build_tokenizer
 from tiny_models import gguf_metadata, stock_model
 
-TEXTS = ["Hello, world! It's 2026.", "  two  spaces\n\nand\tlines ", "naïve 🙂 日本語", "<|im_start|>user\nhi<|im_end|>", ""]
+TEXTS = [
+    "Hello, world! It's 2026.",
+    "  two  spaces\n\nand\tlines ",
+    "naïve 🙂 日本語",
+    "<|im_start|>user\nhi<|im_end|>",
+    "",
+]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,9 @@ def samples(device):
     }
 
 
-REGISTERED = sorted(name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("ferrule::"))
+REGISTERED = sorted(
+    name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("ferrule::")
+)
 
 
 @pytest.mark.parametrize("name", REGISTERED)

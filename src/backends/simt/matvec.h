@@ -193,14 +193,13 @@ struct Matvec {
     const bool has_slice = first_value < width;
     simt.await_earlier_kernels();
     FERRULE_NO_UNROLL
-for (int stage_at = 0; stage_at < kRingBytes; stage_at += kStepBytes) start_step(stage_at);
+    for (int stage_at = 0; stage_at < kRingBytes; stage_at += kStepBytes) start_step(stage_at);
     TokenSlice<Format> slices[kTokens] = {};
     FERRULE_UNROLL
     for (int token = 0; token < kTokens; ++token) {
       if (has_slice && token < tokens)
         slices[token].round(simt, load_floats<kSliceSize>(simt, x[token], dtype, first_value));
     }
-    
 
     int stage_at = 0;
     uint32_t address = low_bits(first_bytes);
