@@ -1,5 +1,7 @@
 """Prints src/formats/code_books.h. The code books are facts of the GGUF format, read from the `gguf` package."""
 
+from typing import Any
+
 import gguf
 import numpy as np
 
@@ -20,7 +22,7 @@ FOOTER = """\
 // clang-format on"""
 
 
-def table(name: str, quant: type[gguf.quants.IQ2_XXS]) -> str:
+def table(name: str, quant: Any) -> str:
     quant.init_grid()
     words = [f"0x{word:08x}," for word in np.asarray(quant.grid).astype(np.int8).reshape(-1).view("<u4")]
     lines = [" ".join(words[start : start + WORDS_PER_LINE]) for start in range(0, len(words), WORDS_PER_LINE)]

@@ -70,7 +70,7 @@ def unwrap(op: str, weight: Tensor | PackedWeight, qtype: QuantTypeLike) -> tupl
         return weight._data, wanted, weight._layout
     if not isinstance(weight, Tensor):
         raise TypeError(f"{op}: weight must be a tensor or a PackedWeight, got {type(weight).__name__}")
-    return (weight.detach() if weight.requires_grad else weight), wanted, GGUF_ORDER
+    return weight, wanted, GGUF_ORDER
 
 
 def pack(weight: Tensor | PackedWeight, qtype: QuantTypeLike) -> PackedWeight:
@@ -78,7 +78,7 @@ def pack(weight: Tensor | PackedWeight, qtype: QuantTypeLike) -> PackedWeight:
     data, wanted, layout = unwrap("pack", weight, qtype)
     interleaves = data.device.type == "cpu" and QuantType(wanted).block_size > 1 and runs_on_cpu_backend()
     to_layout = INTERLEAVED if interleaves else GGUF_ORDER
-    return PackedWeight(ops.pack.default(data, wanted, layout, to_layout).view(torch.uint8), wanted, to_layout)
+    return PackedWeight(ops.pack.default(data.detach(), wanted, layout, to_layout).view(torch.uint8), wanted, to_layout)
 
 
 # Stored pickles name this function, so it must stay here. It runs nothing but checks and a copy.

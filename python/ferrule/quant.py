@@ -34,7 +34,9 @@ def dequantize(
     """The weight's values `[..., K]`, exactly as ggml decodes them. `dtype` defaults to `out`'s, or float32."""
     stored = unwrap("dequantize", weight, qtype)
     dtype = _result_dtype("dequantize", dtype, out)
-    return _dequantize(*stored, dtype) if out is None else write(_dequantize_into, out, *stored)
+    if out is not None:
+        return write(_dequantize_into, out, *stored)
+    return call_with_grad(_dequantize, *stored, dtype) if needs_grad(weight) else _dequantize(*stored, dtype)
 
 
 def quantize(values: Tensor, qtype: QuantTypeLike, *, out: Tensor | None = None) -> Tensor:
@@ -52,7 +54,7 @@ def quantized_matmul(
     data, wanted, layout = unwrap("quantized_matmul", weight, qtype)
     if out is not None:
         return write(_matmul_into, out, x, data, wanted, layout)
-    if needs_grad(x):
+    if needs_grad(x, data):
         return call_with_grad(_matmul, x, data, wanted, layout)
     return _matmul(x, data, wanted, layout)
 
@@ -68,4 +70,6 @@ def quantized_embedding(
     """`dequantize(weight, qtype, dtype)[ids]`. An id outside the table raises on the CPU, and gives NaN on a GPU."""
     stored = unwrap("quantized_embedding", weight, qtype)
     dtype = _result_dtype("quantized_embedding", dtype, out)
-    return _embedding(ids, *stored, dtype) if out is None else write(_embedding_into, out, ids, *stored)
+    if out is not None:
+        return write(_embedding_into, out, ids, *stored)
+    return call_with_grad(_embedding, ids, *stored, dtype) if needs_grad(weight) else _embedding(ids, *stored, dtype)

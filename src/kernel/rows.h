@@ -1,11 +1,31 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 
 #include "base/scalar.h"
 #include "ferrule/dtype.h"
 
 namespace ferrule {
+
+/// Divides numbers below 2^31 with a multiplication. A GPU's own division takes tens to hundreds of instructions.
+struct Divisor {
+  static constexpr int64_t kLimit = int64_t{1} << 31;
+
+  uint32_t value = 1;
+  uint32_t multiplier = 0;
+  uint32_t shift = 0;
+
+  static Divisor of(int64_t value) {
+    const auto shift = static_cast<uint32_t>(std::bit_width(static_cast<uint64_t>(value - 1)));
+    const int64_t multiplier = (((int64_t{1} << shift) - value) << 32) / value + 1;
+    return {static_cast<uint32_t>(value), static_cast<uint32_t>(multiplier), shift};
+  }
+
+  FERRULE_HOST_INLINE uint32_t divide(uint32_t number) const {
+    return (static_cast<uint32_t>(uint64_t{number} * multiplier >> 32) + number) >> shift;
+  }
+};
 
 /// A tensor as kernels see it: `count` rows of `width` adjacent elements.
 struct Rows {
@@ -16,8 +36,8 @@ struct Rows {
   int64_t count = 0;
   int64_t width = 0;
   int64_t pitches[kMaxLevels] = {};    // In bytes, innermost level first.
-  int64_t sizes[kMaxLevels - 1] = {};  // The outermost level needs none.
-  int levels = 1;
+  Divisor sizes[kMaxLevels - 1] = {};  // The outermost level needs none.
+  int levels = 1;                      // More than 1 only for fewer rows than `Divisor::kLimit`.
   DType dtype = DType::kUInt8;
 
   static Rows dense(void* data, DType dtype, int64_t count, int64_t width) {
@@ -28,13 +48,14 @@ struct Rows {
   FERRULE_HOST_INLINE T* row(int64_t index) const {
     if (levels == 1) return reinterpret_cast<T*>(data + index * pitches[0]);
     int64_t offset = 0;
+    auto rest = static_cast<uint32_t>(index);
     FERRULE_UNROLL
     for (int level = 0; level < kMaxLevels - 1; ++level) {
-      const int64_t outer = level + 1 < levels ? divide(index, sizes[level]) : 0;
-      offset += (index - outer * sizes[level]) * pitches[level];
-      index = outer;
+      const uint32_t outer = level + 1 < levels ? sizes[level].divide(rest) : 0;
+      offset += (rest - outer * sizes[level].value) * pitches[level];
+      rest = outer;
     }
-    return reinterpret_cast<T*>(data + offset + index * pitches[kMaxLevels - 1]);
+    return reinterpret_cast<T*>(data + offset + rest * pitches[kMaxLevels - 1]);
   }
 
   int64_t row_bytes() const { return width * size_of(dtype); }

@@ -31,11 +31,11 @@ std::optional<Rows> rows_in_place(const TensorView& tensor) {
   int levels = 0;
   for_merged_axes(tensor, tensor.rank() - 1, [&](int64_t size, int64_t pitch) {
     if (levels < Rows::kMaxLevels) rows.pitches[levels] = pitch;
-    if (levels < Rows::kMaxLevels - 1) rows.sizes[levels] = size;
+    if (levels < Rows::kMaxLevels - 1 && size < Divisor::kLimit) rows.sizes[levels] = Divisor::of(size);
     rows.count *= size;
     ++levels;
   });
-  if (levels > Rows::kMaxLevels) return std::nullopt;
+  if (levels > Rows::kMaxLevels || (levels > 1 && rows.count >= Divisor::kLimit)) return std::nullopt;
   rows.levels = max_of(levels, 1);
   return rows;
 }

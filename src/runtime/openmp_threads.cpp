@@ -1,6 +1,7 @@
 #include "runtime/openmp_threads.h"
 
-#include <omp.h>
+// GCC's omp.h is closed to clang-tidy, and this is all that is needed of it.
+extern "C" int omp_get_max_threads();
 
 namespace ferrule {
 namespace {

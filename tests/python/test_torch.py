@@ -85,8 +85,17 @@ def test_forward_works_with_gradients_on_and_backward_raises(device, compiles):
         got.sum().backward()
 
 
-def test_a_trainable_weight_alone_blocks_backward():
-    y = ferrule.rms_norm(torch.ones(2, 4), torch.nn.Parameter(torch.ones(4)))
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda weight: ferrule.rms_norm(torch.ones(2, 4), weight[0]),
+        lambda weight: ferrule.dequantize(weight, "f32"),
+        lambda weight: ferrule.quantized_matmul(torch.ones(4), weight, "f32"),
+        lambda weight: ferrule.quantized_embedding(torch.tensor([1]), weight, "f32"),
+    ],
+)
+def test_a_trainable_weight_alone_blocks_backward(call):
+    y = call(torch.nn.Parameter(torch.ones(2, 4)))
     with pytest.raises(RuntimeError, match="inference only"):
         y.mul_(2).sum().backward()
 

@@ -81,7 +81,7 @@ def _sentencepiece(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -
             ids, merges, unk_token=None if unknown is None else tokens[unknown], byte_fallback=True, fuse_unk=True
         )
     )
-    encoding = [normalizers.Replace(" ", _SPACE)]
+    encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if metadata.get("tokenizer.ggml.add_space_prefix", True):
         encoding.append(normalizers.Prepend(_SPACE))

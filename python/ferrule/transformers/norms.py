@@ -13,7 +13,7 @@ class RMSNorm(nn.Module):
     def __init__(self, stock: nn.Module, weight_offset: float) -> None:
         super().__init__()
         vars(self).update(vars(stock))
-        self.eps: float = vars(stock).get("eps", vars(stock).get("variance_epsilon"))
+        self.eps: float = vars(stock)["eps" if "eps" in vars(stock) else "variance_epsilon"]
         self.weight_offset = weight_offset
 
     def forward(self, hidden_states: Tensor) -> Tensor:

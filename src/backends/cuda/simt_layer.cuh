@@ -18,6 +18,7 @@ struct Simt {
     static constexpr int kStages = 2;
     static constexpr int kCoreThreads = 1024;
     static constexpr int kPrefetchRows = 2;
+    static constexpr int kPassTokens = 4;
   };
 
   int64_t first_group;

@@ -45,6 +45,15 @@ struct TokenSlice {
   }
 };
 
+/// items[index], with no run-time index into registers.
+template <class T, int kCount>
+FERRULE_INLINE T pick(const T (&items)[kCount], int index) {
+  T picked = items[0];
+  FERRULE_UNROLL
+  for (int i = 1; i < kCount; ++i) picked = i == index ? items[i] : picked;
+  return picked;
+}
+
 /// Sums each of `kCount` values over the sub-group, in fewer shuffles than `kCount` separate sums take.
 /// Lane l gets the sum of value l / (kLanes / kCount).
 template <int kCount, int kLanes, class Simt>
@@ -70,6 +79,7 @@ struct Matvec {
   static constexpr int kMaxThreads = 512;
   static constexpr int kCoreThreads = kTokens == 1 ? Tuning::kCoreThreads : kMaxThreads;
   static constexpr bool kStartsEarly = true;
+  static constexpr bool kWantsRegisters = true;
   static constexpr int kStepRows = Tuning::kStepRows;
   static constexpr int kStages = Tuning::kStages;
   static constexpr int kStepBytes = kStepRows * Stretch::kLocalBytes;
@@ -167,7 +177,7 @@ struct Matvec {
     for (int i = simt.lane(); i < share.rows * kTokens; i += Simt::kLanes) {
       float total = 0.0F;
       for (int part = 0; part < team_sub_groups; ++part) total += sums[part * team_rows * kTokens + i];
-      if (i % kTokens < tokens) store_float(out[i % kTokens], dtype, first_row + i / kTokens, total);
+      if (i % kTokens < tokens) store_float(pick(out, i % kTokens), dtype, first_row + i / kTokens, total);
     }
   }
 
@@ -195,11 +205,7 @@ struct Matvec {
     FERRULE_NO_UNROLL
     for (int stage_at = 0; stage_at < kRingBytes; stage_at += kStepBytes) start_step(stage_at);
     TokenSlice<Format> slices[kTokens] = {};
-    FERRULE_UNROLL
-    for (int token = 0; token < kTokens; ++token) {
-      if (has_slice && token < tokens)
-        slices[token].round(simt, load_floats<kSliceSize>(simt, x[token], dtype, first_value));
-    }
+    if (has_slice) round_tokens(simt, first_value, slices);
 
     int stage_at = 0;
     uint32_t address = low_bits(first_bytes);
@@ -227,6 +233,23 @@ struct Matvec {
     }
   }
 
+  FERRULE_INLINE void round_tokens(const Simt& simt, int first_value, TokenSlice<Format>* slices) const {
+    if constexpr (kTokens == 1) {
+      slices[0].round(simt, load_floats<kSliceSize>(simt, x[0], dtype, first_value));
+    } else {
+      // One at a time: unrolled, their values would all be in registers at once.
+      FERRULE_NO_UNROLL
+      for (int token = 0; token < tokens; ++token) {
+        TokenSlice<Format> rounded;
+        rounded.round(simt, load_floats<kSliceSize>(simt, pick(x, token), dtype, first_value));
+        FERRULE_UNROLL
+        for (int i = 0; i < kTokens; ++i) {
+          if (i == token) slices[i] = rounded;
+        }
+      }
+    }
+  }
+
   static FERRULE_INLINE void multiply(const Simt& simt, const LocalBlock<Simt, Format>& block,
                                       const TokenSlice<Format>* slices, float* products) {
     using Token = TokenSlice<Format>;
@@ -251,10 +274,10 @@ struct Matvec {
   }
 };
 
-/// Four tokens at a time. Passes after the first find much of the matrix in L2.
+/// A few tokens at a time. Passes after the first find much of the matrix in L2.
 template <class Simt, class Format>
 void matvec(const MatmulArgs& args, const Queue& queue) {
-  constexpr int kPassTokens = 4;
+  constexpr int kPassTokens = Simt::MatvecTuning::kPassTokens;
   for (int64_t first = 0; first < args.x.count; first += kPassTokens) {
     const auto tokens = static_cast<int>(min_of<int64_t>(args.x.count - first, kPassTokens));
     (tokens == 1 ? Matvec<Simt, Format, 1>::launch : Matvec<Simt, Format, kPassTokens>::launch)(args, queue, first,

@@ -80,6 +80,7 @@ FERRULE_INLINE Array<float, kCount> normalised(const Values& values, float inver
 template <class Simt, class T, class W, int kPacks, bool kAdds>
 struct ResidentNorm {
   static constexpr int kMaxThreads = 1024;
+  static constexpr bool kWantsRegisters = kPacks > 2 || sizeof(W) > sizeof(T);
   static constexpr int kPack = 16 / sizeof(T);
   NormArgs args;
   NormTeams shape;

@@ -1,8 +1,13 @@
 // Kernels in this folder are written once, over a `Simt` class that each GPU back end supplies.
 //
-// A kernel is a struct of plain data with `kMaxThreads` and `operator()(const Simt&) const`. It may also have
-// `kCoreThreads`, the threads that a core should have registers for, and `kStartsEarly`: then it can start while
-// earlier kernels still run, and every thread calls `await_earlier_kernels()` before it touches global memory.
+// A kernel is a struct of plain data with `kMaxThreads` and `operator()(const Simt&) const`. It may also have:
+//
+//     kCoreThreads       the threads that a core should have registers for
+//     kWantsRegisters    it should get more registers than usual, on a device that can give them
+//     kStartsEarly       it can start while earlier kernels still run; every thread then calls
+//                        `await_earlier_kernels()` before it touches global memory
+//
+// The `Simt` class has:
 //
 //     kLanes                                    the width of a sub-group
 //     group(), thread(), threads()              the work-group's number, and the place in it

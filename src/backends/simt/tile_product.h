@@ -32,6 +32,7 @@ struct TileProductArgs {
 template <class Simt, class Engine>
 struct TileProduct {
   static constexpr int kMaxThreads = Engine::kDown * Engine::kAcross * Simt::kLanes;
+  static constexpr bool kWantsRegisters = true;
   static constexpr int kTokens = Engine::kDown * Engine::kTokens;
   static constexpr int kRows = Engine::kAcross * Engine::kRows;
   static constexpr int kPitch = Engine::kDepth + 8;  // 16 more bytes put 8 neighbouring rows on different banks.

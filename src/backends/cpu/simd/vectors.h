@@ -101,6 +101,7 @@ FERRULE_INLINE void convert(To* to, const From* from, int64_t count) {
 template <class Simd>
 FERRULE_INLINE typename Simd::Words bfloat16_bits(typename Simd::Floats values) {
   const auto bits = bit_cast<typename Simd::Words>(values);
+  // NOLINTNEXTLINE(misc-redundant-expression): false for NaN.
   return (values == values ? bits + 0x7fffU + ((bits >> 16) & 1U) : bits | 0x400000U) >> 16;
 }
 
