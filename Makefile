@@ -14,7 +14,7 @@ unexport PROMPT
 
 CXX_SOURCES = $(shell find include src bindings conformance tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: run test build lint format clean
+.PHONY: run test build lint format sycl-asan intel-isa clean
 
 run: build
 	$(BIN)/ferrule generate "$(MODEL)" --quantize q8_0 --prompt="$$FERRULE_PROMPT"
@@ -48,6 +48,16 @@ format: $(BUILD)/installed
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_SOURCES)
+
+sycl-asan: $(BUILD)/installed
+	$(BIN)/cmake --preset sycl-asan --log-level=WARNING
+	$(BIN)/cmake --build build/sycl-asan
+	build/sycl-asan/lib/ferrule-conformance --backend sycl
+
+intel-isa: $(BUILD)/installed
+	scripts/install_ocloc.sh
+	$(BIN)/cmake --preset cpp --log-level=WARNING -DFERRULE_SYCL=ON
+	PATH="$$HOME/.cache/ferrule/ocloc/bin:$$PATH" $(BIN)/python scripts/check_intel_isa.py build/cpp
 
 clean:
 	rm -rf build python/ferrule/lib

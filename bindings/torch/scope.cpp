@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "bindings/torch/settings.h"
+#include "bindings/torch/xpu_shim.h"
 
 namespace ferrule::pytorch {
 namespace {
@@ -36,8 +37,20 @@ Function* find_loaded(const char* library, const char* name) {
   return handle == nullptr ? nullptr : reinterpret_cast<Function*>(dlsym(handle, name));
 }
 
+bool find_xpu_queue(int index, void*& queue) {
+  constexpr char kLibrary[] = "libtorch_xpu.so";
+  static const XpuShim shim{
+      find_loaded<AOTITorchError(int32_t*)>(kLibrary, "aoti_torch_get_current_xpu_device"),
+      find_loaded<AOTITorchError(const int32_t&)>(kLibrary, "aoti_torch_set_current_xpu_device"),
+      find_loaded<AOTITorchError(void**)>(kLibrary, "aoti_torch_get_current_sycl_queue"),
+  };
+  queue = shim.current_queue(index);
+  return queue != nullptr;
+}
+
 // False for a build that calls another kind of GPU "cuda".
 bool find_stream(Device device, void*& stream) {
+  if (device.type == DeviceType::kXpu) return find_xpu_queue(device.index, stream);
   if (device.type != DeviceType::kCuda) return true;
   static auto* const current =
       find_loaded<AOTITorchError(int32_t, void**)>("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream");

@@ -92,7 +92,7 @@ def record(call: Call) -> None:
         calls.append(call)
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p)  # type: ignore[misc,untyped-decorator]
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p)
 def _on_call(op: bytes, backend: bytes, kernel: bytes) -> None:
     record(Call(op.decode(), backend.decode(), kernel.decode()))
 
@@ -125,7 +125,9 @@ def untraced_cpu_backend() -> Iterator[None]:
 def choose_device(device: torch.device | str | None) -> torch.device:
     """The device that was asked for, if it can be used. By default, a GPU that has Ferrule's kernels, or the CPU."""
     if device is None or device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() and query("backend", b"cuda")["variants"] else "cpu")
+        gpus = [(torch.cuda, "cuda", b"cuda"), (torch.xpu, "xpu", b"sycl")]
+        usable = (kind for runtime, kind, name in gpus if runtime.is_available() and query("backend", name)["variants"])
+        return torch.device(next(usable, "cpu"))
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:  # Which one depends on the build of PyTorch.

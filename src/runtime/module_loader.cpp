@@ -19,6 +19,20 @@ std::filesystem::path find_own_folder() {
 // Found at start-up: the loader's path may be relative to a folder that the program later leaves.
 const std::filesystem::path kOwnFolder = find_own_folder();
 
+// Turns the loader's two usual complaints about a vendor's runtime into advice.
+std::string explain(std::string_view failure) {
+  const std::string_view first_part = failure.substr(0, failure.find(": "));
+  if (failure.find("cannot open shared object") != std::string_view::npos) {
+    return text("its module needs the runtime library ", first_part,
+                ", which was not found; install that release of the runtime, or add its folder to LD_LIBRARY_PATH");
+  }
+  if (failure.find("undefined symbol") != std::string_view::npos ||
+      failure.find("version `") != std::string_view::npos) {
+    return text("its module was built for another version of a runtime library; install Ferrule again (", failure, ")");
+  }
+  return text("its module does not load: ", failure);
+}
+
 }  // namespace
 
 LoadedModule load_module(const std::string& name, const char* compiler) {
@@ -28,7 +42,7 @@ LoadedModule load_module(const std::string& name, const char* compiler) {
     return {nullptr, text("its module was not built; install Ferrule again with ", compiler, " on PATH")};
   }
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) return {nullptr, text("its module does not load: ", dlerror())};
+  if (library == nullptr) return {nullptr, explain(dlerror())};
 
   const auto entry = reinterpret_cast<const Module* (*)()>(dlsym(library, "ferrule_module"));
   if (entry == nullptr) return {nullptr, text(path.native(), " is not a Ferrule module")};

@@ -39,6 +39,12 @@ const Loaded& load_cuda() {
   return loaded;
 }
 
+const Loaded& load_sycl() {
+  static const std::string width = environment("FERRULE_SYCL_SUB_GROUP");
+  static const Loaded loaded{load_module("sycl", "icpx"), width.empty() ? "" : "sg" + width};
+  return loaded;
+}
+
 const Loaded& load_reference() {
   static const Loaded loaded{{&reference::module(), {}}, {}};
   return loaded;
@@ -48,6 +54,7 @@ const Loaded& load_reference() {
 constexpr Family kFamilies[] = {
     {"cpu", DeviceType::kCpu, load_cpu},
     {"cuda", DeviceType::kCuda, load_cuda},
+    {"sycl", DeviceType::kXpu, load_sycl},
     {"reference", DeviceType::kCpu, load_reference},
 };
 

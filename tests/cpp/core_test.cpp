@@ -6,10 +6,12 @@
 #include <fstream>
 #include <thread>
 
+#include "bindings/torch/xpu_shim.h"
 #include "conformance/expect.h"
 #include "ferrule/backends.h"
 #include "ferrule/gguf.h"
 #include "ferrule/norm.h"
+#include "kernel/rows.h"
 
 namespace ferrule::conformance {
 namespace {
@@ -52,6 +54,15 @@ void callers_threads_are_used_and_change_no_bit() {
   expect(five.runs() == 1, "the pool ran ", five.runs(), " times");
 }
 
+void divisors_are_exact_up_to_their_limit() {
+  for (const uint32_t value : {1U, 2U, 3U, 7U, 640U, 65535U, 65537U, 0x40000001U, 0x7fffffffU}) {
+    const uint32_t last_multiple = 0x7fffffffU / value * value;
+    for (const uint32_t number : {0U, value - 1, value, last_multiple - 1, last_multiple, 0x7fffffffU}) {
+      expect(Divisor::of(value).divide(number) == number / value, number, " / ", value);
+    }
+  }
+}
+
 void dims_hold_any_rank() {
   Dims dims;
   for (int size = 1; size <= 20; ++size) dims.push_back(size);
@@ -79,6 +90,17 @@ void bad_views_and_back_ends_are_refused() {
 void every_back_end_runs_or_says_why_not() {
   for (const BackendInfo& info : backends()) expect(info.variants.empty() != info.problem.empty(), info.name);
   expect(backend_info("cpu").variants.back() == "portable", "the portable kernels are missing");
+}
+
+void the_xpu_queue_is_that_of_the_tensors_device() {
+  static int32_t current = 0;
+  static int queues[2];
+  const pytorch::XpuShim shim{[](int32_t* index) { return *index = current, 0; },
+                              [](const int32_t& index) { return index < 2 ? (current = index, 0) : 1; },
+                              [](void** queue) { return *queue = &queues[current], 0; }};
+  expect(shim.current_queue(1) == &queues[1] && current == 0, "wrong queue, or the current device changed");
+  expect(shim.current_queue(0) == &queues[0], "wrong queue");
+  expect(shim.current_queue(2) == nullptr && pytorch::XpuShim{}.current_queue(0) == nullptr, "a failure gave a queue");
 }
 
 void a_gguf_tensor_goes_straight_into_an_op() {
@@ -116,9 +138,9 @@ int main() {
   using namespace ferrule::conformance;
   int passed = 0;
   int failed = 0;
-  for (const auto test :
-       {callers_threads_are_used_and_change_no_bit, dims_hold_any_rank, bad_views_and_back_ends_are_refused,
-        every_back_end_runs_or_says_why_not, a_gguf_tensor_goes_straight_into_an_op}) {
+  for (const auto test : {callers_threads_are_used_and_change_no_bit, divisors_are_exact_up_to_their_limit,
+                          dims_hold_any_rank, bad_views_and_back_ends_are_refused, every_back_end_runs_or_says_why_not,
+                          the_xpu_queue_is_that_of_the_tensors_device, a_gguf_tensor_goes_straight_into_an_op}) {
     try {
       test();
       ++passed;

@@ -19,7 +19,8 @@ TARGETS = [
     *(
         ("cpu", f"{info.name}:{variant}")
         for info in backend_infos()
-        for variant in info.variants
+        # SYCL compiles at run time, so its other width is left to the C++ suite.
+        for variant in (info.variants[:1] if info.name == "sycl" else info.variants)
         if info.name != "cuda"
     ),
     *([("cuda", "cuda")] if HAS_CUDA else []),

@@ -3,9 +3,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import ferrule
-from ferrule.cli import main
+from ferrule.cli import main, verify
 from tiny_models import stock_model, write_gguf
 
 # As llama.cpp continues it.
@@ -46,6 +47,14 @@ def test_control_codes_are_shown_and_not_sent(capsys, tiny):
     assert out.startswith("\\x1b[2J")
     assert not any(ord(letter) < 32 and letter not in "\n\t" for letter in out)
     assert "tokens/s | back end: " in err.splitlines()[-1]
+
+
+@pytest.mark.skipif("sycl" not in ferrule.backends(), reason="needs the SYCL module and a device")
+def test_stories_through_sycl(capsys, public_files):
+    options = ["--prompt", "Once upon a time", "--max-new-tokens", "12", "--quantize", "q8_0", "--backend", "sycl"]
+    result = run_json(capsys, "generate", str(public_files / "stories260K.gguf"), *options)
+    assert result["text"].startswith(", there was a little girl named Lily.")
+    assert (result["backend"], "matvec (sg16)" in result["kernels"]) == ("sycl", True)
 
 
 def test_stories(capsys, public_files):
@@ -95,3 +104,27 @@ def test_bench(capsys, device):
     assert rows[0]["ratio"] == min(rows[0]["peer_seconds"].values()) / rows[0]["seconds"]
     assert main(["bench", "norm", "--no-peers", *options]) == 0
     assert "add_rms_norm_  32 x 256" in capsys.readouterr().out
+
+
+def test_verify(capsys, tmp_path):
+    assert main(["verify", "--backend", "cpu:portable", "--filter", "known", "--report", str(tmp_path / "report")]) == 0
+    report = capsys.readouterr().out
+    assert report == (tmp_path / "report").read_text()
+    assert torch.__version__ in report
+    assert report.endswith("2 passed, 0 failed\n")
+    assert main(["verify", "--backend", "abacus"]) == 1
+    assert "abacus cannot run" in capsys.readouterr().err
+
+
+def test_verify_reports_a_failure_and_a_crash(capsys, tmp_path, monkeypatch):
+    events = [{"total": 3}, {"backend": "gpu", "case": "a"}, {"failure": "off by 1"}, {"backend": "gpu", "case": "b"}]
+    program = tmp_path / "program"
+    program.write_text("\n".join(["#!/bin/sh", *(f"echo '{json.dumps(event)}'" for event in events), "kill -9 $$"]))
+    program.chmod(0o755)
+    monkeypatch.setattr(verify, "PROGRAM", program)
+    assert main(["verify", "--backend", "gpu", "--json"]) == 1
+    cases = json.loads(capsys.readouterr().out)["cases"]
+    assert [(case["case"], case["failure"][:26]) for case in cases] == [
+        ("a", "off by 1"),
+        ("b", "the program ended (Killed)"),
+    ]

@@ -98,7 +98,9 @@ def test_embedding(target, qtype):
 def test_an_id_past_the_table(target):
     weight = ferrule.quantize(torch.ones(4, 32, device=target), "q4_0")
     ids = torch.tensor([0, 4], device=target)
-    if target == "cpu":
+    with ferrule.trace() as calls:
+        ferrule.dequantize(weight, "q4_0")
+    if target == "cpu" and calls[0].backend != "sycl":
         with pytest.raises(RuntimeError, match=r"quantized_embedding: ids must be in \[0, 4\), got 4"):
             ferrule.quantized_embedding(ids, weight, "q4_0")
     else:

@@ -91,26 +91,68 @@ print(calls[-1].kernel, {"gguf", "transformers"} & set(sys.modules))
     assert python(code, FERRULE_CPU_ISA="portable").stdout == "decode (portable) set()\n"
 
 
-@pytest.mark.parametrize(("contents", "problem"), [(None, "was not built"), (b"junk", "does not load")])
-def test_a_missing_or_broken_module_is_explained(tmp_path, contents, problem):
-    package = shutil.copytree(
-        Path(ferrule.__file__).parent, tmp_path / "ferrule", ignore=lambda *_: ["libferrule_cuda.so"]
-    )
-    if contents:
-        (package / "lib/libferrule_cuda.so").write_bytes(contents)
-    code = """
+# An editable install has a finder that would pass over the copy of the package.
+INFO = """
+import sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if "ScikitBuild" not in type(finder).__name__]
 import torch, ferrule.cli
 ferrule.cli.main(["info", "--json"])
+assert ferrule.rms_norm(torch.full((4,), 2.0), None, 0).tolist() == [1] * 4
+"""
+FALLS_BACK = """
 if torch.cuda.is_available():
     with ferrule.trace() as calls:
         assert ferrule.rms_norm(torch.full((4,), 2.0, device="cuda"), None, 0).tolist() == [1] * 4
     assert calls[0].backend == "native"
 """
-    result = python(code, PYTHONPATH=str(tmp_path))
+needs_sycl = pytest.mark.skipif("sycl" not in ferrule.backends(), reason="needs the SYCL module and a device")
+
+
+def problems(code=INFO, **environment):
+    result = python(code, **environment)
     assert result.returncode == 0, result.stderr
-    backends = {backend["name"]: backend for backend in json.loads(result.stdout)["backends"]}
-    assert problem in backends["cuda"]["problem"]
-    assert backends["cpu"]["usable"]
+    return {backend["name"]: backend["problem"] for backend in json.loads(result.stdout)["backends"]}
+
+
+def library(path, source="", *options):
+    subprocess.run(
+        ["g++", "-shared", "-fPIC", "-xc++", "-", "-xnone", *options, "-o", path], input=source, text=True, check=True
+    )
+    return path
+
+
+@pytest.fixture
+def modules(tmp_path):
+    """The library folder of a copy of the package, with no GPU module."""
+    ignored = shutil.ignore_patterns("libferrule_cuda.so", "libferrule_sycl.so")
+    return shutil.copytree(Path(ferrule.__file__).parent, tmp_path / "ferrule", ignore=ignored) / "lib"
+
+
+def test_a_missing_module_or_runtime_is_explained(tmp_path, modules):
+    runtime = library(tmp_path / "runtime.so", "", "-Wl,-soname,libsycl.so.99")
+    library(modules / "libferrule_sycl.so", "", "-Wl,--no-as-needed", runtime)
+    found = problems(INFO + FALLS_BACK, PYTHONPATH=str(tmp_path))
+    assert "was not built" in found["cuda"]
+    assert "needs the runtime library libsycl.so.99" in found["sycl"]
+
+
+def test_a_broken_or_foreign_module_is_explained(tmp_path, modules):
+    (modules / "libferrule_cuda.so").write_bytes(b"junk")
+    library(modules / "libferrule_sycl.so", 'int version = 999; extern "C" int* ferrule_module() { return &version; }')
+    found = problems(INFO + FALLS_BACK, PYTHONPATH=str(tmp_path))
+    assert "does not load" in found["cuda"]
+    assert "has module version 999" in found["sycl"]
+
+
+@needs_sycl
+def test_another_sycl_runtime_in_the_process_is_explained(tmp_path):
+    foreign = library(tmp_path / "libsycl.so.99")
+    assert "uses the SYCL runtime libsycl.so.99" in problems(LD_PRELOAD=str(foreign))["sycl"]
+
+
+@needs_sycl
+def test_no_sycl_device_is_explained():
+    assert "finds no device" in problems(ONEAPI_DEVICE_SELECTOR="!*:*")["sycl"]
 
 
 def test_the_back_ends_that_ci_requires_are_present():

@@ -130,6 +130,8 @@ def find_ggml(plan: Plan) -> Ggml | None:
         return Ggml(Path(plan.ggml_folder).absolute(), plan.device)
     package = importlib.util.find_spec("llama_cpp")
     try:
+        if plan.device.type not in ("cpu", "cuda"):
+            raise OSError("it is timed on the CPU and on CUDA only")
         if package is None or package.origin is None:
             raise OSError("llama-cpp-python is not installed")
         return Ggml(Path(package.origin).parent / "lib", plan.device)

@@ -42,7 +42,7 @@ def _case(plan: Plan, ggml: Ggml | None, qtype: QuantType, rows: int, width: int
     out = torch.empty(batch, rows, device=device, dtype=dtype)
     ours = timer(lambda i: ferrule.quantized_matmul(x, weights[i], qtype, out=out), len(weights), device)
 
-    peers = {}
+    peers: dict[str, Timer] = {}
     if ggml is not None:
         peers |= ggml.matmul_timers(x, weight, qtype, len(weights), expected=out)
     if plan.with_peers:

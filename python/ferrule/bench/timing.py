@@ -113,7 +113,9 @@ def timer(call: Callable[[int], object], copies: int, device: torch.device) -> T
     call(0)
     if device.type == "cuda":
         return _graph_timer(call, copies, device)
-    return wall_timer(call, copies) if device.type == "cpu" else wall_timer(call, copies, torch.accelerator.synchronize)
+    if device.type == "cpu":
+        return wall_timer(call, copies)
+    return wall_timer(call, copies, lambda: torch.accelerator.synchronize(device))
 
 
 def measure(case: Case, rounds: int, device: torch.device) -> Result:

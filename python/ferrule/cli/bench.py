@@ -74,7 +74,11 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps({"device": str(device), "machine": describe_machine(), "results": rows, "notes": plan.notes}))
     else:
         machine = describe_machine()
-        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else machine["processor"]
+        hardware = (
+            torch.get_device_module(device).get_device_name(device)
+            if device.type in ("cuda", "xpu")
+            else machine["processor"]
+        )
         print(one_line(f"{device}: {hardware}" + (f", {machine['threads']} threads" if device.type == "cpu" else "")))
         print(*map(_table, results.values()), *map(one_line, plan.notes), sep="\n\n")
     return 0

@@ -1,0 +1,65 @@
+"""Rewrites the table of ops by back end in docs/backends.md, from the kernels that real calls choose.
+
+A back end that this machine cannot run keeps its column, so a name in the table has always been seen to run.
+"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import ferrule
+
+PAGE = Path(__file__).parents[1] / "docs/backends.md"
+TABLE = re.compile(r"(?<=<!-- scripts/support_table.py -->\n)(?:\|.*\n)*")
+# Where each back end has passed the conformance suite.
+RAN_ON = {
+    "cpu": "AMD EPYC, as AVX2 and portable",
+    "cuda": "NVIDIA H100",
+    "sycl": "The OpenCL CPU device only, at widths 16 and 32",
+}
+
+
+def _product(tokens: int, qtype: str) -> Callable[[Tensor], object]:
+    return lambda x: ferrule.quantized_matmul(x[:tokens], ferrule.quantize(x, qtype), qtype)
+
+
+CALLS: dict[str, Callable[[Tensor], object]] = {
+    "`rms_norm`": lambda x: ferrule.rms_norm(x, None),
+    "`add_rms_norm`": lambda x: ferrule.add_rms_norm(x, x, None),
+    "`add_rms_norm_`": lambda x: ferrule.add_rms_norm_(x.clone(), x.clone(), None),
+    "`quantize`": lambda x: ferrule.quantize(x, "q4_0"),
+    "`dequantize`": lambda x: ferrule.dequantize(ferrule.quantize(x, "q4_0"), "q4_0"),
+    "`quantized_embedding`": lambda x: ferrule.quantized_embedding(x[0].long(), ferrule.quantize(x, "q4_0"), "q4_0"),
+    "`pack`": lambda x: ferrule.pack(ferrule.quantize(x, "q4_0"), "q4_0"),
+    "`quantized_matmul`, 1 token": _product(1, "q4_0"),
+    "`quantized_matmul`, 64 tokens": _product(64, "q4_0"),
+    "`quantized_matmul`, F16, 1 token": _product(1, "f16"),
+    "`quantized_matmul`, F16, 64 tokens": _product(64, "f16"),
+}
+
+
+def kernel_of(call: Callable[[Tensor], object], backend: str) -> str:
+    with ferrule.use_backend(backend), ferrule.trace() as calls:
+        call(torch.ones(64, 64, device="cuda" if backend == "cuda" else "cpu"))
+    return f"`{calls[-1].kernel.partition(' (')[0]}`"
+
+
+def updated(page: str) -> str:
+    lines = TABLE.findall(page)[0].splitlines()
+    known = {
+        cells[0]: dict(zip(RAN_ON, cells[1:], strict=False)) for line in lines for cells in [line[2:-2].split(" | ")]
+    }
+    rows = [["Op", *RAN_ON], ["---"] * (1 + len(RAN_ON))]
+    usable = ferrule.backends()
+    for op, call in CALLS.items():
+        kept = known.get(op, {})
+        rows.append([op, *(kernel_of(call, name) if name in usable else kept.get(name, "not run") for name in RAN_ON)])
+    rows.append(["**Ran on**", *RAN_ON.values()])
+    return TABLE.sub(lambda _: "".join(f"| {' | '.join(row)} |\n" for row in rows), page)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated(PAGE.read_text()))

@@ -1,0 +1,32 @@
+// The SYCL devices, and the queue that a call runs on.
+#pragma once
+
+#include <string>
+#include <sycl/sycl.hpp>
+#include <vector>
+
+#include "backends/simt/simt.h"
+
+namespace ferrule::intel {
+
+struct DeviceFacts {
+  std::string description;
+  simt::Limits limits;
+  std::vector<size_t> sub_group_widths;
+  /// A thread can have 256 registers in place of 128, as on every GPU with matrix units.
+  bool has_large_registers;
+  /// The columns of the matrix units' product: 8 or 16 if they passed their self-check, and otherwise 0.
+  int xmx_columns = 0;
+};
+
+/// Why kernels of that sub-group width cannot run there, or null.
+ErrorText problem(const Queue& queue, int sub_group_width);
+
+/// The caller's queue. A caller with none, or with CPU tensors, gets one of the module's. For a queue with no problem.
+sycl::queue& queue_of(const Queue& queue);
+
+const DeviceFacts& facts(const Queue& queue);
+
+const DeviceApi& device_api();
+
+}  // namespace ferrule::intel

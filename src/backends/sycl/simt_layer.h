@@ -1,0 +1,131 @@
+// The `Simt` class of simt.h, for SYCL.
+#pragma once
+
+#include <sycl/ext/intel/experimental/grf_size_properties.hpp>
+
+#include "backends/sycl/devices.h"
+
+namespace ferrule::intel {
+
+namespace experimental = sycl::ext::oneapi::experimental;
+
+template <int kWidth>
+struct Simt {
+  static constexpr int kLanes = kWidth;
+
+  /// Copies are not asynchronous here, so one stage is enough, and other threads hide their latency.
+  struct MatvecTuning {
+    static constexpr int kStepRows = 2;
+    static constexpr int kStages = 1;
+    static constexpr int kCoreThreads = 1024;
+    static constexpr int kPrefetchRows = 0;
+    static constexpr int kPassTokens = 2;  // Four would not fit in Alchemist's registers.
+  };
+
+  sycl::nd_item<1> item;
+  int64_t first_group;
+  uint8_t* local_memory;
+
+  FERRULE_INLINE int64_t group() const { return first_group + static_cast<int64_t>(item.get_group_linear_id()); }
+  FERRULE_INLINE int threads() const { return static_cast<int>(item.get_local_range(0)); }
+  FERRULE_INLINE int sub_group() const { return static_cast<int>(item.get_sub_group().get_group_linear_id()); }
+  FERRULE_INLINE int lane() const { return static_cast<int>(item.get_sub_group().get_local_linear_id()); }
+  /// Made of the two above, since SYCL leaves open which work-items share a sub-group.
+  FERRULE_INLINE int thread() const { return sub_group() * kLanes + lane(); }
+  FERRULE_INLINE uint8_t* local() const { return local_memory; }
+
+  FERRULE_INLINE void barrier() const { sycl::group_barrier(item.get_group()); }
+  FERRULE_INLINE void sub_group_barrier() const { sycl::group_barrier(item.get_sub_group()); }
+
+  template <class T>
+  FERRULE_INLINE T shuffle_xor(T value, int mask) const {
+    return sycl::permute_group_by_xor(item.get_sub_group(), value, mask);
+  }
+
+  static FERRULE_INLINE simt::Bytes16 load16(const void* address) {
+    const Vector words = *static_cast<const Vector*>(address);
+    return {words[0], words[1], words[2], words[3]};
+  }
+  static FERRULE_INLINE void store16(void* address, const simt::Bytes16& words) {
+    *static_cast<Vector*>(address) = Vector{words[0], words[1], words[2], words[3]};
+  }
+
+  static FERRULE_INLINE void copy_async(void* local, const void* global) { store16(local, load16(global)); }
+  static FERRULE_INLINE void commit_copies() {}
+  template <int kPending>
+  static FERRULE_INLINE void await_copies() {}
+  static FERRULE_INLINE void prefetch(const uint8_t* /*bytes*/, int /*size*/) {}
+  static FERRULE_INLINE void await_earlier_kernels() {}
+
+  /// Written out, because the compiler makes dp4a of this form and not of `dot_acc` on masked operands.
+  static FERRULE_INLINE int32_t dot4(uint32_t a, uint32_t b, int32_t sum) {
+    const auto left = __builtin_bit_cast(Bytes, a);
+    const auto right = __builtin_bit_cast(Bytes, b);
+    return sum + left[0] * right[0] + left[1] * right[1] + left[2] * right[2] + left[3] * right[3];
+  }
+  static FERRULE_INLINE uint32_t funnel_shift(uint32_t low, uint32_t high, int bits) {
+    return (low >> bits) | (high << 1 << (31 - bits));
+  }
+  static FERRULE_INLINE float fma(float a, float b, float c) { return sycl::fma(a, b, c); }
+  static FERRULE_INLINE float sqrt(float value) { return sycl::sqrt(value); }
+  static FERRULE_INLINE void atomic_xor(uint32_t* address, uint32_t bits) {
+    sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device>(*address).fetch_xor(bits);
+  }
+
+  static simt::Limits limits(const Queue& queue) { return facts(queue).limits; }
+
+  template <class Body>
+  static void launch(const Queue& queue, const simt::Grid& grid, const Body& body) {
+    // The GPUs that have the large register file all run the narrower sub-groups.
+    if constexpr (kWidth <= 16 && requires { requires Body::kWantsRegisters; }) {
+      if (facts(queue).has_large_registers) return submit<RoomyEntry<Body>>(queue, grid, body);
+    }
+    submit<Entry<Body>>(queue, grid, body);
+  }
+
+  using LocalMemory = sycl::local_accessor<sycl::vec<uint32_t, 4>>;
+
+  template <class Body>
+  struct Entry {
+    Body body;
+    int64_t first_group;
+    LocalMemory local;
+
+    auto get(experimental::properties_tag /*tag*/) const {
+      return experimental::properties{experimental::sub_group_size<kWidth>};
+    }
+    void operator()(sycl::nd_item<1> item) const {
+      body(Simt{item, first_group, reinterpret_cast<uint8_t*>(&local[0])});
+    }
+  };
+
+  /// The compiler may take 256 registers where 128 would spill. A device with no such mode refuses this kernel.
+  template <class Body>
+  struct RoomyEntry : Entry<Body> {
+    auto get(experimental::properties_tag /*tag*/) const {
+      return experimental::properties{experimental::sub_group_size<kWidth>,
+                                      sycl::ext::intel::experimental::grf_size_automatic};
+    }
+  };
+
+ private:
+  using Vector = uint32_t __attribute__((ext_vector_type(4)));
+  using Bytes = int8_t __attribute__((ext_vector_type(4)));
+
+  template <class Function, class Body>
+  static void submit(const Queue& queue, const simt::Grid& grid, const Body& body) {
+    const int64_t max_groups = INT32_MAX / grid.threads;  // The compiler takes work-item numbers to fit an int.
+    sycl::queue& target = queue_of(queue);
+    for (int64_t first = 0; first < grid.groups; first += max_groups) {
+      const auto items = static_cast<size_t>(min_of(grid.groups - first, max_groups) * grid.threads);
+      target.submit([&](sycl::handler& handler) {
+        const LocalMemory local(max_of(ceil_div(grid.local_bytes, 16), 1), handler);
+        handler.parallel_for(sycl::nd_range<1>(items, grid.threads), Function{Entry<Body>{body, first, local}});
+      });
+    }
+    // Whoever owns CPU tensors has no queue to wait on.
+    if (queue.host_tensors) target.wait_and_throw();
+  }
+};
+
+}  // namespace ferrule::intel

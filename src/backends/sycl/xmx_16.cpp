@@ -1,0 +1,3 @@
+#include "backends/sycl/xmx_engine.h"
+
+template void ferrule::intel::xmx_product<16>(const simt::TileProductArgs& args, const Queue& queue);

@@ -1,0 +1,84 @@
+#include "backends/sycl/xmx_check.h"
+
+#include <algorithm>
+#include <memory>
+#include <random>
+
+#include "base/text.h"
+#include "kernel/define.h"
+
+namespace ferrule::intel {
+namespace {
+
+// More than one tile each way, and none of them whole.
+constexpr int kTokens = 75;
+constexpr int kRows = 83;
+constexpr int kWidth = 152;
+
+bool has_sub_groups(const sycl::device& device, size_t width) {
+  const auto widths = device.get_info<sycl::info::device::sub_group_sizes>();
+  return std::ranges::find(widths, width) != widths.end();
+}
+
+int xmx_columns(const sycl::device& device) {
+  namespace experimental = sycl::ext::oneapi::experimental;
+  using experimental::matrix::matrix_type;
+  if (!device.is_gpu() || !device.has(sycl::aspect::ext_intel_matrix)) return 0;
+  for (const auto& shape : device.get_info<experimental::info::device::matrix_combinations>()) {
+    const bool fits = shape.atype == matrix_type::bf16 && shape.btype == matrix_type::bf16 &&
+                      shape.ctype == matrix_type::fp32 && shape.ksize == 16 &&
+                      (shape.msize == 8 || shape.max_msize >= 8);
+    if (fits && (shape.nsize == 8 || shape.nsize == 16)) return static_cast<int>(shape.nsize);
+  }
+  return 0;
+}
+
+template <class T>
+std::shared_ptr<T> upload(const std::vector<T>& values, sycl::queue& queue) {
+  const std::shared_ptr<T> memory(sycl::aligned_alloc_device<T>(kScratchAlignment, values.size(), queue),
+                                  [&queue](T* address) { sycl::free(address, queue); });
+  if (!memory) throw std::runtime_error("the device is out of memory");
+  queue.copy(values.data(), memory.get(), values.size()).wait_and_throw();
+  return memory;
+}
+
+// Small whole numbers, whose sums are exact in any order.
+std::vector<float> results_of(Product product, sycl::queue& queue) {
+  std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): both products must get the same operands.
+  std::vector<BFloat16> values(size_t{kTokens + kRows} * kWidth);
+  for (BFloat16& value : values) value = to_bfloat16(static_cast<float>(random() % 31) - 15);
+  std::vector<float> results(size_t{kTokens} * kRows, quiet_nan());
+
+  const auto operands = upload(values, queue);
+  const auto out = upload(results, queue);
+  product({{operands.get(), kTokens},
+           {operands.get() + kTokens * kWidth, kRows},
+           kWidth,
+           Rows::dense(out.get(), DType::kFloat32, kTokens, kRows),
+           0,
+           0},
+          {.stream = &queue});
+  queue.copy(out.get(), results.data(), results.size()).wait_and_throw();
+  return results;
+}
+
+}  // namespace
+
+std::string compare_with_sub_groups(Product candidate, sycl::queue& queue) {
+  const Product trusted = has_sub_groups(queue.get_device(), 16) ? sub_group_product<16> : sub_group_product<32>;
+  bool agrees = false;
+  const ErrorText error = catch_error([&] { agrees = results_of(candidate, queue) == results_of(trusted, queue); });
+  if (error != nullptr) return text("it did not run: ", std::string_view(error).substr(0, 200));
+  return agrees ? "" : "its results were wrong";
+}
+
+XmxVerdict check_xmx(sycl::queue& queue) {
+  int columns = 0;
+  // The query throws for a GPU that is newer than the runtime.
+  if (catch_error([&] { columns = xmx_columns(queue.get_device()); }) != nullptr || columns == 0) return {0, "no XMX"};
+  const std::string failure = compare_with_sub_groups(columns == 16 ? xmx_product<16> : xmx_product<8>, queue);
+  if (failure.empty()) return {columns, "XMX passed its self-check"};
+  return {0, text("XMX is off after its self-check: ", failure)};
+}
+
+}  // namespace ferrule::intel

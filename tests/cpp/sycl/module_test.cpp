@@ -1,0 +1,78 @@
+// What the conformance suite cannot reach: the caller's own queue, and the self-check that guards XMX.
+#include <atomic>
+#include <cstdio>
+#include <thread>
+
+#include "backends/sycl/xmx_check.h"
+#include "conformance/expect.h"
+#include "ferrule/norm.h"
+
+namespace ferrule::intel {
+namespace {
+
+using conformance::expect;
+
+void skips_the_last_row(const simt::TileProductArgs& args, const Queue& queue) {
+  simt::TileProductArgs shorter = args;
+  --shorter.weight.rows;
+  sub_group_product<16>(shorter, queue);
+}
+
+void shifts_an_operand(const simt::TileProductArgs& args, const Queue& queue) {
+  simt::TileProductArgs shifted = args;
+  shifted.x.values += 8;
+  sub_group_product<16>(shifted, queue);
+}
+
+void cannot_run(const simt::TileProductArgs& /*args*/, const Queue& /*queue*/) {
+  throw std::runtime_error("no such unit");
+}
+
+void the_self_check_accepts_only_a_right_product(sycl::queue& queue) {
+  const std::string refusal = compare_with_sub_groups(sub_group_product<32>, queue);
+  expect(refusal.empty(), "a right product was refused: ", refusal);
+  expect(compare_with_sub_groups(skips_the_last_row, queue) == "its results were wrong", "a gap passed");
+  expect(compare_with_sub_groups(shifts_an_operand, queue) == "its results were wrong", "wrong values passed");
+  expect(compare_with_sub_groups(cannot_run, queue) == "it did not run: no such unit", "a failure passed");
+  expect(check_xmx(queue).columns == 0, "XMX is on for a CPU");
+}
+
+// The queue is held up until the call has returned, so a call that waited, or used another queue, would fail.
+void a_call_joins_the_callers_queue_and_does_not_wait(sycl::queue& queue) {
+  float* values = sycl::malloc_shared<float>(8, queue);
+  std::fill_n(values, 8, 3.0F);
+  const auto x = TensorView::contiguous(values, DType::kFloat32, {8}, {DeviceType::kXpu, 0});
+  std::atomic<bool> returned = false;
+  std::atomic<bool> timed_out = false;
+  queue.submit([&](sycl::handler& handler) {
+    handler.host_task([&] {
+      const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
+      while (!returned && !(timed_out = std::chrono::steady_clock::now() > deadline)) std::this_thread::yield();
+      std::fill_n(values, 8, -2.0F);
+    });
+  });
+  const Status status = rms_norm({.stream = &queue}, x, x, std::nullopt, {.eps = 0});
+  returned = true;
+  queue.wait_and_throw();
+  conformance::expect_ok(status);
+  expect(!timed_out && values[7] == -1, "the call waited, or ran out of order: got ", values[7]);
+
+  sycl::queue unordered(queue.get_device());
+  conformance::expect_error(rms_norm({.stream = &unordered}, x, x, std::nullopt), StatusCode::kNoKernel, "in-order");
+  sycl::free(values, queue);
+}
+
+}  // namespace
+}  // namespace ferrule::intel
+
+int main() {
+  try {
+    sycl::queue queue(sycl::cpu_selector_v, sycl::property::queue::in_order{});
+    ferrule::intel::the_self_check_accepts_only_a_right_product(queue);
+    ferrule::intel::a_call_joins_the_callers_queue_and_does_not_wait(queue);
+    return 0;
+  } catch (const std::exception& failure) {
+    std::puts(failure.what());
+    return 1;
+  }
+}
