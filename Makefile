@@ -11,6 +11,8 @@ export PATH := $(BIN):$(PATH)
 # Through the environment, so that the shell reads no quote or dollar sign in it.
 export FERRULE_PROMPT := $(value PROMPT)
 unexport PROMPT
+# SYCL compiles each kernel on its first use. This keeps the results for later runs.
+export SYCL_CACHE_PERSISTENT ?= 1
 
 CXX_SOURCES = $(shell find include src bindings conformance tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 

@@ -26,7 +26,7 @@ if(FERRULE_WERROR)
   list(APPEND sycl_flags -Werror)
 endif()
 if(FERRULE_SYCL_SANITIZE)
-  list(APPEND sycl_flags -gline-tables-only -Xarch_device -fsanitize=address)
+  list(APPEND sycl_flags -g -Xarch_device -fsanitize=address)
 endif()
 # For scripts/check_intel_isa.py.
 file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/sycl_command.txt CONTENT "${FERRULE_ICPX};${sycl_flags}")

@@ -10,6 +10,25 @@
 
 namespace ferrule::simt {
 
+/// A slice of a token. A misaligned one is shifted in by a loop: slower than 32 loads written out, but far less code.
+template <class Simt>
+FERRULE_INLINE Array<float, kSliceSize> load_slice(const Simt& simt, const uint8_t* token, DType dtype, int first) {
+  Array<float, kSliceSize> values{};
+  if (is_aligned(token)) {
+    on_float_type(dtype, [&]<class T>(T) FERRULE_INLINE_LAMBDA {
+      values = Stored<T, kSliceSize>::load(simt, reinterpret_cast<const T*>(token) + first).values();
+    });
+    return values;
+  }
+  FERRULE_NO_UNROLL
+  for (int next = first; next < first + kSliceSize; ++next) {
+    FERRULE_UNROLL
+    for (int i = 0; i + 1 < kSliceSize; ++i) values[i] = values[i + 1];
+    values[kSliceSize - 1] = load_float(token, dtype, next);
+  }
+  return values;
+}
+
 /// One slice of one token as int8.
 template <class Format>
 struct TokenSlice {
@@ -235,13 +254,13 @@ struct Matvec {
 
   FERRULE_INLINE void round_tokens(const Simt& simt, int first_value, TokenSlice<Format>* slices) const {
     if constexpr (kTokens == 1) {
-      slices[0].round(simt, load_floats<kSliceSize>(simt, x[0], dtype, first_value));
+      slices[0].round(simt, load_slice(simt, x[0], dtype, first_value));
     } else {
       // One at a time: unrolled, their values would all be in registers at once.
       FERRULE_NO_UNROLL
       for (int token = 0; token < tokens; ++token) {
         TokenSlice<Format> rounded;
-        rounded.round(simt, load_floats<kSliceSize>(simt, pick(x, token), dtype, first_value));
+        rounded.round(simt, load_slice(simt, pick(x, token), dtype, first_value));
         FERRULE_UNROLL
         for (int i = 0; i < kTokens; ++i) {
           if (i == token) slices[i] = rounded;
