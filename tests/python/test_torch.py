@@ -100,6 +100,13 @@ def test_a_trainable_weight_alone_blocks_backward(call):
         y.mul_(2).sum().backward()
 
 
+def test_autocast_changes_nothing(target):
+    x, weight = torch.randn(2, 64, device=target), ferrule.quantize(torch.randn(8, 64, device=target), "q8_0")
+    with torch.autocast(target):
+        y = ferrule.quantized_matmul(x, weight, "q8_0")
+    assert_same(y, ferrule.quantized_matmul(x, weight, "q8_0"))
+
+
 def test_meta_tensors_give_shapes():
     x, weight = torch.empty(5, 64, device="meta").half(), torch.empty(7, 68, dtype=torch.uint8, device="meta")
     y = ferrule.quantized_matmul(ferrule.rms_norm(x, None), weight, "q8_0")

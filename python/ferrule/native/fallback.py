@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +25,11 @@ def _announce(op: str, device: str, reason: str) -> None:
         warnings.warn(f"Ferrule runs {op} on {device} tensors in slower PyTorch ops: {reason}", stacklevel=2)
 
 
+def _full_precision(device: str) -> AbstractContextManager[Any]:
+    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if casts else nullcontext()
+
+
 def fallback(op: str, schema: str) -> Callable[[Formula], Formula]:
     """The formula's first argument is a tensor that it writes."""
 
@@ -31,7 +37,7 @@ def fallback(op: str, schema: str) -> Callable[[Formula], Formula]:
         def run(reason: str, first: Tensor, *arguments: Any) -> str:
             try:
                 _announce(op, first.device.type, reason)
-                with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+                with torch.no_grad(), _full_precision(first.device.type):
                     formula(first, *arguments)
             except Exception as error:  # The stable ABI would drop its message.
                 return f"{op}: {error}"
