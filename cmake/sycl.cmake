@@ -26,7 +26,10 @@ if(FERRULE_WERROR)
   list(APPEND sycl_flags -Werror)
 endif()
 if(FERRULE_SYCL_SANITIZE)
-  list(APPEND sycl_flags -g -Xarch_device -fsanitize=address)
+  # The CPU device compiles a check for each lane of each access, which takes it minutes for an unrolled kernel.
+  # So loops stay loops, and the private arrays that this leaves are not checked.
+  list(APPEND sycl_flags -Xarch_device -fsanitize=address -DFERRULE_KEEP_LOOPS -fno-unroll-loops
+       -Xarch_device -mllvm=-asan-stack=0 -Xarch_device -mllvm=-asan-spir-privates=0)
 endif()
 # For scripts/check_intel_isa.py.
 file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/sycl_command.txt CONTENT "${FERRULE_ICPX};${sycl_flags}")

@@ -15,7 +15,10 @@
 
 #define FERRULE_INLINE_LAMBDA __attribute__((always_inline))
 
-#if defined(__CUDACC__) || defined(__clang__)
+#if defined(FERRULE_KEEP_LOOPS)
+#define FERRULE_UNROLL _Pragma("unroll 1")
+#define FERRULE_NO_UNROLL _Pragma("unroll 1")
+#elif defined(__CUDACC__) || defined(__clang__)
 #define FERRULE_UNROLL _Pragma("unroll")
 #define FERRULE_NO_UNROLL _Pragma("unroll 1")
 #else
