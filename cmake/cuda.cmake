@@ -22,6 +22,9 @@ set(CMAKE_CUDA_ARCHITECTURES 80-real 90a-real 90-virtual)
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
+# Debian 12's CMake, 3.25.1, is one release short of knowing this flag.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
 add_library(ferrule_cuda MODULE src/backends/cuda/module.cu src/backends/cuda/devices.cpp)
 target_link_libraries(ferrule_cuda PRIVATE ferrule_headers)
