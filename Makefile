@@ -16,7 +16,7 @@ export SYCL_CACHE_PERSISTENT ?= 1
 
 CXX_SOURCES = $(shell find include src bindings conformance tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: run test build lint format sycl-asan intel-isa clean
+.PHONY: run test build lint format sycl-asan intel-isa neon clean
 
 run: build
 	$(BIN)/ferrule generate "$(MODEL)" --quantize q8_0 --prompt="$$FERRULE_PROMPT"
@@ -60,6 +60,12 @@ intel-isa: $(BUILD)/installed
 	scripts/install_ocloc.sh
 	$(BIN)/cmake --preset cpp --log-level=WARNING -DFERRULE_SYCL=ON
 	PATH="$$HOME/.cache/ferrule/ocloc/bin:$$PATH" $(BIN)/python scripts/check_intel_isa.py build/cpp
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+neon: $(BUILD)/installed
+	$(BIN)/cmake --preset neon --log-level=WARNING $(filter -DFERRULE_WERROR%,$(CMAKE_FLAGS))
+	$(BIN)/cmake --build build/neon
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/lib/ferrule-conformance --backend cpu:neon
 
 clean:
 	rm -rf build python/ferrule/lib

@@ -19,6 +19,7 @@ Status Rig::attempt(const Op& op) {
   Context call = context();
   size_t bytes = 0;
   if (Status status = workspace_bytes(call, bytes, op); !status) return status;
+  workspace_used_ = bytes;
   if (bytes > 0) {
     const Memory& workspace = workspaces_.emplace_back(device_, bytes);
     workspace.write(0, Bytes(bytes, kCanary));

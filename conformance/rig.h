@@ -27,6 +27,8 @@ class Rig final : Tracer {
   /// The traced name of the last op's kernels.
   const std::string& kernel() const { return kernel_; }
 
+  size_t workspace_used() const { return workspace_used_; }
+
   Tensor output(DType dtype, const Dims& shape, Layout layout = Layout::kDense) const {
     return {device_, dtype, shape, layout};
   }
@@ -55,6 +57,7 @@ class Rig final : Tracer {
   Device device_;
   std::mt19937_64 random_;
   std::string kernel_;
+  std::size_t workspace_used_ = 0;
   std::string attempt_;
   std::vector<Memory> workspaces_;  // Kept until the case ends, since a GPU may still be using one.
 };

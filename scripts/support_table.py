@@ -16,7 +16,7 @@ PAGE = Path(__file__).parents[1] / "docs/backends.md"
 TABLE = re.compile(r"(?<=<!-- scripts/support_table.py -->\n)(?:\|.*\n)*")
 # Where each back end has passed the conformance suite.
 RAN_ON = {
-    "cpu": "AMD EPYC, as AVX2 and portable",
+    "cpu": "AMD EPYC (AVX2, portable), Intel Xeon (AVX-512), qemu (NEON)",
     "cuda": "NVIDIA H100",
     "sycl": "The OpenCL CPU device only, at widths 16 and 32",
 }
@@ -30,6 +30,11 @@ CALLS: dict[str, Callable[[Tensor], object]] = {
     "`rms_norm`": lambda x: ferrule.rms_norm(x, None),
     "`add_rms_norm`": lambda x: ferrule.add_rms_norm(x, x, None),
     "`add_rms_norm_`": lambda x: ferrule.add_rms_norm_(x.clone(), x.clone(), None),
+    "`gated_rms_norm`": lambda x: ferrule.gated_rms_norm(x, x, None),
+    "`quantize_fp8`": lambda x: ferrule.quantize_fp8(x, per="token"),
+    "`rms_norm_fp8`": lambda x: ferrule.rms_norm_fp8(x, None),
+    "`add_rms_norm_fp8_`": lambda x: ferrule.add_rms_norm_fp8_(x, x.clone(), None),
+    "`concat_quantize_fp8`": lambda x: ferrule.concat_quantize_fp8(x, x, x[0, 0]),
     "`quantize`": lambda x: ferrule.quantize(x, "q4_0"),
     "`dequantize`": lambda x: ferrule.dequantize(ferrule.quantize(x, "q4_0"), "q4_0"),
     "`quantized_embedding`": lambda x: ferrule.quantized_embedding(x[0].long(), ferrule.quantize(x, "q4_0"), "q4_0"),

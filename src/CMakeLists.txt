@@ -11,9 +11,15 @@ endforeach()
 
 # These come after portable.cpp: of a shared inline function, the linker keeps the first copy, which runs anywhere.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(ferrule PRIVATE backends/cpu/avx2.cpp)
+  target_sources(ferrule PRIVATE backends/cpu/avx2.cpp backends/cpu/avx512.cpp)
   # Other tunings turn one vector multiplication by a constant into six shifts and additions.
   set_source_files_properties(backends/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mtune=znver2")
+  set_source_files_properties(
+    backends/cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS
+    "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mf16c;-mtune=icelake-server")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(ferrule PRIVATE backends/cpu/neon.cpp)
+  set_source_files_properties(backends/cpu/neon.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
 endif()
 
 target_include_directories(ferrule PUBLIC ${PROJECT_SOURCE_DIR}/include)

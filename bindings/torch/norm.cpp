@@ -5,8 +5,6 @@
 namespace ferrule::pytorch {
 namespace {
 
-using MaybeTensor = std::optional<Tensor>;
-
 NormOptions options(double eps, double weight_offset) {
   return {static_cast<float>(eps), static_cast<float>(weight_offset)};
 }
@@ -45,6 +43,23 @@ void add_rms_norm_(const Tensor& x, const Tensor& residual, const MaybeTensor& w
                residual, weight, eps, offset);
 }
 
+void gated_rms_norm_into(const Tensor& out, const Tensor& x, const MaybeTensor& gate, const MaybeTensor& weight,
+                         double eps, int64_t activation, bool norm_before_gate, std::optional<int64_t> group_size,
+                         int64_t route) {
+  const GatedNormOptions gating{static_cast<float>(eps), enum_of<Activation>(activation), norm_before_gate, group_size,
+                                enum_of<Route>(route)};
+  const Scope scope("gated_rms_norm", x);
+  scope.finish(ferrule::gated_rms_norm(scope.context(), view(out), view(x), view(gate), view(weight), gating), out, x,
+               gate, weight, eps, activation, norm_before_gate, group_size, route);
+}
+
+Tensor gated_rms_norm(const Tensor& x, const MaybeTensor& gate, const MaybeTensor& weight, double eps,
+                      int64_t activation, bool norm_before_gate, std::optional<int64_t> group_size, int64_t route) {
+  Tensor out = allocate(x, shape_of(x));
+  gated_rms_norm_into(out, x, gate, weight, eps, activation, norm_before_gate, group_size, route);
+  return out;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
@@ -56,6 +71,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
       "add_rms_norm_into(Tensor(a!) out, Tensor(b!) total, Tensor x, Tensor residual, Tensor? weight, float eps, "
       "float weight_offset) -> ()");
   library.def("add_rms_norm_(Tensor(a!) x, Tensor(b!) residual, Tensor? weight, float eps, float weight_offset) -> ()");
+  const std::string gated =
+      "Tensor x, Tensor? gate, Tensor? weight, float eps, int activation, bool norm_before_gate, int? group_size, int "
+      "route)";
+  library.def(("gated_rms_norm(" + gated + " -> Tensor").c_str());
+  library.def(("gated_rms_norm_into(Tensor(a!) out, " + gated + " -> ()").c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
@@ -64,6 +84,8 @@ STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
   library.impl("add_rms_norm", TORCH_BOX(&add_rms_norm));
   library.impl("add_rms_norm_into", TORCH_BOX(&add_rms_norm_into));
   library.impl("add_rms_norm_", TORCH_BOX(&add_rms_norm_));
+  library.impl("gated_rms_norm", TORCH_BOX(&gated_rms_norm));
+  library.impl("gated_rms_norm_into", TORCH_BOX(&gated_rms_norm_into));
 }
 
 }  // namespace ferrule::pytorch

@@ -5,21 +5,11 @@
 namespace ferrule::pytorch {
 namespace {
 
-// Out of range, they become values that the op refuses.
+// Out of range, it becomes a value that the op refuses.
 QuantType type_of(int64_t id) { return static_cast<QuantType>(std::clamp<int64_t>(id, INT32_MIN, INT32_MAX)); }
-WeightLayout layout_of(int64_t id) { return static_cast<WeightLayout>(id >= 0 && id < UINT8_MAX ? id : UINT8_MAX); }
 
 Weight weight_of(const Tensor& data, int64_t qtype, int64_t layout) {
-  return {view(data), type_of(qtype), layout_of(layout)};
-}
-
-// Outputs are allocated before the op checks its arguments, so their shapes must come out for bad arguments too.
-int64_t last_size(const Tensor& tensor) { return tensor.dim() == 0 ? 0 : tensor.size(tensor.dim() - 1); }
-
-Dims with_last_size(const Tensor& tensor, int64_t size) {
-  Dims shape = shape_of(tensor);
-  if (shape.size() > 0) shape[-1] = size;
-  return shape;
+  return {view(data), type_of(qtype), enum_of<WeightLayout>(layout)};
 }
 
 int64_t width_of(const Tensor& weight, int64_t qtype) {
@@ -84,8 +74,9 @@ Tensor pack(const Tensor& weight, int64_t qtype, int64_t layout, int64_t to_layo
   Tensor out = allocate(weight, shape_of(weight));
   // The native formulas unpack through this op, so a change of layout cannot fall back on them.
   const Scope scope("pack", weight, layout == to_layout);
-  scope.finish(ferrule::pack(scope.context(), view(out), layout_of(to_layout), weight_of(weight, qtype, layout)), out,
-               weight);
+  scope.finish(
+      ferrule::pack(scope.context(), view(out), enum_of<WeightLayout>(to_layout), weight_of(weight, qtype, layout)),
+      out, weight);
   return out;
 }
 

@@ -41,6 +41,14 @@ Device device_of(const Tensor& tensor) {
 
 Dims shape_of(const Tensor& tensor) { return dims(tensor.sizes()); }
 
+int64_t last_size(const Tensor& tensor) { return tensor.dim() == 0 ? 0 : tensor.size(tensor.dim() - 1); }
+
+Dims with_last_size(const Tensor& tensor, int64_t size) {
+  Dims shape = shape_of(tensor);
+  if (shape.size() > 0) shape[-1] = size;
+  return shape;
+}
+
 TensorView view(const Tensor& tensor) {
   const Device device = device_of(tensor);
   // Other devices are only checked here, and may have no address to give.

@@ -1,40 +1,16 @@
-#include "ferrule/norm.h"
+#include <cstring>
 
-#include "conformance/rig.h"
+#include "conformance/cases/norms.h"
 
 namespace ferrule::conformance {
 namespace {
 
 using enum DType;
 
-// Below, at and above a vector, a sub-group's row, a work-group's row, and what registers hold.
-constexpr int64_t kWidths[] = {1,   3,   7,    8,    9,    31,   64,   128,   136,   255,   256,  512,
-                               520, 769, 1152, 2048, 4096, 5120, 8200, 16384, 16392, 32768, 40001};
-
 Values expected_norm(const Values& x, int64_t width, const Values* weight, const NormOptions& options) {
-  Values y(x.size());
-  for (size_t first = 0; first < x.size(); first += width) {
-    double squares = 0;
-    for (int64_t i = 0; i < width; ++i) squares += x[first + i] * x[first + i];
-    const double rms = std::sqrt(squares / static_cast<double>(width) + options.eps);
-    for (int64_t i = 0; i < width; ++i) {
-      y[first + i] = x[first + i] / rms * (weight == nullptr ? 1 : options.weight_offset + (*weight)[i]);
-    }
-  }
+  Values y = normalised(x, width, options.eps);
+  for (size_t i = 0; weight != nullptr && i < y.size(); ++i) y[i] *= options.weight_offset + (*weight)[i % width];
   return y;
-}
-
-void expect_norm(const Tensor& out, const Values& expected) {
-  const DType dtype = out.view().dtype();
-  expect_within(out.values(), expected,
-                [&](size_t i) { return dtype == kFloat32 ? 1e-5 * std::abs(expected[i]) : ulp(expected[i], dtype); });
-}
-
-Tensor norm_of(Rig& rig, const TensorView& x, const std::optional<TensorView>& weight, const NormOptions& options = {},
-               Layout layout = Layout::kDense) {
-  Tensor out = rig.output(x.dtype(), x.shape(), layout);
-  rig.run([&](const Context& context) { return rms_norm(context, out, x, weight, options); });
-  return out;
 }
 
 void check_norm(Rig& rig, DType dtype, DType weight_dtype, const Dims& shape, Layout layout, Layout out_layout) {
@@ -73,8 +49,7 @@ const Case kEveryLayout("rms_norm: strides and ranks", [](Rig& rig) {
 
 const Case kNoCopy("rms_norm: outer strides need no copy", [](Rig& rig) {
   check_norm(rig, kBFloat16, kBFloat16, {2, 3, 4, 5, 128}, Layout::kSliced, Layout::kSliced);
-  expect(rig.kernel().find("copy") == std::string::npos && rig.kernel().find("streaming") == std::string::npos,
-         "it left the fast path");
+  expect_fast_path(rig);
 });
 
 const Case kRowBits("rms_norm: a row's bits depend on nothing else", [](Rig& rig) {
@@ -180,6 +155,46 @@ const Case kAdd("add_rms_norm: widths, strides, and in place", [](Rig& rig) {
   for (const DType dtype : kFloatTypes) {
     for (const int64_t width : kWidths) check_add(rig, dtype, {width < 1024 ? 19 : 2, width}, Layout::kDense);
     for (const Layout layout : kLayouts) check_add(rig, dtype, {2, 3, 320}, layout);
+  }
+});
+
+const Case kLarge("add_rms_norm: results larger than a cache", [](Rig& rig) {
+  for (const DType dtype : {kBFloat16, kFloat32}) {
+    constexpr int64_t kWidth = 256;
+    const int64_t row_bytes = kWidth * size_of(dtype);
+    const int64_t repeats = (int64_t{17} << 20) / (3 * row_bytes);
+    const Tensor rows = rig.input(dtype, {3, kWidth}, rig.normal(3 * kWidth, dtype));
+    const TensorView x(rows.view().data(), dtype, {repeats, 3, kWidth}, {0, kWidth, 1}, rig.device());
+    const Memory results[] = {{rig.device(), static_cast<size_t>(3 * repeats * row_bytes)},
+                              {rig.device(), static_cast<size_t>(3 * repeats * row_bytes)}};
+    const auto view = [&](int i) {
+      return TensorView::contiguous(results[i].address(), dtype, x.shape(), rig.device());
+    };
+    rig.run([&](const Context& context) { return add_rms_norm(context, view(0), view(1), x, x, {}); });
+
+    const Tensor small[] = {rig.output(dtype, {3, kWidth}), rig.output(dtype, {3, kWidth})};
+    rig.run([&](const Context& context) { return add_rms_norm(context, small[0], small[1], rows, rows, {}); });
+    for (const int i : {0, 1}) {
+      const Bytes got = results[i].read(0, results[i].size());
+      const std::vector<uint64_t> expected = small[i].bits();
+      for (size_t at = 0; at < got.size(); at += size_of(dtype)) {
+        const uint64_t bits = expected[at / size_of(dtype) % expected.size()];
+        expect(memcmp(&got[at], &bits, size_of(dtype)) == 0, "byte ", at, " of result ", i,
+               " differs from a small call's");
+      }
+    }
+  }
+});
+
+const Case kNanBits("rms_norm: a weight's NaN stays NaN, whatever its bits", [](Rig& rig) {
+  const Memory weight(rig.device(), 4 * 64);
+  for (const uint8_t top : {0x7f, 0xff}) {
+    Bytes bytes(4 * 64, 0xff);
+    for (size_t i = 3; i < bytes.size(); i += 4) bytes[i] = top;
+    weight.write(0, bytes);
+    const Tensor ones = rig.input(kBFloat16, {64}, Values(64, 1));
+    expect_equal(norm_of(rig, ones, TensorView::contiguous(weight.address(), kFloat32, {64}, rig.device())).values(),
+                 Values(64, NAN));
   }
 });
 

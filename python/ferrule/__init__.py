@@ -1,9 +1,10 @@
 """Fused LLM-inference kernels with one numerical contract on every device."""
 
 from ferrule import _fake, compat, native  # noqa: F401 - `_fake` and `native` register kernels
+from ferrule.fp8 import add_rms_norm_fp8_, concat_quantize_fp8, quantize_fp8, rms_norm_fp8
 from ferrule.gguf import GgufFile, GgufTensor, read_gguf
 from ferrule.models import accelerate, load
-from ferrule.norm import add_rms_norm, add_rms_norm_, rms_norm
+from ferrule.norm import add_rms_norm, add_rms_norm_, gated_rms_norm, rms_norm
 from ferrule.packed import PackedWeight, pack
 from ferrule.quant import dequantize, quantize, quantized_embedding, quantized_matmul
 from ferrule.quant_type import QuantType
@@ -20,16 +21,21 @@ __all__ = [
     "accelerate",
     "add_rms_norm",
     "add_rms_norm_",
+    "add_rms_norm_fp8_",
     "backends",
     "compat",
+    "concat_quantize_fp8",
     "dequantize",
+    "gated_rms_norm",
     "load",
     "pack",
     "quantize",
+    "quantize_fp8",
     "quantized_embedding",
     "quantized_matmul",
     "read_gguf",
     "rms_norm",
+    "rms_norm_fp8",
     "trace",
     "use_backend",
 ]

@@ -1,15 +1,23 @@
 """The shapes of the ops' results, for tracing. Arguments are checked when an op runs."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.library import register_fake
 
+from ferrule.fp8 import PERS
 from ferrule.quant_type import row_bytes_of, width_of
 
 _OPS_WITH_NO_RESULT = (
     "rms_norm_into",
     "add_rms_norm_into",
     "add_rms_norm_",
+    "gated_rms_norm_into",
+    "quantize_fp8_into",
+    "rms_norm_fp8_into",
+    "add_rms_norm_fp8_into",
+    "concat_quantize_fp8_into",
     "dequantize_into",
     "quantize_into",
     "quantized_matmul_into",
@@ -34,6 +42,30 @@ def _add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
 ) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.shape)
+
+
+@register_fake("ferrule::gated_rms_norm")
+def _gated_rms_norm(x: Tensor, *options: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@register_fake("ferrule::quantize_fp8")
+@register_fake("ferrule::rms_norm_fp8")
+@register_fake("ferrule::add_rms_norm_fp8_")
+def _fp8(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    scale, per, group_size, _, _ = arguments[-5:]
+    if scale is not None:
+        shape = [0]
+    elif PERS[per] == "tensor":
+        shape = [1]
+    else:
+        shape = [*x.shape[:-1], x.shape[-1] // group_size if PERS[per] == "group" and group_size > 0 else 1]
+    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(shape, dtype=torch.float32)
+
+
+@register_fake("ferrule::concat_quantize_fp8")
+def _concat_quantize_fp8(q_nope: Tensor, q_rope: Tensor, scale: Tensor) -> Tensor:
+    return q_nope.new_empty([*q_nope.shape[:-1], q_nope.shape[-1] + q_rope.shape[-1]], dtype=torch.float8_e4m3fn)
 
 
 @register_fake("ferrule::dequantize")

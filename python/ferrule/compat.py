@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ferrule import norm, quant
+from ferrule import fp8, norm, quant
 from ferrule.packed import PackedWeight, unwrap
 from ferrule.quant_type import QuantTypeLike, row_bytes_of, width_of
 
@@ -22,6 +22,32 @@ def gemma_rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
 
 def fused_add_gemma_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
     norm.add_rms_norm_(x, residual, weight, eps, weight_offset=1.0)
+
+
+def scaled_fp8_quant(
+    x: Tensor,
+    scale: Tensor | None = None,
+    num_token_padding: int | None = None,
+    scale_ub: Tensor | float | None = None,
+    use_per_token_if_dynamic: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`quantize_fp8`, with at least `num_token_padding` rows. The added rows have codes of 0 and new scales of 1."""
+    per: fp8.Per = "token" if use_per_token_if_dynamic else "tensor"
+    if num_token_padding is not None and (not isinstance(x, Tensor) or x.dim() != 2):
+        raise ValueError(
+            f"scaled_fp8_quant: x must be a matrix to be padded, got {getattr(x, 'shape', type(x).__name__)}"
+        )
+    if num_token_padding is None or num_token_padding <= x.shape[0]:
+        return fp8.quantize_fp8(x, scale, per=per, scale_ub=scale_ub)
+
+    tokens = x.shape[0]
+    q = x.new_zeros((num_token_padding, x.shape[1]), dtype=torch.float8_e4m3fn)
+    pads_scales = scale is None and use_per_token_if_dynamic
+    scales = (
+        x.new_ones((num_token_padding, 1) if pads_scales else (1,), dtype=torch.float32) if scale is None else scale
+    )
+    fp8.quantize_fp8(x, scale, per=per, scale_ub=scale_ub, out=(q[:tokens], scales[:tokens] if pads_scales else scales))
+    return q, scales
 
 
 def ggml_dequantize(

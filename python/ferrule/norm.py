@@ -1,9 +1,16 @@
 """The RMSNorm family. Each op works along the last axis."""
 
+from typing import Literal
+
 from torch import Tensor
 
+from ferrule._arguments import number_of, pair
 from ferrule._inference import call_with_grad, needs_grad, write, write_with_grad
 from ferrule._library import ops
+
+# In the order of ferrule::Activation and ferrule::Route.
+ACTIVATIONS = ("silu", "sigmoid")
+ROUTES = ("auto", "fused", "split")
 
 # Looking an overload up on each call would cost a microsecond.
 _rms_norm = ops.rms_norm.default
@@ -11,6 +18,8 @@ _rms_norm_into = ops.rms_norm_into.default
 _add_rms_norm = ops.add_rms_norm.default
 _add_rms_norm_into = ops.add_rms_norm_into.default
 _add_rms_norm_ = ops.add_rms_norm_.default
+_gated_rms_norm = ops.gated_rms_norm.default
+_gated_rms_norm_into = ops.gated_rms_norm_into.default
 
 
 def rms_norm(
@@ -41,13 +50,12 @@ def add_rms_norm(
         if needs_grad(x, residual, weight):
             return call_with_grad(_add_rms_norm, x, residual, weight, eps, weight_offset)
         return _add_rms_norm(x, residual, weight, eps, weight_offset)
-    if not isinstance(out, tuple | list) or len(out) != 2 or not all(isinstance(part, Tensor) for part in out):
-        raise TypeError(f"add_rms_norm: out must be a tuple of 2 tensors, got {type(out).__name__}")
+    out = pair("add_rms_norm", out)
     if needs_grad(*out, x, residual, weight):
         write_with_grad(_add_rms_norm_into, out, x, residual, weight, eps, weight_offset)
     else:
         _add_rms_norm_into(*out, x, residual, weight, eps, weight_offset)
-    return out[0], out[1]
+    return out
 
 
 def add_rms_norm_(
@@ -58,3 +66,34 @@ def add_rms_norm_(
         add_rms_norm(x, residual, weight, eps, weight_offset=weight_offset, out=(x, residual))
     else:
         _add_rms_norm_(x, residual, weight, eps, weight_offset)
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    activation: Literal["silu", "sigmoid"] = "silu",
+    norm_before_gate: bool = True,
+    group_size: int | None = None,
+    route: Literal["auto", "fused", "split"] = "auto",
+    out: Tensor | None = None,
+) -> Tensor:
+    """`rms_norm(x, weight) * activation(gate)`, rounded once, or `rms_norm(x * activation(gate), weight)`.
+
+    `group_size` takes the mean over each run of that many channels. The split route runs the norm, the activation and
+    the multiplication as three kernels; it serves the default order, without groups.
+    """
+    options = (
+        eps,
+        number_of("gated_rms_norm", "activation", activation, ACTIVATIONS),
+        norm_before_gate,
+        group_size,
+        number_of("gated_rms_norm", "route", route, ROUTES),
+    )
+    if out is not None:
+        return write(_gated_rms_norm_into, out, x, gate, weight, *options)
+    if needs_grad(x, gate, weight):
+        return call_with_grad(_gated_rms_norm, x, gate, weight, *options)
+    return _gated_rms_norm(x, gate, weight, *options)

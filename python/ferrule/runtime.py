@@ -37,9 +37,17 @@ class _ThreadState(threading.local):
 _state = _ThreadState()
 
 
+def _npu_info() -> BackendInfo:
+    runtime = getattr(torch, "npu", None)  # torch_npu puts it there.
+    if runtime is None or not runtime.is_available():
+        return BackendInfo("npu", [], [], "torch_npu is not loaded" if runtime is None else "torch_npu finds no device")
+    return BackendInfo("npu", ["torch_npu"], [], "")
+
+
 def backend_infos() -> list[BackendInfo]:
     """Every back end that the library knows, usable or not."""
-    return [BackendInfo(**info) for info in query("backends")]
+    *compiled, reference = (BackendInfo(**info) for info in query("backends"))
+    return [*compiled, _npu_info(), reference]
 
 
 def backends() -> list[str]:
@@ -54,6 +62,8 @@ def _check_backend(name: str) -> None:
         return
     family, colon, variant = name.partition(":")
     info = BackendInfo(**query("backend", family.encode())) if family.isalpha() else None
+    if family == "npu":
+        info = _npu_info()
     if info is None or info.problem == "there is no such back end":
         raise ValueError(f"use_backend: name must be one of {[*backends(), 'native']}, got {name!r}")
     if not info.variants:
@@ -64,7 +74,8 @@ def _check_backend(name: str) -> None:
 
 def _set_backend(name: str) -> None:
     _state.backend = name
-    functions.ferrule_py_set_backend(name.encode())
+    # The NPU reaches no other device's tensors, and has its own without being asked.
+    functions.ferrule_py_set_backend(b"" if name.startswith("npu") else name.encode())
 
 
 @contextmanager
@@ -80,6 +91,11 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         _set_backend(previous)
+
+
+def chosen_backend() -> str:
+    """The name given to the innermost `use_backend`, or an empty one."""
+    return _state.backend
 
 
 def runs_on_cpu_backend() -> bool:

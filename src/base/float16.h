@@ -20,6 +20,10 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+template <class T>
+inline constexpr DType kDTypeOf =
+    std::is_same_v<T, BFloat16> ? DType::kBFloat16 : (std::is_same_v<T, Half> ? DType::kFloat16 : DType::kFloat32);
+
 #if defined(__aarch64__) && !defined(__SYCL_DEVICE_ONLY__)
 using NativeHalf = __fp16;
 #elif defined(FERRULE_NATIVE_HALF)
@@ -126,6 +130,11 @@ FERRULE_INLINE void on_float_type(DType dtype, const Visit& visit) {
   } else {
     visit(float{});
   }
+}
+
+FERRULE_INLINE float rounded_to(DType dtype, float value) {
+  if (dtype == DType::kBFloat16) return to_float(to_bfloat16(value));
+  return dtype == DType::kFloat16 ? to_float(to_half(value)) : value;
 }
 
 /// Element `index` of an array whose float dtype is known only at run time.

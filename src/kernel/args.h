@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "ferrule/quant_type.h"
-#include "kernel/rows.h"
+#include "kernel/norm_args.h"
 
 namespace ferrule {
 
@@ -31,17 +31,6 @@ struct CopyArgs {
     }
     return address;
   }
-};
-
-struct NormArgs {
-  Rows out;
-  Rows x;
-  Rows total;  // With `residual`, has no data for the plain norm.
-  Rows residual;
-  const void* weight;  // Null for no scaling.
-  DType weight_dtype;
-  float weight_offset;
-  float eps;
 };
 
 /// Weight rows, aligned as their format asks.
@@ -92,9 +81,10 @@ struct RepackArgs {
   WeightRows weight;
 };
 
-/// Sets every row to zero: the result of a sum with no terms.
-struct ZeroArgs {
+/// Fills rows of bytes with those of a word, over and over.
+struct FillArgs {
   Rows out;
+  uint32_t word;
 };
 
 struct ReadProbeArgs {
@@ -104,7 +94,7 @@ struct ReadProbeArgs {
 };
 
 /// A struct's position in this list is its number in `Backend::choose`.
-using AllArgs =
-    TypeList<CopyArgs, NormArgs, DequantizeArgs, QuantizeArgs, MatmulArgs, RepackArgs, ZeroArgs, ReadProbeArgs>;
+using AllArgs = TypeList<CopyArgs, NormArgs, GateArgs, Fp8Args, NormFp8Args, DequantizeArgs, QuantizeArgs, MatmulArgs,
+                         RepackArgs, FillArgs, ReadProbeArgs>;
 
 }  // namespace ferrule

@@ -9,8 +9,8 @@
 
 namespace ferrule {
 
-/// Raise this with any change to this file or to args.h: the loader refuses a module of another version.
-inline constexpr int kModuleVersion = 1;
+/// Raise this with any change to this file or to an argument struct: the loader refuses a module of another version.
+inline constexpr int kModuleVersion = 2;
 
 inline constexpr size_t kScratchAlignment = 256;
 

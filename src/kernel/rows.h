@@ -44,6 +44,14 @@ struct Rows {
     return {static_cast<uint8_t*>(data), count, width, {width * size_of(dtype)}, {}, 1, dtype};
   }
 
+  /// The same row, `count` times.
+  static Rows repeated(const void* data, DType dtype, int64_t count, int64_t width) {
+    return {static_cast<uint8_t*>(const_cast<void*>(data)), count, width, {}, {}, 1, dtype};
+  }
+
+  /// False for an argument that was left out. The address cannot tell: workspace has none while it is only measured.
+  FERRULE_HOST_INLINE bool exists() const { return count > 0; }
+
   template <class T = uint8_t>
   FERRULE_HOST_INLINE T* row(int64_t index) const {
     if (levels == 1) return reinterpret_cast<T*>(data + index * pitches[0]);
@@ -59,6 +67,13 @@ struct Rows {
   }
 
   int64_t row_bytes() const { return width * size_of(dtype); }
+
+  Rows as_bytes() const {
+    Rows bytes = *this;
+    bytes.width = row_bytes();
+    bytes.dtype = DType::kUInt8;
+    return bytes;
+  }
 
   /// Whether every row starts at a multiple of `bytes`, a power of two.
   bool aligned_to(int bytes) const {

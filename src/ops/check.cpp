@@ -61,6 +61,11 @@ Check& Check::shape(const char* name, const TensorView& tensor, const Dims& expe
   return that(tensor.shape() == expected, name, " must have shape ", expected, ", got ", tensor.shape());
 }
 
+Check& Check::divides(const char* name, int64_t size, int64_t width) {
+  return that(size > 0 && width % size == 0, name, " must be a positive divisor of the row's ", width, " values, got ",
+              size);
+}
+
 Check& Check::like(const char* name, const TensorView& tensor, const TensorView& model) {
   return dtype(name, tensor, {model.dtype()}).shape(name, tensor, model.shape());
 }

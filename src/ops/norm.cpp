@@ -1,12 +1,28 @@
-#include "ferrule/norm.h"
-
 #include <cmath>
 
-#include "ops/check.h"
-#include "runtime/call.h"
+#include "ops/norm_call.h"
 
 namespace ferrule {
 namespace {
+
+Status run_add(const Context& context, const char* op, const TensorView& out, const TensorView& total,
+               const TensorView& x, const TensorView& residual, const std::optional<TensorView>& weight,
+               const NormOptions& options) {
+  Call call(context, op, x.device());
+  if (x.element_count() == 0) return call.run_nothing();
+  NormArgs args = norm_args(call, out, x, weight, options);
+  args.residual = call.input(residual);
+  args.total = call.output(total);
+  return call.run(args);
+}
+
+Rows weight_rows(Call& call, const TensorView& weight, const Rows& x, int64_t groups) {
+  const void* data = call.contiguous_input(weight);
+  if (groups == 1) return Rows::repeated(data, weight.dtype(), x.count, x.width);
+  return call.input({data, weight.dtype(), {x.count / groups, groups, x.width}, {0, x.width, 1}, weight.device()});
+}
+
+}  // namespace
 
 Check check_norm(const char* op, const TensorView& x, const std::optional<TensorView>& weight,
                  const NormOptions& options) {
@@ -20,32 +36,25 @@ Check check_norm(const char* op, const TensorView& x, const std::optional<Tensor
   return check;
 }
 
-// `total` and `residual` are null for the plain norm.
-Status run_norm(const Context& context, const char* op, const TensorView& out, const TensorView* total,
-                const TensorView& x, const TensorView* residual, const std::optional<TensorView>& weight,
-                const NormOptions& options) {
-  Call call(context, op, x.device());
-  if (x.element_count() == 0) return call.run_nothing();
-  return call.run(NormArgs{
-      .out = call.output(out),
-      .x = call.input(x),
-      .total = total != nullptr ? call.output(*total) : Rows{},
-      .residual = residual != nullptr ? call.input(*residual) : Rows{},
-      .weight = weight ? call.contiguous_input(*weight) : nullptr,
-      .weight_dtype = weight ? weight->dtype() : x.dtype(),
-      .weight_offset = options.weight_offset,
-      .eps = options.eps,
-  });
+void check_gate(Check& check, const std::optional<TensorView>& gate, const TensorView& x) {
+  if (gate) check.tensor("gate", *gate).floating("gate", *gate).shape("gate", *gate, x.shape());
 }
 
-}  // namespace
+NormArgs norm_args(Call& call, const TensorView& out, const TensorView& x, const std::optional<TensorView>& weight,
+                   const NormOptions& options, int64_t groups) {
+  NormArgs args{call.output(out), call.input(x), {}, options.weight_offset, options.eps};
+  if (weight) args.weight = weight_rows(call, *weight, args.x, groups);
+  return args;
+}
 
 Status rms_norm(const Context& context, const TensorView& out, const TensorView& x,
                 const std::optional<TensorView>& weight, const NormOptions& options) {
   Check check = check_norm("rms_norm", x, weight, options);
   check.output("out", out).like("out", out, x);
   if (!check) return check.error();
-  return run_norm(context, "rms_norm", out, nullptr, x, nullptr, weight, options);
+  Call call(context, "rms_norm", x.device());
+  if (x.element_count() == 0) return call.run_nothing();
+  return call.run(norm_args(call, out, x, weight, options));
 }
 
 Status add_rms_norm(const Context& context, const TensorView& out, const TensorView& total, const TensorView& x,
@@ -54,7 +63,7 @@ Status add_rms_norm(const Context& context, const TensorView& out, const TensorV
   check.tensor("residual", residual).like("residual", residual, x);
   check.output("out[0]", out).like("out[0]", out, x).output("out[1]", total).like("out[1]", total, x);
   if (!check) return check.error();
-  return run_norm(context, "add_rms_norm", out, &total, x, &residual, weight, options);
+  return run_add(context, "add_rms_norm", out, total, x, residual, weight, options);
 }
 
 Status add_rms_norm_(const Context& context, const TensorView& x, const TensorView& residual,
@@ -62,7 +71,7 @@ Status add_rms_norm_(const Context& context, const TensorView& x, const TensorVi
   Check check = check_norm("add_rms_norm_", x, weight, options);
   check.output("x", x).output("residual", residual).like("residual", residual, x);
   if (!check) return check.error();
-  return run_norm(context, "add_rms_norm_", x, &residual, x, &residual, weight, options);
+  return run_add(context, "add_rms_norm_", x, residual, x, residual, weight, options);
 }
 
 }  // namespace ferrule

@@ -52,7 +52,7 @@ Status quantized_matmul(const Context& context, const TensorView& out, const Ten
 
   Call call(context, "quantized_matmul", out.device());
   if (out.element_count() == 0) return call.run_nothing();
-  if (x.size(-1) == 0) return call.run(ZeroArgs{as_bytes(call.output(out))});
+  if (x.size(-1) == 0) return call.run(FillArgs{call.output(out).as_bytes(), 0});
   return call.run(MatmulArgs{call.output(out), call.input(x), readable_rows(call, weight)});
 }
 
@@ -93,7 +93,7 @@ Status pack(const Context& context, const TensorView& out, WeightLayout layout, 
   if (interleaved && !context.backend.starts_with("cpu")) packer.backend = {};
   Call call(packer, "pack", out.device());
   if (out.element_count() == 0) return call.run_nothing();
-  const Rows bytes = as_bytes(call.output(out, {.contiguous = layout != WeightLayout::kGguf}));
+  const Rows bytes = call.output(out, {.contiguous = layout != WeightLayout::kGguf}).as_bytes();
   return call.run(RepackArgs{bytes, layout, stored_rows(call, weight)});
 }
 

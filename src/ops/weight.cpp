@@ -55,17 +55,12 @@ int64_t width_of(const Weight& weight) {
   return row_bytes_of(weight) / info.block_bytes * info.block_size;
 }
 
-Rows as_bytes(Rows rows) {
-  rows.width = rows.row_bytes();
-  rows.dtype = DType::kUInt8;
-  return rows;
-}
-
 WeightRows stored_rows(Call& call, const Weight& weight) {
   const TensorView& data = weight.data;
   const bool is_empty = data.element_count() == 0;  // A lookup in an empty table still has ids to refuse.
   const Rows bytes =
-      is_empty ? Rows{} : as_bytes(call.input(data, {alignment_of(weight.type), weight.layout != WeightLayout::kGguf}));
+      is_empty ? Rows{}
+               : call.input(data, {alignment_of(weight.type), weight.layout != WeightLayout::kGguf}).as_bytes();
   return {bytes, width_of(weight), data.rank() > 1 ? data.size(-2) : 1, weight.type,
           is_empty ? WeightLayout::kGguf : weight.layout};
 }

@@ -20,9 +20,6 @@ void check_matrix(Check& check, const Weight& weight);
 /// The values in a row of a checked weight.
 int64_t width_of(const Weight& weight);
 
-/// Rows of any dtype as rows of bytes.
-Rows as_bytes(Rows rows);
-
 /// A checked weight, addressable by kernels and in its own layout.
 WeightRows stored_rows(Call& call, const Weight& weight);
 

@@ -6,11 +6,6 @@
 namespace ferrule {
 namespace {
 
-std::vector<uint8_t> bytes_of(const void* args, size_t size) {
-  const auto* bytes = static_cast<const uint8_t*>(args);
-  return {bytes, bytes + size};
-}
-
 uint8_t* aligned(void* address) {
   return reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<uintptr_t>(address), kScratchAlignment));
 }
@@ -35,6 +30,10 @@ Rows Call::rows_of(const TensorView& tensor, RowNeeds needs, bool is_input) {
   return Rows::dense(stage(tensor, is_input), tensor.dtype(), tensor.element_count() / width, width);
 }
 
+Rows Call::temporary(DType dtype, int64_t count, int64_t width) {
+  return Rows::dense(take_workspace(count * width * size_of(dtype)), dtype, count, width);
+}
+
 uint8_t* Call::stage(const TensorView& tensor, bool is_input) {
   uint8_t* dense = take_workspace(tensor.element_count() * size_of(tensor.dtype()));
   (is_input ? before_ : after_).push_back(keep(target_, copy_args(tensor, dense, is_input)));
@@ -50,7 +49,7 @@ WeightRows Call::in_readable_layout(const WeightRows& weight) {
   status_ = find_target({.threads = context_.threads}, Device{}, cpu);
   const Rows& bytes = weight.bytes;
   WeightRows plain = weight;
-  plain.bytes = Rows::dense(take_workspace(bytes.count * bytes.width), bytes.dtype, bytes.count, bytes.width);
+  plain.bytes = temporary(bytes.dtype, bytes.count, bytes.width);
   plain.layout = WeightLayout::kGguf;
   before_.push_back(keep(cpu, RepackArgs{plain.bytes, plain.layout, weight}));
   return plain;
@@ -63,13 +62,6 @@ Step Call::prepare(const Target& target, int args_kind, const void* args) {
     status_ = {StatusCode::kNoKernel, text("the ", target.name, " back end has no kernel for these arguments")};
   }
   step.queue.scratch = take_workspace(step.kernel.scratch_bytes);
-  return step;
-}
-
-template <class Args>
-Step Call::keep(const Target& target, const Args& args) {
-  Step step = prepare(target, kArgsKind<Args>, &args);
-  step.args = bytes_of(&args, sizeof(Args));
   return step;
 }
 
@@ -97,7 +89,7 @@ Status Call::run(int args_kind, const void* args, size_t args_bytes) {
                   text("workspace must have ", workspace_taken_, " bytes, got ", context_.workspace.size())});
   }
   if (context_.recording == nullptr) return execute(main, args);
-  main.args = bytes_of(args, args_bytes);
+  main.keep_args(args, args_bytes);
   record(std::move(main));
   return {};
 }
@@ -128,6 +120,7 @@ Status Call::execute(const Step& main, const void* args) const {
   for (const Step& step : after_) run_step(step, step.args.data());
   if (failure != nullptr) return error({StatusCode::kFailed, failure});
   if (context_.tracer != nullptr) {
+    if (route_ != nullptr) names = text(route_, ": ", names);
     context_.tracer->on_call(op_, target_.name, text(names, " (", target_.backend->variant, ")").c_str());
   }
   return {};

@@ -27,6 +27,18 @@ class Call {
   /// The weight in GGUF order, unless the back end reads the layout that it has.
   WeightRows in_readable_layout(const WeightRows& weight);
 
+  /// Dense rows in the workspace.
+  Rows temporary(DType dtype, int64_t count, int64_t width);
+
+  /// A trace shows it before the kernels' names.
+  void set_route(const char* name) { route_ = name; }
+
+  /// Adds a kernel to run before the one given to `run`. Its inputs must have been asked for already.
+  template <class Args>
+  void run_first(const Args& args) {
+    before_.push_back(keep(target_, args));
+  }
+
   template <class Args>
   Status run(const Args& args) {
     static_assert(kArgsKind<Args> >= 0, "list the struct in AllArgs");
@@ -43,7 +55,11 @@ class Call {
   /// Chooses a kernel and takes its scratch. The step has no arguments yet.
   Step prepare(const Target& target, int args_kind, const void* args);
   template <class Args>
-  Step keep(const Target& target, const Args& args);
+  Step keep(const Target& target, const Args& args) {
+    Step step = prepare(target, kArgsKind<Args>, &args);
+    step.keep_args(&args, sizeof(Args));
+    return step;
+  }
   uint8_t* take_workspace(size_t bytes);
   void record(Step main);
   Status execute(const Step& main, const void* args) const;
@@ -51,6 +67,7 @@ class Call {
 
   const Context& context_;
   const char* op_;
+  const char* route_ = nullptr;
   Target target_;
   Status status_;
   size_t workspace_taken_ = 0;

@@ -13,6 +13,9 @@ std::optional<Rows> rows_in_place(const TensorView& tensor);
 
 bool is_contiguous(const TensorView& tensor);
 
+/// [..., K] as [..., groups, K / groups].
+TensorView in_groups(const TensorView& tensor, int64_t groups);
+
 CopyArgs copy_args(const TensorView& tensor, uint8_t* dense, bool to_dense);
 
 }  // namespace ferrule

@@ -20,7 +20,7 @@ def assert_norm(got, expected):
     """1 ulp for 16-bit types, 1e-5 for fp32."""
     info = torch.finfo(got.dtype)
     rtol = 1e-5 if got.dtype == torch.float32 else info.eps
-    torch.testing.assert_close(got.double(), expected, rtol=rtol, atol=info.tiny * info.eps)
+    torch.testing.assert_close(got.cpu().double(), expected.cpu(), rtol=rtol, atol=info.tiny * info.eps)
 
 
 def random_bytes(qtype, *shape):
@@ -46,3 +46,24 @@ def relative_error(got, expected):
 
 def assert_same(got, expected):
     torch.testing.assert_close(got.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
+
+
+def gated_norm(x, gate, weight, eps=1e-6, activation="silu", norm_before_gate=True, group_size=None):
+    x, gate, weight = (tensor.cpu().double() for tensor in (x, gate, weight))
+    factor = gate.sigmoid() * (gate if activation == "silu" else 1)
+    groups = (x if norm_before_gate else x * factor).unflatten(-1, (-1, group_size or x.shape[-1]))
+    return norm(groups, None, eps).flatten(-2) * weight * (factor if norm_before_gate else 1)
+
+
+def assert_split(got, expected):
+    """3 ulp and 1e-6."""
+    rtol = 1e-5 if got.dtype == torch.float32 else torch.finfo(got.dtype).eps
+    torch.testing.assert_close(got.cpu().double(), expected, rtol=3 * rtol, atol=1e-6)
+
+
+def fp8(x, per="tensor", group_size=128, scale_ub=torch.inf):
+    spans = x.cpu().float().reshape(-1, {"tensor": x.numel(), "token": x.shape[-1], "group": group_size}[per])
+    largest = torch.where(spans.isfinite(), spans.abs(), 0).amax(-1, keepdim=True)
+    scale = (largest.clamp(max=scale_ub) / 448).clamp(min=1 / (448 * 512))
+    q = torch.where(spans.isnan(), torch.nan, spans / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return q.view(x.shape), scale.view([1] if per == "tensor" else [*x.shape[:-1], -1])

@@ -7,9 +7,9 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import ferrule
 from oracles import assert_same, relative_error
-from tiny_models import MODEL_TYPES, logits, stock_model
+from tiny_models import CHECKPOINT_ONLY, MODEL_TYPES, logits, stock_model
 
-each_family = pytest.mark.parametrize("architecture", MODEL_TYPES)
+each_family = pytest.mark.parametrize("architecture", [*MODEL_TYPES, *CHECKPOINT_ONLY])
 
 
 @each_family
@@ -20,6 +20,7 @@ def test_keeps_the_results_and_the_checkpoint(device, architecture, tmp_path):
     with ferrule.trace() as calls:
         assert relative_error(logits(model), logits(stock)) < 1e-5
     assert len(calls) == sum("RMSNorm" in type(module).__name__ for module in stock.modules())
+    assert sum(call.op == "add_rms_norm" for call in calls) == stock.config.num_hidden_layers
 
     assert list(model.state_dict()) == list(stock.state_dict())
     model.save_pretrained(tmp_path)
@@ -41,7 +42,7 @@ def test_generate_keeps_its_modes(architecture, mode):
     assert generate(ferrule.accelerate(model, quantize="q8_0")).shape[0] == 2
 
 
-@each_family
+@pytest.mark.parametrize("architecture", MODEL_TYPES)
 def test_quantize(device, architecture):
     model = stock_model(architecture, intermediate_size=100).to(device)
     expected = logits(model)
@@ -53,6 +54,39 @@ def test_quantize(device, architecture):
     model.to("cpu").to(torch.bfloat16)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == model.config.tie_word_embeddings
     assert logits(model).dtype == torch.bfloat16
+
+
+@each_family
+def test_layers_keep_their_class_their_outputs_and_their_pickles(architecture):
+    stock = stock_model(architecture)
+    model = ferrule.accelerate(copy.deepcopy(stock))
+    layer, stock_class = model.model.layers[0], type(stock.model.layers[0])
+    assert isinstance(layer, stock_class)
+    assert type(layer).__name__ == stock_class.__name__
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert type(twin.model.layers[0]) is type(layer)
+        assert_same(logits(twin), logits(model))
+    ids = torch.tensor([[3, 4, 5]])
+    got, expected = (torch.stack(each(ids, output_hidden_states=True).hidden_states) for each in (model, stock))
+    assert relative_error(got, expected) < 1e-5
+
+
+def test_a_hook_on_the_norm_after_the_sum_sees_the_sum():
+    def seen_by_hook(model):
+        seen = []
+        model.model.layers[1].post_attention_layernorm.register_forward_hook(lambda _, x, y: seen.extend((*x, y)))
+        logits(model)
+        return torch.stack(seen)
+
+    stock = stock_model("llama")
+    model = ferrule.accelerate(copy.deepcopy(stock))
+    assert relative_error(seen_by_hook(model), seen_by_hook(stock)) < 1e-5
+
+
+def test_autocast_keeps_the_residual_in_fp32():
+    stock = stock_model("qwen3_5_text")
+    with torch.autocast("cpu"):
+        assert relative_error(logits(ferrule.accelerate(copy.deepcopy(stock))), logits(stock)) < 0.03
 
 
 def test_a_quantised_model_is_stored_as_gguf_bytes(tmp_path):

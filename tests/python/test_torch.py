@@ -16,6 +16,10 @@ def samples(device):
     weight = ferrule.quantize(torch.randn(20, 64, device=device), "q4_0")
     ids = torch.tensor([[3, 19]], device=device)
 
+    codes = torch.zeros(3, 64, dtype=torch.float8_e4m3fn, device=device)
+    scale = torch.ones(1, device=device)
+    per_group = None, 2, 32, torch.inf, scale
+
     def new(*shape):
         return torch.zeros(shape, dtype=torch.bfloat16, device=device)
 
@@ -25,6 +29,16 @@ def samples(device):
         "add_rms_norm": (x, x + 1, gain, 1e-6, 0.0),
         "add_rms_norm_into": (new(3, 64), new(3, 64), x, x + 1, gain, 1e-6, 0.0),
         "add_rms_norm_": (x.clone(), x + 1, gain, 1e-6, 0.0),
+        "gated_rms_norm": (x, x + 1, gain, 1e-6, 0, True, 16, 0),
+        "gated_rms_norm_into": (new(3, 64), x, x + 1, gain, 1e-6, 1, True, None, 2),
+        "quantize_fp8": (x, None, 0, 128, 2.0, None),
+        "quantize_fp8_into": (codes, None, x, scale, 0, 128, 2.0, None),
+        "rms_norm_fp8": (x, x + 1, gain, 1e-6, 1.0, scale, 1, 128, torch.inf, None),
+        "rms_norm_fp8_into": (codes, new(3, 2).float(), x, None, gain, 1e-6, 1.0, *per_group),
+        "add_rms_norm_fp8_": (x, x + 1, gain, 1e-6, 1.0, *per_group),
+        "add_rms_norm_fp8_into": (codes, new(3, 2).float(), x, x + 1, gain, 1e-6, 1.0, *per_group),
+        "concat_quantize_fp8": (x, x[:, :8], scale),
+        "concat_quantize_fp8_into": (codes, x[:, 8:], x[:, :8], scale),
         "dequantize": (weight, 2, 0, torch.float16),
         "dequantize_into": (new(20, 64), weight, 2, 0),
         "quantize": (x, 8),
@@ -44,7 +58,11 @@ REGISTERED = sorted(
 
 @pytest.mark.parametrize("name", REGISTERED)
 def test_opcheck(device, name):
-    results = torch.library.opcheck(getattr(ops, name).default, samples(device)[name])
+    arguments = samples(device)[name]
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if not any(getattr(argument, "dtype", None) == torch.float8_e4m3fn for argument in arguments):
+        checks.append("test_schema")  # It cannot compare FP8 inputs.
+    results = torch.library.opcheck(getattr(ops, name).default, arguments, test_utils=checks)
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -59,7 +77,15 @@ def make_layer(device):
         y = ferrule.quantized_matmul(y, packed, "q4_0")
         ferrule.add_rms_norm_(y, total, gain)
         ferrule.compat.gemma_rms_norm(total, ferrule.rms_norm(y, None), gain, 1e-6)
-        again = ferrule.dequantize(ferrule.quantize(y, 8), 8)
+        y = ferrule.gated_rms_norm(ferrule.gated_rms_norm(y, total, gain, route="split"), y, None, group_size=16)
+        q, scale = ferrule.add_rms_norm_fp8_(y, total, gain, per="tensor")
+        codes = [
+            q,
+            ferrule.rms_norm_fp8(y, gain, gate=total, per="group", group_size=32, scale_ub=scale * 400)[0],
+            ferrule.compat.scaled_fp8_quant(y, scale, 50)[0][: len(y)],
+            ferrule.concat_quantize_fp8(y[:, 16:], total[:, :16], scale),
+        ]
+        again = ferrule.dequantize(ferrule.quantize(y, 8), 8) + sum(part.float() for part in codes)
         return ferrule.compat.ggml_mul_mat_a8(weight, total, 2, 64), again
 
     return layer
@@ -89,6 +115,9 @@ def test_forward_works_with_gradients_on_and_backward_raises(device, compiles):
     "call",
     [
         lambda weight: ferrule.rms_norm(torch.ones(2, 4), weight[0]),
+        lambda weight: ferrule.gated_rms_norm(torch.ones(2, 4), torch.ones(2, 4), weight[0]),
+        lambda weight: ferrule.rms_norm_fp8(torch.ones(2, 4), weight[0])[0].float(),
+        lambda weight: ferrule.add_rms_norm_fp8_(torch.ones(2, 4), torch.ones(2, 4), weight[0])[1],
         lambda weight: ferrule.dequantize(weight, "f32"),
         lambda weight: ferrule.quantized_matmul(torch.ones(4), weight, "f32"),
         lambda weight: ferrule.quantized_embedding(torch.tensor([1]), weight, "f32"),

@@ -8,6 +8,42 @@ import oracles
 from ferrule import QuantType
 
 MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text"}
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
+# The families that `load` reads from no GGUF file, with the fields of their configs.
+CHECKPOINT_ONLY = {
+    "gemma2": {"sliding_window": 4},
+    "qwen3_next": _DELTA_NET | _EXPERTS,
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _EXPERTS,
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK,
+}
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "ab", "▁ab"]
 
 
@@ -28,7 +64,10 @@ def stock_model(architecture, **overrides):
     }
     if architecture == "gemma3":
         fields |= {"sliding_window": 4, "query_pre_attn_scalar": 32}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(MODEL_TYPES[architecture], **fields | overrides))
+    fields |= CHECKPOINT_ONLY.get(architecture, {}) | overrides
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(MODEL_TYPES.get(architecture, architecture), **fields)
+    )
     for name, parameter in model.named_parameters():
         mean = float("norm" in name and architecture != "gemma3")
         parameter.data.normal_(mean, parameter.shape[-1] ** -0.5 if parameter.dim() == 2 else 0.2)

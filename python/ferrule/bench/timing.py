@@ -113,9 +113,11 @@ def timer(call: Callable[[int], object], copies: int, device: torch.device) -> T
     call(0)
     if device.type == "cuda":
         return _graph_timer(call, copies, device)
-    if device.type == "cpu":
-        return wall_timer(call, copies)
-    return wall_timer(call, copies, lambda: torch.accelerator.synchronize(device))
+    return wall_timer(call, copies, accelerator_wait(device))
+
+
+def accelerator_wait(device: torch.device) -> Callable[[], None]:
+    return (lambda: None) if device.type == "cpu" else (lambda: torch.accelerator.synchronize(device))
 
 
 def measure(case: Case, rounds: int, device: torch.device) -> Result:

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import torch
 
 import ferrule
-from ferrule.bench import matmul, norm
+from ferrule.bench import call, fp8, matmul, norm, route
 from ferrule.bench.timing import Plan, Result, measure
 from ferrule.cli.arguments import add_device_arguments, positive
 from ferrule.cli.info import describe_machine
@@ -15,7 +15,7 @@ from ferrule.cli.terminal import ProgressLine, one_line, table
 from ferrule.quant_type import type_id
 from ferrule.runtime import choose_device
 
-_FAMILIES = {"norm": norm, "matmul": matmul}
+_FAMILIES = {"norm": norm, "route": route, "fp8": fp8, "call": call, "matmul": matmul}
 
 
 def _shape(text: str) -> tuple[int, int]:

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ferrule.runtime import Call, record
+from ferrule.runtime import Call, chosen_backend, record
 
-Formula = TypeVar("Formula", bound=Callable[..., None])
+Formula = TypeVar("Formula", bound=Callable[..., str | None])
 
 _library = torch.library.Library("ferrule_native", "DEF")
 _warned: set[tuple[str, str]] = set()
@@ -30,18 +30,29 @@ def _full_precision(device: str) -> AbstractContextManager[Any]:
     return torch.autocast(device, enabled=False) if casts else nullcontext()
 
 
+def _run_on_npu(op: str, first: Tensor, *arguments: Any) -> Call | None:
+    if first.device.type != "npu" or chosen_backend() == "native":
+        return None
+    from ferrule.npu import ROUTINES
+
+    kernel = ROUTINES[op](first, *arguments) if op in ROUTINES else None
+    return None if kernel is None else Call(op, "npu", kernel)
+
+
 def fallback(op: str, schema: str) -> Callable[[Formula], Formula]:
-    """The formula's first argument is a tensor that it writes."""
+    """The formula's first argument is a tensor that it writes. It may return a name for its kernel."""
 
     def register(formula: Formula) -> Formula:
         def run(reason: str, first: Tensor, *arguments: Any) -> str:
             try:
-                _announce(op, first.device.type, reason)
                 with torch.no_grad(), _full_precision(first.device.type):
-                    formula(first, *arguments)
+                    call = _run_on_npu(op, first, *arguments)
+                    if call is None:
+                        _announce(op, first.device.type, reason)
+                        call = Call(op, "native", formula(first, *arguments) or "pytorch")
             except Exception as error:  # The stable ABI would drop its message.
                 return f"{op}: {error}"
-            record(Call(op, "native", "pytorch"))
+            record(call)
             return ""
 
         _library.define(f"{op}(str reason, {schema}) -> str")

@@ -12,8 +12,8 @@ from ferrule.models import Progress
 from ferrule.packed import PackedWeight, pack
 from ferrule.quant import dequantize
 from ferrule.quant_type import QuantType
-from ferrule.transformers.families import FAMILIES, SUPPORTED
-from ferrule.transformers.families.family import MODEL_MODULES, Family
+from ferrule.transformers.families import FAMILIES
+from ferrule.transformers.families.family import MODEL_MODULES, Family, GgufForm
 from ferrule.transformers.gguf_tokenizer import end_token_ids, special_token_id
 from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in
 from ferrule.transformers.norms import RMSNorm
@@ -31,16 +31,16 @@ class Placement:
     quantize: QuantType | None
 
 
-def _family_of(file: GgufFile) -> Family:
+def _family_of(file: GgufFile) -> tuple[Family, GgufForm]:
     architecture = file.metadata.get("general.architecture")
-    for family in FAMILIES:
-        if family.gguf_architecture == architecture:
-            return family
-    raise ValueError(f"its architecture must be one of {SUPPORTED}, got {architecture!r:.60}")
+    forms = {family.gguf.architecture: (family, family.gguf) for family in FAMILIES if family.gguf}
+    if not isinstance(architecture, str) or architecture not in forms:
+        raise ValueError(f"its architecture must be one of {', '.join(forms)}, got {architecture!r:.60}")
+    return forms[architecture]
 
 
-def _empty_model(file: GgufFile, family: Family, dtype: torch.dtype) -> Any:
-    fields = family.gguf_config(Settings(file))
+def _empty_model(file: GgufFile, family: Family, form: GgufForm, dtype: torch.dtype) -> Any:
+    fields = form.config(Settings(file))
     vocabulary = fields["vocab_size"]
     token_ids = {
         "bos_token_id": special_token_id(file.metadata, "bos", vocabulary),
@@ -58,12 +58,12 @@ def _empty_model(file: GgufFile, family: Family, dtype: torch.dtype) -> Any:
     return model
 
 
-def _match_parameters(file: GgufFile, family: Family, model: Any) -> dict[str, GgufTensor]:
+def _match_parameters(file: GgufFile, form: GgufForm, model: Any) -> dict[str, GgufTensor]:
     """The tensor for each of the model's parameters. Any that is missing, left over or misshapen is an error."""
     gguf_names = {path: name for name, path in MODEL_MODULES.items()} | {
         f"model.layers.{layer}.{path}": f"blk.{layer}.{name}"
         for layer in range(model.config.num_hidden_layers)
-        for name, path in family.layer_modules.items()
+        for name, path in form.layer_modules.items()
     }
     left = {name: tensor for name, tensor in file.tensors.items() if name != _ROPE_DIVISORS}
     matches = {}
@@ -82,12 +82,12 @@ def _match_parameters(file: GgufFile, family: Family, model: Any) -> dict[str, G
         if not tensor.qtype.can_dequantize:
             raise ValueError(f"tensor {name} has the type {tensor.qtype.name}, for which there is no kernel")
     if left:
-        raise ValueError(f"it has the tensor {next(iter(left))!r:.80}, which is no part of a {family.package} model")
+        raise ValueError(f"it has the tensor {next(iter(left))!r:.80}, which is no part of a {form.architecture} model")
     return matches
 
 
-def _rows_in_model_order(tensor: GgufTensor, family: Family, head_size: int) -> Tensor:
-    if family.gguf_interleaves_heads and tensor.name.split(".")[-2] in ("attn_q", "attn_k"):
+def _rows_in_model_order(tensor: GgufTensor, form: GgufForm, head_size: int) -> Tensor:
+    if form.interleaves_heads and tensor.name.split(".")[-2] in ("attn_q", "attn_k"):
         return tensor.data.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
     return tensor.data
 
@@ -134,14 +134,14 @@ def _rebuild_buffers(file: GgufFile, model: Any) -> None:
 
 
 def build_model(file: GgufFile, placement: Placement, progress: Progress) -> Any:
-    family = _family_of(file)
-    model = _empty_model(file, family, placement.dtype)
-    matches = _match_parameters(file, family, model)
+    family, form = _family_of(file)
+    model = _empty_model(file, family, form, placement.dtype)
+    matches = _match_parameters(file, form, model)
     total = sum(tensor.data.nbytes for tensor in matches.values())
     done = 0
     # A tensor is in memory twice until its pages are released, so the largest go first, while there is room.
     for key, tensor in sorted(matches.items(), key=lambda match: -match[1].data.nbytes):
-        _fill(model, key, _rows_in_model_order(tensor, family, model.config.head_dim), tensor.qtype, placement)
+        _fill(model, key, _rows_in_model_order(tensor, form, model.config.head_dim), tensor.qtype, placement)
         tensor._release_pages()
         done += tensor.data.nbytes
         progress("loading", done, total)

@@ -10,12 +10,12 @@ from torch import nn
 from ferrule.models import Progress
 from ferrule.quant_type import QuantType, QuantTypeLike, type_id
 from ferrule.transformers.families import FAMILIES, SUPPORTED
+from ferrule.transformers.layers import fuse_layer
 from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in
-from ferrule.transformers.norms import RMSNorm
+from ferrule.transformers.norms import GatedRMSNorm, RMSNorm, gate_activation
 
-_NORM_OFFSETS = {name: offset for family in FAMILIES for name, offset in family.norm_offsets.items()}
 _MATRIX_CLASSES = {"Linear", "Embedding", *(name for family in FAMILIES for name in family.embedding_classes)}
-_MODELING_MODULES = {f"transformers.models.{family.package}.modeling_{family.package}" for family in FAMILIES}
+_MODELING_MODULES = {family.modeling_module: family for family in FAMILIES}
 _FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -39,14 +39,25 @@ def _is_matrix(parent: nn.Module, name: str) -> bool:
     # An unknown parent may read its child's weight itself.
     known_parent = any(kind.__module__ in _MODELING_MODULES for kind in type(parent).__mro__)
     child = parent.get_submodule(name)
+    # A router's choices would change with its rounding. It, and an image tower, also read their weights themselves.
+    if name == "gate" or "Vision" in type(parent).__name__:
+        return False
     return known_parent and type(child).__name__ in _MATRIX_CLASSES and _is_stock(child)
 
 
 def replace_norms(model: nn.Module) -> None:
     for parent, name in _children(model):
         stock = parent.get_submodule(name)
-        if type(stock).__name__ in _NORM_OFFSETS and _is_stock(stock):
-            parent.set_submodule(name, RMSNorm(stock, _NORM_OFFSETS[type(stock).__name__]))
+        family = _MODELING_MODULES.get(type(stock).__module__)
+        if family is None:
+            continue
+        kind = type(stock).__name__.removeprefix(family.class_prefix)
+        if kind == "DecoderLayer":
+            fuse_layer(stock, family.norms_branches)
+        elif kind == "RMSNorm" and _is_stock(stock):
+            parent.set_submodule(name, RMSNorm(stock, family.norm_offset))
+        elif kind == "RMSNormGated" and _is_stock(stock) and gate_activation(stock) is not None:
+            parent.set_submodule(name, GatedRMSNorm(stock))
 
 
 def block_type(function: str, quantize: QuantTypeLike) -> QuantType:

@@ -3,10 +3,10 @@
 
 #include "backends/cpu/dequantize.h"
 #include "backends/cpu/float_matmul.h"
+#include "backends/cpu/fp8.h"
 #include "backends/cpu/matmul.h"
 #include "backends/cpu/matvec.h"
 #include "backends/cpu/memory.h"
-#include "backends/cpu/norm.h"
 #include "backends/cpu/quantize.h"
 #include "backends/cpu/repack.h"
 #include "kernel/define.h"
@@ -17,13 +17,31 @@ template <class Simd>
 struct Kernels {
   static Kernel choose(const CopyArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<copy>("copy"); }
 
-  static Kernel choose(const ZeroArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<zero>("zero"); }
+  static Kernel choose(const FillArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<fill>("fill"); }
 
   static Kernel choose(const ReadProbeArgs& /*args*/, const Queue& /*queue*/) {
     return make_kernel<read_probe<Simd>>("read_probe");
   }
 
-  static Kernel choose(const NormArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<norm<Simd>>("norm"); }
+  static Kernel choose(const NormArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.x.dtype, [&]<class T>(T) {
+      return make_kernel<Norm<Simd, T>::run>(args.gate.exists() ? "gated_norm" : "norm");
+    });
+  }
+
+  static Kernel choose(const GateArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.out.dtype, [&]<class T>(T) {
+      return make_kernel<gate<Simd, T>>(args.activates ? "activation" : "multiply");
+    });
+  }
+
+  static Kernel choose(const Fp8Args& args, const Queue& /*queue*/) {
+    return visit_float_type(args.x.dtype, []<class T>(T) { return make_kernel<Fp8<Simd, T>::quantize>("fp8"); });
+  }
+
+  static Kernel choose(const NormFp8Args& args, const Queue& /*queue*/) {
+    return visit_float_type(args.norm.x.dtype, []<class T>(T) { return make_kernel<Fp8<Simd, T>::norm>("norm_fp8"); });
+  }
 
   static Kernel choose(const DequantizeArgs& args, const Queue& /*queue*/) {
     if (formats::is_float_type(args.weight.type)) return make_kernel<convert_rows<Simd>>("convert");

@@ -37,9 +37,12 @@ void copy_rows(const RepackArgs& args, const Queue& queue) {
   });
 }
 
-void zero(const ZeroArgs& args, const Queue& queue) {
+void fill(const FillArgs& args, const Queue& queue) {
   parallel_for(queue, args.out.count, args.out.width, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) memset(args.out.row(row), 0, args.out.width);
+    for (int64_t row = begin; row < end; ++row) {
+      uint8_t* bytes = args.out.row(row);
+      for (int64_t i = 0; i < args.out.width; ++i) bytes[i] = args.word >> (8 * (i % 4));
+    }
   });
 }
 

@@ -8,7 +8,7 @@ namespace ferrule::cpu {
 
 void copy(const CopyArgs& args, const Queue& queue);
 void copy_rows(const RepackArgs& args, const Queue& queue);
-void zero(const ZeroArgs& args, const Queue& queue);
+void fill(const FillArgs& args, const Queue& queue);
 
 template <class Simd>
 void read_probe(const ReadProbeArgs& args, const Queue& queue) {

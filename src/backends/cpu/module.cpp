@@ -1,5 +1,9 @@
 #include "backends/cpu/module.h"
 
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
 #include <iterator>
 
 #include "backends/cpu/instruction_sets.h"
@@ -14,11 +18,25 @@ ErrorText lacks_avx2(const Queue& /*queue*/) {
       __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
   return present ? nullptr : "this processor lacks AVX2, FMA or F16C";
 }
+
+ErrorText lacks_avx512(const Queue& queue) {
+  const bool present = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                       __builtin_cpu_supports("avx512vnni");
+  return present ? lacks_avx2(queue) : "this processor lacks AVX-512 F, BW, DQ, VL or VNNI";
+}
+#elif defined(__aarch64__)
+ErrorText lacks_dot_product(const Queue& /*queue*/) {
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 ? nullptr : "this processor lacks NEON's dot product";
+}
 #endif
 
 constexpr Backend kBackends[] = {
 #ifdef __x86_64__
+    {"avx512", WeightLayout::kInterleaved, lacks_avx512, choose_avx512},
     {"avx2", WeightLayout::kInterleaved, lacks_avx2, choose_avx2},
+#elif defined(__aarch64__)
+    {"neon", WeightLayout::kInterleaved, lacks_dot_product, choose_neon},
 #endif
     {"portable", WeightLayout::kInterleaved, runs_anywhere, choose_portable},
 };

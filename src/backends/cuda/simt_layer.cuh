@@ -42,6 +42,8 @@ struct Simt {
     return __shfl_xor_sync(0xffffffffU, value, mask);
   }
 
+  static FERRULE_INLINE uint32_t max_over_lanes(uint32_t word) { return __reduce_max_sync(0xffffffffU, word); }
+
   static FERRULE_INLINE simt::Bytes16 load16(const void* address) {
     const uint4 words = *static_cast<const uint4*>(address);
     return {words.x, words.y, words.z, words.w};
@@ -84,7 +86,32 @@ struct Simt {
     return __funnelshift_r(low, high, bits);
   }
   static FERRULE_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
-  static FERRULE_INLINE float sqrt(float value) { return __fsqrt_rn(value); }
+  static FERRULE_INLINE float abs(float value) { return fabsf(value); }
+  static FERRULE_INLINE float max(float a, float b) { return fmaxf(a, b); }
+  static FERRULE_INLINE float rsqrt(float value) { return rsqrtf(value); }
+  static FERRULE_INLINE float exp2(float value) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+  }
+  static FERRULE_INLINE float reciprocal(float value) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+  }
+
+  static FERRULE_INLINE uint32_t fp8_codes(float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 890
+    uint32_t codes;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+        " mov.b32 %0, {low, high}; }"
+        : "=r"(codes)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+    return codes;
+#else
+    return fp8_code(a) | fp8_code(b) << 8 | fp8_code(c) << 16 | fp8_code(d) << 24;
+#endif
+  }
+
+  static FERRULE_INLINE void atomic_max(uint32_t* address, uint32_t value) { atomicMax(address, value); }
   static FERRULE_INLINE void atomic_xor(uint32_t* address, uint32_t bits) { atomicXor(address, bits); }
 
   static simt::Limits limits(const Queue& queue) { return facts(queue.device).limits; }
@@ -105,13 +132,36 @@ inline constexpr int kResidentGroups = [] {
 }();
 
 template <class Body>
-__global__ void __launch_bounds__(Body::kMaxThreads, kResidentGroups<Body>)
-    kernel(const __grid_constant__ Body body, int64_t first_group) {
-  const Simt simt{first_group};
+FERRULE_INLINE void enter(const Body& body, int64_t first_group) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
-  body(simt);
+  body(Simt{first_group});
+}
+
+template <class Body>
+__global__ void __launch_bounds__(Body::kMaxThreads, kResidentGroups<Body>)
+    kernel(const __grid_constant__ Body body, int64_t first_group) {
+  enter(body, first_group);
+}
+
+#if CUDART_VERSION >= 12040
+template <class Body>
+__global__ void __maxnreg__(Body::kRegisters) frugal_kernel(const __grid_constant__ Body body, int64_t first_group) {
+  enter(body, first_group);
+}
+#endif
+
+template <class Body>
+auto* entry_of() {
+#if CUDART_VERSION >= 12040
+  if constexpr (requires { requires Body::kRegisters > 0; }) {
+    return frugal_kernel<Body>;
+  } else
+#endif
+  {
+    return kernel<Body>;
+  }
 }
 
 template <class Body>
@@ -119,7 +169,7 @@ void allow_all_local_memory(int device) {
   static std::atomic<uint64_t> done_devices{0};
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   if ((done_devices.load(std::memory_order_acquire) & bit) != 0) return;
-  check(cudaFuncSetAttribute(kernel<Body>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+  check(cudaFuncSetAttribute(entry_of<Body>(), cudaFuncAttributeMaxDynamicSharedMemorySize,
                              facts(device).limits.local_bytes));
   done_devices.fetch_or(bit, std::memory_order_release);
 }
@@ -142,7 +192,7 @@ void Simt::launch(const Queue& queue, const simt::Grid& grid, const Body& body) 
   config.numAttrs = kStartsEarly<Body> && facts(queue.device).overlaps_launches ? 1 : 0;
   for (int64_t first = 0; first < grid.groups; first += kMaxGroups) {
     config.gridDim = dim3(static_cast<unsigned>(min_of(grid.groups - first, kMaxGroups)));
-    check(cudaLaunchKernelEx(&config, kernel<Body>, body, first));
+    check(cudaLaunchKernelEx(&config, entry_of<Body>(), body, first));
   }
 }
 

@@ -6,9 +6,12 @@
 namespace ferrule::reference {
 
 void run(const CopyArgs& args, const Queue& queue);
-void run(const ZeroArgs& args, const Queue& queue);
+void run(const FillArgs& args, const Queue& queue);
 void run(const ReadProbeArgs& args, const Queue& queue);
 void run(const NormArgs& args, const Queue& queue);
+void run(const GateArgs& args, const Queue& queue);
+void run(const Fp8Args& args, const Queue& queue);
+void run(const NormFp8Args& args, const Queue& queue);
 void run(const DequantizeArgs& args, const Queue& queue);
 void run(const QuantizeArgs& args, const Queue& queue);
 void run(const MatmulArgs& args, const Queue& queue);

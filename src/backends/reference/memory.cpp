@@ -10,8 +10,10 @@ void run(const CopyArgs& args, const Queue& /*queue*/) {
   }
 }
 
-void run(const ZeroArgs& args, const Queue& /*queue*/) {
-  for (int64_t row = 0; row < args.out.count; ++row) memset(args.out.row(row), 0, args.out.width);
+void run(const FillArgs& args, const Queue& /*queue*/) {
+  for (int64_t row = 0; row < args.out.count; ++row) {
+    for (int64_t i = 0; i < args.out.width; ++i) args.out.row(row)[i] = args.word >> (8 * (i % 4));
+  }
 }
 
 void run(const ReadProbeArgs& args, const Queue& /*queue*/) {

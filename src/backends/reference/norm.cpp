@@ -1,40 +1,93 @@
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
 #include "backends/reference/kernels.h"
-#include "base/float16.h"
 
 namespace ferrule::reference {
 namespace {
 
-// The row that is normalised: x, or the rounded sum, which is stored on the way.
-std::vector<double> input_row(const NormArgs& args, int64_t row) {
-  const DType dtype = args.x.dtype;
+double element(const Rows& rows, int64_t row, int64_t i) { return load_float(rows.row(row), rows.dtype, i); }
+
+void set_element(const Rows& rows, int64_t row, int64_t i, double value) {
+  store_float(rows.row(row), rows.dtype, i, static_cast<float>(value));
+}
+
+double activated(Activation activation, double gate) {
+  return (activation == Activation::kSilu ? gate : 1) / (1 + std::exp(-gate));
+}
+
+// The sum with the residual is stored on the way.
+std::vector<double> normalised_row(const NormArgs& args, int64_t row) {
+  const auto gate = [&](int64_t i, bool comes_last) {
+    const bool applies = args.gate.exists() && args.norm_before_gate == comes_last;
+    return applies ? activated(args.activation, element(args.gate, row, i)) : 1;
+  };
   std::vector<double> values(args.x.width);
+  double squares = 0;
   for (int64_t i = 0; i < args.x.width; ++i) {
-    float value = load_float(args.x.row(row), dtype, i);
-    if (args.residual.data != nullptr) {
-      store_float(args.total.row(row), dtype, i, value + load_float(args.residual.row(row), dtype, i));
-      value = load_float(args.total.row(row), dtype, i);
-    }
-    values[i] = value;
+    const bool adds = args.residual.exists();
+    if (adds) set_element(args.total, row, i, element(args.x, row, i) + element(args.residual, row, i));
+    values[i] = element(adds ? args.total : args.x, row, i) * gate(i, false);
+    squares += values[i] * values[i];
+  }
+  const double inverse_rms = 1 / std::sqrt(squares / static_cast<double>(args.x.width) + args.eps);
+  for (int64_t i = 0; i < args.x.width; ++i) {
+    const float gain = args.weight.exists() ? args.weight_offset + static_cast<float>(element(args.weight, row, i)) : 1;
+    values[i] *= inverse_rms * gain * gate(i, true);
   }
   return values;
+}
+
+void encode_row(const Rows& codes, const Fp8Scales& scales, int64_t row, const std::vector<float>& values) {
+  for (int64_t first = 0; first < codes.width; first += scales.span) {
+    float largest = 0;
+    for (int64_t i = first; i < first + scales.span; ++i) largest = std::max(largest, finite_magnitude(values[i]));
+    float& scale = scales.values.row<float>(row)[first / scales.span];
+    if (scales.step == ScaleStep::kRaise) {
+      scale = std::max(scale, scales.scale_for(largest));
+      continue;
+    }
+    if (scales.step == ScaleStep::kWrite) scale = scales.scale_for(largest);
+    for (int64_t i = first; i < first + scales.span; ++i) codes.row(row)[i] = fp8_code(values[i] / scale);
+  }
 }
 
 }  // namespace
 
 void run(const NormArgs& args, const Queue& /*queue*/) {
   for (int64_t row = 0; row < args.x.count; ++row) {
-    const std::vector<double> values = input_row(args, row);
-    double squares = 0;
-    for (const double value : values) squares += value * value;
-    const double inverse_rms = 1 / std::sqrt(squares / static_cast<double>(args.x.width) + args.eps);
-    for (int64_t i = 0; i < args.x.width; ++i) {
-      const float gain =
-          args.weight == nullptr ? 1 : args.weight_offset + load_float(args.weight, args.weight_dtype, i);
-      store_float(args.out.row(row), args.out.dtype, i, static_cast<float>(values[i] * inverse_rms * gain));
+    const std::vector<double> values = normalised_row(args, row);
+    for (int64_t i = 0; i < args.x.width; ++i) set_element(args.out, row, i, values[i]);
+  }
+}
+
+void run(const GateArgs& args, const Queue& /*queue*/) {
+  for (int64_t row = 0; row < args.out.count; ++row) {
+    for (int64_t i = 0; i < args.out.width; ++i) {
+      const double gate = element(args.gate, row, i);
+      const double factor = args.factor.exists() ? element(args.factor, row, i) : 1;
+      set_element(args.out, row, i, (args.activates ? activated(args.activation, gate) : gate) * factor);
     }
+  }
+}
+
+void run(const Fp8Args& args, const Queue& /*queue*/) {
+  std::vector<float> values(args.codes.width);
+  for (int64_t row = 0; row < args.codes.count; ++row) {
+    for (int64_t i = 0; i < args.x.width; ++i) values[i] = element(args.x, row, i);
+    for (int64_t i = 0; i < args.tail.width; ++i) values[args.x.width + i] = element(args.tail, row, i);
+    encode_row(args.codes, args.scales, row, values);
+  }
+}
+
+void run(const NormFp8Args& args, const Queue& /*queue*/) {
+  for (int64_t row = 0; row < args.norm.x.count; ++row) {
+    std::vector<float> values;
+    for (const double value : normalised_row(args.norm, row)) {
+      values.push_back(rounded_to(args.norm.x.dtype, static_cast<float>(value)));
+    }
+    encode_row(args.norm.out, args.scales, row, values);
   }
 }
 

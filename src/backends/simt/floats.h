@@ -112,4 +112,18 @@ FERRULE_INLINE Array<float, kCount> filled(float value) {
   return values;
 }
 
+template <int kCount>
+FERRULE_INLINE Array<float, kCount> operator+(Array<float, kCount> a, const Array<float, kCount>& b) {
+  FERRULE_UNROLL
+  for (int i = 0; i < kCount; ++i) a[i] += b[i];
+  return a;
+}
+
+template <int kCount>
+FERRULE_INLINE Array<float, kCount> operator*(Array<float, kCount> a, const Array<float, kCount>& b) {
+  FERRULE_UNROLL
+  for (int i = 0; i < kCount; ++i) a[i] *= b[i];
+  return a;
+}
+
 }  // namespace ferrule::simt

@@ -21,8 +21,8 @@ struct Kernels {
     return make_kernel<Copy<Simt>::run>("copy");
   }
 
-  static Kernel choose(const ZeroArgs& /*args*/, const Queue& /*queue*/) {
-    return make_kernel<FillRows<Simt>::zero>("zero");
+  static Kernel choose(const FillArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<FillRows<Simt>::fill>("fill");
   }
 
   static Kernel choose(const RepackArgs& /*args*/, const Queue& /*queue*/) {
@@ -33,8 +33,14 @@ struct Kernels {
     return make_kernel<ReadProbe<Simt>::run>("read_probe");
   }
 
-  static Kernel choose(const NormArgs& args, const Queue& queue) {
-    return visit_float_type(args.x.dtype, [&]<class T>(T) { return Norm<Simt, T>::choose(args, queue); });
+  static Kernel choose(const NormArgs& args, const Queue& queue) { return RowKernels<Simt>::choose(args, queue); }
+
+  static Kernel choose(const NormFp8Args& args, const Queue& queue) { return RowKernels<Simt>::choose(args, queue); }
+
+  static Kernel choose(const Fp8Args& args, const Queue& queue) { return RowKernels<Simt>::choose(args, queue); }
+
+  static Kernel choose(const GateArgs& args, const Queue& /*queue*/) {
+    return make_kernel<Gate<Simt>::run>(args.activates ? "activation" : "multiply");
   }
 
   static Kernel choose(const DequantizeArgs& args, const Queue& /*queue*/) {

@@ -50,28 +50,32 @@ inline Grid thread_per_run(int64_t rows, int64_t width, int length) {
   return thread_per_item(rows * ceil_div(width, length));
 }
 
-/// Copies rows of bytes, or writes zeros if there is no source.
+/// Copies rows of bytes, or repeats a word if there is no source.
 template <class Simt>
 struct FillRows {
   static constexpr int kMaxThreads = kUsualThreads;
+  static constexpr bool kStartsEarly = true;
   Rows out;
   Rows source;
+  uint32_t word;
 
-  static void copy(const RepackArgs& args, const Queue& queue) { launch({args.out, args.weight.bytes}, queue); }
-  static void zero(const ZeroArgs& args, const Queue& queue) { launch({args.out, {}}, queue); }
+  static void copy(const RepackArgs& args, const Queue& queue) { launch({args.out, args.weight.bytes, 0}, queue); }
+  static void fill(const FillArgs& args, const Queue& queue) { launch({args.out, {}, args.word}, queue); }
   static void launch(const FillRows& kernel, const Queue& queue) {
     Simt::launch(queue, thread_per_run(kernel.out.count, kernel.out.width, 16), kernel);
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     const RowRun run = row_run<16>(simt, out.width);
+    simt.await_earlier_kernels();
     if (run.row >= out.count) return;
     uint8_t* to = out.row(run.row) + run.first;
     const uint8_t* from = source.data == nullptr ? nullptr : source.row(run.row) + run.first;
     if (run.count >= 16 && is_aligned(to) && is_aligned(from)) {
-      simt.store16(to, from == nullptr ? Bytes16{} : simt.load16(from));
+      simt.store16(to, from == nullptr ? Bytes16{word, word, word, word} : simt.load16(from));
     } else {
-      for (int i = 0; i < min_of<int64_t>(run.count, 16); ++i) to[i] = from == nullptr ? 0 : from[i];
+      for (int i = 0; i < min_of<int64_t>(run.count, 16); ++i)
+        to[i] = from == nullptr ? word >> (8 * (i % 4)) : from[i];
     }
   }
 };

@@ -3,6 +3,7 @@
 // A kernel is a struct of plain data with `kMaxThreads` and `operator()(const Simt&) const`. It may also have:
 //
 //     kCoreThreads       the threads that a core should have registers for
+//     kRegisters         or else the most that a thread may have, if that is not 0
 //     kWantsRegisters    it should get more registers than usual, on a device that can give them
 //     kStartsEarly       it can start while earlier kernels still run; every thread then calls
 //                        `await_earlier_kernels()` before it touches global memory
@@ -15,11 +16,15 @@
 //     local()                                   the work-group's local memory, 16-byte aligned
 //     barrier(), sub_group_barrier()
 //     shuffle_xor(value, mask)                  every lane of the sub-group must take part
+//     max_over_lanes(word)                      likewise
 //     load16(address), store16(address, bytes)  aligned
 //     copy_async(local, global)                 16 aligned bytes; `commit_copies()` closes a batch of them, and
 //                                               `await_copies<n>()` waits for all but the newest n batches
 //     prefetch(bytes, size)                     a hint, which may come before that wait
-//     dot4(a, b, sum), funnel_shift(low, high, bits), fma(a, b, c), sqrt(x), atomic_xor(...)
+//     dot4(a, b, sum), funnel_shift(low, high, bits), fma(a, b, c), abs(x), atomic_xor(...), atomic_max(...)
+//     max(a, b)                                 the other, if one is NaN
+//     rsqrt(x), exp2(x), reciprocal(x)          within a few ulp; the last two may flush subnormals
+//     fp8_codes(a, b, c, d)                     a word of their `fp8_code`s
 //     limits(queue), launch(queue, grid, kernel)    on the host
 #pragma once
 

@@ -42,6 +42,10 @@ struct Simt {
     return sycl::permute_group_by_xor(item.get_sub_group(), value, mask);
   }
 
+  FERRULE_INLINE uint32_t max_over_lanes(uint32_t word) const {
+    return sycl::reduce_over_group(item.get_sub_group(), word, sycl::maximum<uint32_t>());
+  }
+
   static FERRULE_INLINE simt::Bytes16 load16(const void* address) {
     const Vector words = *static_cast<const Vector*>(address);
     return {words[0], words[1], words[2], words[3]};
@@ -67,10 +71,16 @@ struct Simt {
     return (low >> bits) | (high << 1 << (31 - bits));
   }
   static FERRULE_INLINE float fma(float a, float b, float c) { return sycl::fma(a, b, c); }
-  static FERRULE_INLINE float sqrt(float value) { return sycl::sqrt(value); }
-  static FERRULE_INLINE void atomic_xor(uint32_t* address, uint32_t bits) {
-    sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device>(*address).fetch_xor(bits);
+  static FERRULE_INLINE float abs(float value) { return sycl::fabs(value); }
+  static FERRULE_INLINE float max(float a, float b) { return sycl::fmax(a, b); }
+  static FERRULE_INLINE float rsqrt(float value) { return sycl::rsqrt(value); }
+  static FERRULE_INLINE float exp2(float value) { return sycl::exp2(value); }
+  static FERRULE_INLINE float reciprocal(float value) { return 1.0F / value; }
+  static FERRULE_INLINE uint32_t fp8_codes(float a, float b, float c, float d) {
+    return fp8_code(a) | fp8_code(b) << 8 | fp8_code(c) << 16 | fp8_code(d) << 24;
   }
+  static FERRULE_INLINE void atomic_max(uint32_t* address, uint32_t value) { Atomic(*address).fetch_max(value); }
+  static FERRULE_INLINE void atomic_xor(uint32_t* address, uint32_t bits) { Atomic(*address).fetch_xor(bits); }
 
   static simt::Limits limits(const Queue& queue) { return facts(queue).limits; }
 
@@ -109,6 +119,7 @@ struct Simt {
   };
 
  private:
+  using Atomic = sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device>;
   using Vector = uint32_t __attribute__((ext_vector_type(4)));
   using Bytes = int8_t __attribute__((ext_vector_type(4)));
 

@@ -23,20 +23,35 @@ LAYER_MODULES = {
 
 
 @dataclass(frozen=True)
+class GgufForm:
+    """How a family's models are stored in GGUF files."""
+
+    architecture: str
+    config: Callable[[Settings], dict[str, Any]]
+    layer_modules: Mapping[str, str] = field(default_factory=lambda: LAYER_MODULES)
+    """From GGUF's names within a block to the modules of a layer."""
+    interleaves_heads: bool = False
+    """The file pairs row i of a q or k head with row i + 1, where Transformers pairs it with i + half."""
+
+
+@dataclass(frozen=True)
 class Family:
     package: str
     """Its folder in `transformers.models`."""
     model_types: tuple[str, ...]
     """The first is the one that a GGUF file becomes."""
-    gguf_architecture: str
-    gguf_config: Callable[[Settings], dict[str, Any]]
-    norm_offsets: Mapping[str, float]
-    """The `weight_offset` of each norm class. A GGUF file's norm weights include it already."""
-    layer_modules: Mapping[str, str] = field(default_factory=lambda: LAYER_MODULES)
-    """From GGUF's names within a block to the modules of a layer."""
+    class_prefix: str
+    """What the names of its `RMSNorm`, `RMSNormGated` and `DecoderLayer` classes start with."""
+    norm_offset: float = 0.0
+    """The `weight_offset` of its norms, but for the gated ones. A GGUF file's norm weights include it already."""
+    norms_branches: bool = False
+    """The attention's and the MLP's results are normalised before they join the residual."""
     embedding_classes: tuple[str, ...] = ()
-    gguf_interleaves_heads: bool = False
-    """The file pairs row i of a q or k head with row i + 1, where Transformers pairs it with i + half."""
+    gguf: GgufForm | None = None
+
+    @property
+    def modeling_module(self) -> str:
+        return f"transformers.models.{self.package}.modeling_{self.package}"
 
 
 def rope_parameters(settings: Settings, default_base: float) -> dict[str, Any]:

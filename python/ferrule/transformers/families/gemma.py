@@ -1,6 +1,6 @@
 from typing import Any
 
-from ferrule.transformers.families.family import LAYER_MODULES, Family, decoder_config, rope_parameters
+from ferrule.transformers.families.family import LAYER_MODULES, Family, GgufForm, decoder_config, rope_parameters
 from ferrule.transformers.settings import Settings
 
 # GGUF stores no query scale. The 27B model, the only one of this depth, takes it from the width.
@@ -27,17 +27,26 @@ def _config(settings: Settings) -> dict[str, Any]:
     }
 
 
+_LAYER_MODULES = LAYER_MODULES | {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+
+GEMMA2 = Family(
+    "gemma2",
+    ("gemma2",),
+    "Gemma2",
+    norm_offset=1.0,
+    norms_branches=True,
+    embedding_classes=("Gemma2TextScaledWordEmbedding",),
+)
 GEMMA3 = Family(
     "gemma3",
     ("gemma3_text", "gemma3"),
-    "gemma3",
-    _config,
-    {"Gemma3RMSNorm": 1.0},
-    layer_modules=LAYER_MODULES
-    | {
-        "post_attention_norm": "post_attention_layernorm",
-        "ffn_norm": "pre_feedforward_layernorm",
-        "post_ffw_norm": "post_feedforward_layernorm",
-    },
+    "Gemma3",
+    norm_offset=1.0,
+    norms_branches=True,
     embedding_classes=("Gemma3TextScaledWordEmbedding",),
+    gguf=GgufForm("gemma3", _config, _LAYER_MODULES),
 )

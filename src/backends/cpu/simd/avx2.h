@@ -14,7 +14,10 @@ struct Avx2 : Vectors<8> {
   static FERRULE_INLINE Floats load(const float* values) { return _mm256_loadu_ps(values); }
   static FERRULE_INLINE Floats load(const Half* values) { return _mm256_cvtph_ps(load_unaligned<__m128i>(values)); }
   static FERRULE_INLINE Floats load(const BFloat16* values) {
-    return bit_cast<Floats>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_unaligned<__m128i>(values)), 16));
+    // The broadcast is part of the load, so this takes one shuffle where widening and shifting take two steps.
+    const Words places{0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
+    return bit_cast<Floats>(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_unaligned<__m128i>(values)), raw(places)));
   }
 
   static FERRULE_INLINE void store(float* to, Floats values) { _mm256_storeu_ps(to, values); }
@@ -25,7 +28,37 @@ struct Avx2 : Vectors<8> {
     store_unaligned(to, narrow(bfloat16_bits<Avx2>(values)));
   }
 
+  static FERRULE_INLINE Words pack(Half /*type*/, Floats first, Floats second) {
+    return bit_cast<Words>(_mm256_set_m128i(_mm256_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT),
+                                            _mm256_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT)));
+  }
+  static FERRULE_INLINE Words pack(BFloat16 /*type*/, Floats first, Floats second) {
+    const Words lower_first{0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a,
+                            0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a};
+    const __m256i a = _mm256_shuffle_epi8(raw(first), raw(lower_first));
+    const __m256i b = _mm256_shuffle_epi8(raw(second), raw(lower_first));
+    const __m256i upper = _mm256_unpackhi_epi64(a, b);
+    const Shorts lower = bit_cast<Shorts>(_mm256_unpacklo_epi64(a, b)) | (bit_cast<Shorts>(upper) & 1);
+    const __m256i carries = _mm256_cmpgt_epi16(raw(lower ^ 0x8000), __m256i{});
+    // As `round_upper_halves`. Saturation keeps the last positive NaN from wrapping, and the maximum the last negative.
+    const __m256i rounded = _mm256_max_epu16(_mm256_subs_epi16(upper, carries), upper);
+    return bit_cast<Words>(_mm256_permute4x64_epi64(rounded, 0b11'01'10'00));
+  }
+
+  static FERRULE_INLINE void stream(void* to, Words words) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), raw(words));
+  }
+  static FERRULE_INLINE void end_streams() { _mm_sfence(); }
+
+  static FERRULE_INLINE void store_bytes(uint8_t* to, Words words) {
+    store_unaligned(to, _mm_cvtsi128_si64(_mm_packus_epi16(narrow(words), __m128i{})));
+  }
+
   static FERRULE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+  static FERRULE_INLINE Floats clamp(Floats values, Floats least, Floats most) {
+    return _mm256_min_ps(most, _mm256_max_ps(least, values));
+  }
 
   template <bool kSigned>
   static FERRULE_INLINE Floats widen_bytes(const void* bytes) {

@@ -21,7 +21,31 @@ struct Portable : Vectors<4> {
     store_unaligned(to, __builtin_convertvector(bfloat16_bits<Portable>(values), NarrowShorts));
   }
 
+  static FERRULE_INLINE Words pack(Half /*type*/, Floats first, Floats second) {
+    Half halves[2 * kLanes];
+    store(halves, first);
+    store(halves + kLanes, second);
+    return load_unaligned<Words>(halves);
+  }
+  static FERRULE_INLINE Words pack(BFloat16 /*type*/, Floats first, Floats second) {
+    const auto a = bit_cast<Shorts>(first);
+    const auto b = bit_cast<Shorts>(second);
+    return bit_cast<Words>(round_upper_halves<Shorts>(__builtin_shufflevector(a, b, 1, 3, 5, 7, 9, 11, 13, 15),
+                                                      __builtin_shufflevector(a, b, 0, 2, 4, 6, 8, 10, 12, 14)));
+  }
+
+  static FERRULE_INLINE void stream(void* to, Words words) { store_unaligned(to, words); }
+  static FERRULE_INLINE void end_streams() {}
+
+  static FERRULE_INLINE void store_bytes(uint8_t* to, Words words) {
+    store_unaligned(to, __builtin_convertvector(words, VectorOf<uint8_t, kLanes>::Type));
+  }
+
   static FERRULE_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+  static FERRULE_INLINE Floats clamp(Floats values, Floats least, Floats most) {
+    return values < least ? least : (values > most ? most : values);
+  }
 
   template <bool kSigned>
   static FERRULE_INLINE Floats widen_bytes(const void* bytes) {

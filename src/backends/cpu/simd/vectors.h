@@ -4,7 +4,11 @@
 // A `Simd` class adds what has no operator:
 //
 //     load(const T*), store(T*, Floats)    kLanes values of a float type, at any alignment
+//     pack(T, first, second)               two results of arithmetic, rounded to a 16-bit float type
+//     stream(address, Words)               an aligned store past the caches; `end_streams()` orders such stores
+//     store_bytes(uint8_t*, Words)         each lane's value, which is below 256
 //     fma(a, b, c)                         a * b + c
+//     clamp(values, least, most)           a NaN stays
 //     widen_bytes<kSigned>(bytes)          kLanes bytes as floats
 //     store_rounded(int8_t*, Floats)       to nearest even; returns the integers too
 //     low_half(Words), lookup(table, Words)
@@ -103,6 +107,12 @@ FERRULE_INLINE typename Simd::Words bfloat16_bits(typename Simd::Floats values) 
   const auto bits = bit_cast<typename Simd::Words>(values);
   // NOLINTNEXTLINE(misc-redundant-expression): false for NaN.
   return (values == values ? bits + 0x7fffU + ((bits >> 16) & 1U) : bits | 0x400000U) >> 16;
+}
+
+/// Rounds floats to bf16, given their upper and lower 16 bits. A NaN must be quiet, as arithmetic leaves it.
+template <class Shorts>
+FERRULE_INLINE Shorts round_upper_halves(Shorts upper, Shorts lower) {
+  return upper - bit_cast<Shorts>(((lower | (upper & 1)) > 0x8000) & ((upper | 0x8000) != 0xffff));
 }
 
 inline constexpr int kCacheLine = 64;

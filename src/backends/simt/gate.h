@@ -1,0 +1,46 @@
+// The activations of gates.
+#pragma once
+
+#include "backends/simt/memory.h"
+#include "backends/simt/teams.h"
+#include "kernel/sigmoid.h"
+
+namespace ferrule::simt {
+
+template <class Simt>
+FERRULE_INLINE Pack activated(const Simt& simt, Activation activation, const Pack& gates) {
+  Pack result;
+  FERRULE_UNROLL
+  for (int i = 0; i < kPack; ++i) {
+    const float power = simt.exp2(simt.fma(gates[i], kMinusLog2E, kSigmoidShift));
+    result[i] = simt.reciprocal(power + kSigmoidUnit) * kSigmoidUnit;
+    if (activation == Activation::kSilu) result[i] *= gates[i];
+  }
+  return result;
+}
+
+template <class Simt>
+struct Gate {
+  static constexpr int kMaxThreads = kUsualThreads;
+  static constexpr bool kStartsEarly = true;
+  GateArgs args;
+
+  static void run(const GateArgs& args, const Queue& queue) {
+    Simt::launch(queue, thread_per_run(args.out.count, args.out.width, kPack), Gate{args});
+  }
+
+  FERRULE_INLINE void operator()(const Simt& simt) const {
+    const RowRun run = row_run<kPack>(simt, args.out.width);
+    simt.await_earlier_kernels();
+    if (run.row >= args.out.count) return;
+    const auto load = [&](const Rows& rows) FERRULE_INLINE_LAMBDA {
+      return load_floats<kPack>(simt, rows.row(run.row), rows.dtype, run.first, run.count);
+    };
+    Pack values = load(args.gate);
+    if (args.activates) values = activated(simt, args.activation, values);
+    if (args.factor.exists()) values = values * load(args.factor);
+    store_floats(simt, args.out.row(run.row), args.out.dtype, run.first, values, run.count);
+  }
+};
+
+}  // namespace ferrule::simt
