@@ -22,6 +22,21 @@ struct NormArgs {
   Rows total = {};
 };
 
+enum class NormForm : uint8_t { kPlain, kAdd, kGateLast, kGateFirst };
+
+/// Returns `visit.template operator()<T, kForm>()` for the norm's dtype and form. FP8 norms never gate first.
+template <bool kMayGateFirst = true, class Visit>
+auto visit_norm(const NormArgs& args, const Visit& visit) {
+  return visit_float_type(args.x.dtype, [&]<class T>(T) {
+    if constexpr (kMayGateFirst) {
+      if (!args.norm_before_gate) return visit.template operator()<T, NormForm::kGateFirst>();
+    }
+    if (args.gate.exists()) return visit.template operator()<T, NormForm::kGateLast>();
+    if (args.residual.exists()) return visit.template operator()<T, NormForm::kAdd>();
+    return visit.template operator()<T, NormForm::kPlain>();
+  });
+}
+
 /// out = activation(gate) * factor
 struct GateArgs {
   Rows out;

@@ -22,19 +22,23 @@ class Fp8 {
     });
   }
 
+  template <NormForm kForm>
   static void norm(const NormFp8Args& args, const Queue& queue) {
     const Rows& codes = args.norm.out;
     parallel_for(queue, codes.count, kCostPerValue * codes.width, [&](int64_t begin, int64_t end) {
+      const RowNorm<Simd, T, kForm> passes(args.norm);
       alignas(kCacheLine) T buffer[kBufferValues];
       for (int64_t row = begin; row < end; ++row) {
-        const auto measured = Norm<Simd, T>::measure(args.norm, row);
-        typename Norm<Simd, T>::Target held{buffer, 0, 0};
-        encode_row(codes, args.scales, row, [&](int64_t at) {
-          if (at < held.first || at >= held.first + held.count) {
-            held = {buffer, at, min_of(kBufferValues, codes.width - at)};
-            Norm<Simd, T>::finish(args.norm, row, measured, held, min_of(row + 1, end - 1));
+        const auto measured = passes.measure(row);
+        int64_t held_begin = 0;
+        int64_t held_end = 0;
+        encode_row(codes, args.scales, row, [&](int64_t at) __attribute__((noinline)) {
+          if (at < held_begin || at >= held_end) {
+            held_begin = at;
+            held_end = min_of(at + kBufferValues, codes.width);
+            passes.finish(measured, passes.inverse_rms(measured), held_begin, held_end, buffer);
           }
-          return Part{buffer + (at - held.first), held.first + held.count - at};
+          return Part{buffer + (at - held_begin), held_end - at};
         });
       }
     });

@@ -24,8 +24,8 @@ struct Kernels {
   }
 
   static Kernel choose(const NormArgs& args, const Queue& /*queue*/) {
-    return visit_float_type(args.x.dtype, [&]<class T>(T) {
-      return make_kernel<Norm<Simd, T>::run>(args.gate.exists() ? "gated_norm" : "norm");
+    return visit_norm(args, [&]<class T, NormForm kForm> {
+      return make_kernel<norm<Simd, T, kForm>>(args.gate.exists() ? "gated_norm" : "norm");
     });
   }
 
@@ -40,7 +40,8 @@ struct Kernels {
   }
 
   static Kernel choose(const NormFp8Args& args, const Queue& /*queue*/) {
-    return visit_float_type(args.norm.x.dtype, []<class T>(T) { return make_kernel<Fp8<Simd, T>::norm>("norm_fp8"); });
+    return visit_norm<false>(
+        args.norm, []<class T, NormForm kForm> { return make_kernel<Fp8<Simd, T>::template norm<kForm>>("norm_fp8"); });
   }
 
   static Kernel choose(const DequantizeArgs& args, const Queue& /*queue*/) {

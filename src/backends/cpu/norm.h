@@ -15,145 +15,142 @@ FERRULE_INLINE float sum_of_squares(int64_t width, const Value& value) {
     const Pair<Simd> values = value(at, count);
     sums = {Simd::fma(values.first, values.first, sums.first), Simd::fma(values.second, values.second, sums.second)};
   };
-  double total = 0;
-  for (int64_t begin = 0; begin < width; begin += kPart) {
-    const int64_t end = min_of(begin + kPart, width);
+  const auto part = [&](int64_t i, int64_t end) FERRULE_INLINE_LAMBDA {
     Pair<Simd> sums[2] = {};  // Four chains hide the latency of a multiply-add.
-    int64_t i = begin;
     for (; i + 2 * kValues <= end; i += 2 * kValues) {
       add(sums[0], i, kValues);
       add(sums[1], i + kValues, kValues);
     }
     for_each_pair<Simd>(i, end, [&](int64_t at, int64_t count) FERRULE_INLINE_LAMBDA { add(sums[0], at, count); });
     const Pair<Simd> both = sums[0] + sums[1];
-    total += Simd::sum(both.first + both.second);
-  }
+    return Simd::sum(both.first + both.second);
+  };
+  if (width <= kPart) [[likely]]
+    return part(0, width);
+  double total = 0;
+  for (int64_t begin = 0; begin < width; begin += kPart) total += part(begin, min_of(begin + kPart, width));
   return static_cast<float>(total);
 }
 
-template <class Simd, class T>
-class Norm {
+/// Short rows go in batches, so that their square roots overlap.
+inline constexpr int64_t kBatchBytes = 2048;
+inline constexpr int64_t kBatchRows = 16;
+
+/// The two passes over a row. It copies its arguments, so that the compiler knows that no store changes them.
+template <class Simd, class T, NormForm kForm>
+class RowNorm {
  public:
   /// A row after the first pass.
   struct Measured {
     const T* values;
-    float inverse_rms;
+    const T* x;
+    const uint8_t* other;  // The row of the gate or of the residual.
+    const void* weights;
+    float squares;
   };
 
-  static void run(const NormArgs& args, const Queue& queue) {
-    const bool streams = outruns_caches(args.out, args);
-    const bool streams_total = outruns_caches(args.total, args) && args.x.width <= kKeptValues;
-    const int64_t batch = max_of<int64_t>(min_of(kBatchValues / args.x.width, kBatchRows), 1);
-    parallel_for(queue, args.x.count, cost_of_row(args), [&](int64_t begin, int64_t end) {
-      alignas(kCacheLine) T kept[kKeptValues];
-      Measured rows[kBatchRows];
-      for (int64_t first = begin; first < end; first += batch) {
-        const int64_t count = min_of(batch, end - first);
-        for (int64_t i = 0; i < count; ++i) {
-          rows[i] = measure(args, first + i, streams_total ? kept + i * args.x.width : nullptr);
-        }
-        for (int64_t i = 0; i < count; ++i) {
-          const Target target{args.out.row<T>(first + i), 0, args.x.width, streams};
-          finish(args, first + i, rows[i], target, min_of(first + i + batch, end - 1));
-        }
-      }
-      if (streams || streams_total) Simd::end_streams();
-    });
-  }
-
-  static int64_t cost_of_row(const NormArgs& args) { return (args.gate.exists() ? 4 : 2) * args.x.row_bytes(); }
+  explicit RowNorm(const NormArgs& args)
+      : args_(args),
+        inverse_width_(1.0F / static_cast<float>(args.x.width)),
+        rows_ahead_(1 + kBatchBytes / args.x.row_bytes()),
+        x_ahead_(rows_ahead_ * args.x.pitches[0]),
+        other_ahead_(rows_ahead_ * other().pitches[0]) {}
 
   /// Adds the residual too. With `kept`, the sum stays there, and goes to `total` past the caches.
-  static FERRULE_INLINE Measured measure(const NormArgs& args, int64_t row, T* kept = nullptr) {
-    const T* x = args.residual.exists() ? add(args, row, kept) : args.x.row<T>(row);
-    const auto plain = [x](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA { return Values::load(x + i, count); };
-    const float squares = args.norm_before_gate ? sum_of_squares<Simd>(args.x.width, plain) : gated_squares(args, row);
-    return {x, 1.0F / __builtin_sqrtf(squares / static_cast<float>(args.x.width) + args.eps)};
+  FERRULE_INLINE Measured measure(int64_t index, T* kept = nullptr) const {
+    const int64_t width = args_.x.width;
+    const T* x = args_.x.row<T>(index);
+    Measured row{x, x, kForm == NormForm::kPlain ? nullptr : other().row(index), args_.weight.row(index), 0};
+    if constexpr (kForm == NormForm::kAdd) {
+      T* total = args_.total.row<T>(index);
+      for_each_pair<Simd>(0, width, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
+        const Values sum = Values::load(x + i, count) + Values::load(reinterpret_cast<const T*>(row.other) + i, count);
+        if (kept != nullptr) sum.store(kept + i, count);
+        sum.store(total + i, count, kept != nullptr);
+      });
+      row.values = kept != nullptr ? kept : total;
+    }
+    row.squares = sum_of_squares<Simd>(
+        width, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA { return value(row, i, count); });
+
+    return row;
   }
 
-  /// Where a part of a row's result goes.
-  struct Target {
-    T* values;
-    int64_t first;
-    int64_t count;
-    bool past_caches = false;
-  };
+  FERRULE_INLINE float inverse_rms(const Measured& row) const {
+    return 1.0F / __builtin_sqrtf(row.squares * inverse_width_ + args_.eps);
+  }
 
-  /// Memory would idle during this pass, so it fetches `next_row`.
-  static FERRULE_INLINE void finish(const NormArgs& args, int64_t row, const Measured& measured, const Target& target,
-                                    int64_t next_row) {
-    (args.gate.exists() ? scale<true> : scale<false>)(args, row, measured, target, next_row);
+  /// Writes the results from `begin` to `end` of the row, starting at `out`.
+  FERRULE_INLINE void finish(const Measured row, float inverse_rms, int64_t begin, int64_t end, T* out,
+                             bool past_caches = false) const {
+    const float offset = args_.weight_offset;
+    for_each_pair<Simd>(begin, end, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
+      // Memory would idle during this pass, so it fetches a later row.
+      prefetch(row.x + i, x_ahead_);
+      if constexpr (kForm != NormForm::kPlain) prefetch(row.other, other_ahead_ + i * sizeof(T));
+      Values result = value(row, i, count) * inverse_rms;
+      if constexpr (kForm == NormForm::kGateLast) result = result * gate(row, i, count);
+      if (row.weights != nullptr)
+        result = result * (Values::template load<T>(row.weights, args_.weight.dtype, i, count) + offset);
+      result.store(out + (i - begin), count, past_caches);
+    });
   }
 
  private:
   using Values = Pair<Simd>;
-  // Short rows go in batches, so that one's square root overlaps the next one's sum.
-  static constexpr int64_t kBatchValues = 1024;
-  static constexpr int64_t kBatchRows = 16;
-  static constexpr int64_t kKeptValues = 8192;
 
-  /// A store past the caches saves reading its line first. It pays where the next op would not find the line anyway.
-  static bool outruns_caches(const Rows& out, const NormArgs& args) {
-    constexpr int64_t kCacheBytes = 16 << 20;
-    const bool in_place = out.data == args.x.data || out.data == args.residual.data || out.data == args.gate.data;
-    return out.count * out.row_bytes() >= kCacheBytes && !in_place && out.aligned_to(kCacheLine) &&
-           out.width % Values::kValues == 0;
+  FERRULE_INLINE const Rows& other() const { return kForm == NormForm::kAdd ? args_.residual : args_.gate; }
+
+  FERRULE_INLINE Values gate(const Measured& row, int64_t i, int64_t count) const {
+    return activated(args_.activation, Values::template load<T>(row.other, args_.gate.dtype, i, count));
   }
 
-  static FERRULE_INLINE const T* add(const NormArgs& args, int64_t row, T* kept) {
-    const T* x = args.x.row<T>(row);
-    const T* residual = args.residual.row<T>(row);
-    T* total = args.total.row<T>(row);
-    for_each_pair<Simd>(0, args.x.width, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
-      const Values sum = Values::load(x + i, count) + Values::load(residual + i, count);
-      if (kept != nullptr) sum.store(kept + i, count);
-      sum.store(total + i, count, kept != nullptr);
-    });
-    return kept != nullptr ? kept : total;
+  FERRULE_INLINE Values value(const Measured& row, int64_t i, int64_t count) const {
+    if constexpr (kForm == NormForm::kGateFirst) return Values::load(row.values + i, count) * gate(row, i, count);
+    return Values::load(row.values + i, count);
   }
 
-  static float gated_squares(const NormArgs& args, int64_t row) {
-    const T* x = args.x.row<T>(row);
-    const void* gates = args.gate.row(row);
-    return sum_of_squares<Simd>(args.x.width, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
-      return Values::load(x + i, count) *
-             activated(args.activation, Values::template load<T>(gates, args.gate.dtype, i, count));
-    });
-  }
-
-  template <bool kGated>
-  static void scale(const NormArgs& args, int64_t row, const Measured& measured, const Target& target,
-                    int64_t next_row) {
-    // Copies, which the stores cannot alias.
-    const auto [x, inverse_rms] = measured;
-    const auto [out, first, length, past_caches] = target;
-    const void* weights = args.weight.row(row);
-    const void* gates = kGated ? args.gate.row(row) : nullptr;
-    const DType weight_dtype = args.weight.dtype;
-    const DType gate_dtype = args.gate.dtype;
-    const Activation activation = args.activation;
-    const bool norm_before_gate = args.norm_before_gate;
-    const float offset = args.weight_offset;
-    const T* next_x = args.x.row<T>(next_row);
-    const T* next_other = (kGated                   ? args.gate
-                           : args.residual.exists() ? args.residual
-                                                    : args.x)
-                              .template row<T>(next_row);
-
-    for_each_pair<Simd>(first, first + length, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
-      prefetch(next_x, i * sizeof(T));
-      prefetch(next_other, i * sizeof(T));
-      Values result = Values::load(x + i, count);
-      if constexpr (kGated) {
-        const Values gate = activated(activation, Values::template load<T>(gates, gate_dtype, i, count));
-        result = norm_before_gate ? result * inverse_rms * gate : result * gate * inverse_rms;
-      } else {
-        result = result * inverse_rms;
-      }
-      if (weights != nullptr) result = result * (Values::template load<T>(weights, weight_dtype, i, count) + offset);
-      result.store(out + (i - first), count, past_caches);
-    });
-  }
+  NormArgs args_;
+  float inverse_width_;
+  int64_t rows_ahead_;
+  int64_t x_ahead_;
+  int64_t other_ahead_;
 };
+
+/// A store past the caches saves reading its line first. It pays where the next op would not find the line anyway.
+template <class Simd>
+bool outruns_caches(const Rows& out, const NormArgs& args) {
+  constexpr int64_t kCacheBytes = 16 << 20;
+  const bool in_place = out.data == args.x.data || out.data == args.residual.data || out.data == args.gate.data;
+  return out.count * out.row_bytes() >= kCacheBytes && !in_place && out.aligned_to(kCacheLine) &&
+         out.width % Pair<Simd>::kValues == 0;
+}
+
+/// The widest row whose sum with the residual is kept on the stack.
+inline constexpr int64_t kKeptValues = 8192;
+
+template <class Simd, class T, NormForm kForm>
+void norm(const NormArgs& args, const Queue& queue) {
+  const bool streams = outruns_caches<Simd>(args.out, args);
+  const bool streams_total = outruns_caches<Simd>(args.total, args) && args.x.width <= kKeptValues;
+  parallel_for(queue, args.x.count, (args.gate.exists() ? 4 : 2) * args.x.row_bytes(),
+               [&, streams, streams_total](int64_t begin, int64_t end) {
+                 const RowNorm<Simd, T, kForm> passes(args);
+                 alignas(kCacheLine) T kept[kKeptValues];
+                 typename RowNorm<Simd, T, kForm>::Measured rows[kBatchRows];
+                 float inverse_rms[kBatchRows];
+                 const int64_t width = args.x.width;
+                 const int64_t batch = max_of<int64_t>(min_of(kBatchBytes / args.x.row_bytes(), kBatchRows), 1);
+                 for (int64_t first = begin; first < end; first += batch) {
+                   const int64_t count = min_of(batch, end - first);
+                   for (int64_t i = 0; i < count; ++i)
+                     rows[i] = passes.measure(first + i, streams_total ? kept + i * width : nullptr);
+                   for (int64_t i = 0; i < count; ++i) inverse_rms[i] = passes.inverse_rms(rows[i]);
+                   for (int64_t i = 0; i < count; ++i)
+                     passes.finish(rows[i], inverse_rms[i], 0, width, args.out.row<T>(first + i), streams);
+                 }
+                 if (streams || streams_total) Simd::end_streams();
+               });
+}
 
 }  // namespace ferrule::cpu

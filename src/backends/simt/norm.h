@@ -29,7 +29,7 @@ struct RowKernel {
         if (member.number == 0 && member.row < teams.rows - teams.ahead)
           prefetch_row(simt, source.rows(), member.row + teams.ahead);
       }
-      sink.store(simt, member, source(simt, member));
+      sink.store(simt, member, source);
     }
   }
 };
@@ -42,11 +42,8 @@ class RowKernels {
     if (!can_hold(args, queue) || !args.out.aligned_to(16)) {
       return make_kernel<norm<StreamedNorm>>(gated ? "streaming_gated_norm" : "streaming_norm");
     }
-    return visit_float_type(args.x.dtype, [&]<class T>(T) {
-      if (!args.norm_before_gate) return make_kernel<norm<HeldNorm<T, NormForm::kGateFirst>>>("gated_norm");
-      if (gated) return make_kernel<norm<HeldNorm<T, NormForm::kGateLast>>>("gated_norm");
-      if (args.residual.exists()) return make_kernel<norm<HeldNorm<T, NormForm::kAdd>>>("norm");
-      return make_kernel<norm<HeldNorm<T, NormForm::kPlain>>>("norm");
+    return visit_norm(args, [&]<class T, NormForm kForm> {
+      return make_kernel<norm<HeldNorm<T, kForm>>>(gated ? "gated_norm" : "norm");
     });
   }
 
@@ -55,11 +52,8 @@ class RowKernels {
     if (!can_hold(norm, queue) || !fp8_sink(norm.out, args.scales, queue).can_hold()) {
       return make_kernel<norm_fp8<StreamedNorm>>("streaming_norm_fp8");
     }
-    return visit_float_type(norm.x.dtype, [&]<class T>(T) {
-      if (norm.gate.exists()) return make_kernel<norm_fp8<HeldNorm<T, NormForm::kGateLast>>>("norm_fp8");
-      if (norm.residual.exists()) return make_kernel<norm_fp8<HeldNorm<T, NormForm::kAdd>>>("norm_fp8");
-      return make_kernel<norm_fp8<HeldNorm<T, NormForm::kPlain>>>("norm_fp8");
-    });
+    return visit_norm<false>(
+        norm, []<class T, NormForm kForm> { return make_kernel<norm_fp8<HeldNorm<T, kForm>>>("norm_fp8"); });
   }
 
   static Kernel choose(const Fp8Args& args, const Queue& queue) {

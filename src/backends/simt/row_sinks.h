@@ -8,9 +8,9 @@ namespace ferrule::simt {
 struct FloatSink {
   Rows out;
 
-  template <class Simt, class T>
-  FERRULE_INLINE void store(const Simt& simt, const Member& member, const Held<T>& packs) const {
-    store_held(simt, out, member, packs);
+  template <class Simt, class Source>
+  FERRULE_INLINE void store(const Simt& simt, const Member& member, const Source& source) const {
+    store_held(simt, out, member, source(simt, member));
   }
 
   template <class Simt, class PackAt>
@@ -88,8 +88,14 @@ struct Fp8Sink {
            (scales.span == codes.width || (scales.span == crew * kHeldPacks * kPack && crew >= kLineThreads));
   }
 
-  template <class Simt, class T>
-  FERRULE_INLINE void store(const Simt& simt, const Member& member, const Held<T>& held) const {
+  template <class Simt, class Source>
+  FERRULE_INLINE void store(const Simt& simt, const Member& member, const Source& source) const {
+    const auto stored = [&]() FERRULE_INLINE_LAMBDA {
+      return scales.values.row<float>(member.row) + (member.at(0) >> span_shift);
+    };
+    // First, so that the wait for it is the same as that for the values.
+    float scale = scales.step == ScaleStep::kRead && member.holds(0) ? *stored() : 1.0F;
+    const auto held = source(simt, member);
     Array<Pack, kHeldPacks> packs;
     float peak = 0.0F;
     FERRULE_UNROLL
@@ -98,11 +104,7 @@ struct Fp8Sink {
       if (member.holds(turn)) peak = simt.max(peak, peak_of(simt, packs[turn]));
     }
 
-    float* stored = scales.values.row<float>(member.row) + (member.at(0) >> span_shift);
-    float scale = 1.0F;
-    if (scales.step == ScaleStep::kRead) {
-      if (member.holds(0)) scale = *stored;
-    } else {
+    if (scales.step != ScaleStep::kRead) {
       float largest = peak;
       if (peak > 0x1.fffffep127F) [[unlikely]] {
         largest = 0.0F;
@@ -112,7 +114,7 @@ struct Fp8Sink {
       }
       if (scales.step == ScaleStep::kRaise) return raise(simt, largest);
       scale = scale_for(simt, largest_over(simt, largest, member.number, crew));
-      if ((member.at(0) & ((1U << span_shift) - 1)) == 0 && member.holds(0)) *stored = scale;
+      if ((member.at(0) & ((1U << span_shift) - 1)) == 0 && member.holds(0)) *stored() = scale;
     }
 
     divide_packs(simt, packs, peak, scale);

@@ -62,8 +62,6 @@ struct NormSteps {
   }
 };
 
-enum class NormForm : uint8_t { kPlain, kAdd, kGateLast, kGateFirst };
-
 template <class T, NormForm kForm>
 struct HeldNorm : NormSteps {
   static constexpr int kInputs = kForm == NormForm::kPlain ? 1 : 2;
