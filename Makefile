@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 CMAKE_FLAGS ?=
+FUZZ_CXX ?= clang++
+FUZZ_SECONDS ?= 600
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 
@@ -16,7 +18,7 @@ export SYCL_CACHE_PERSISTENT ?= 1
 
 CXX_SOURCES = $(shell find include src bindings conformance tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: run test build lint format sycl-asan intel-isa neon clean
+.PHONY: run test build lint format sycl-asan intel-isa neon fuzz clean
 
 run: build
 	$(BIN)/ferrule generate "$(MODEL)" --quantize q8_0 --prompt="$$FERRULE_PROMPT"
@@ -66,6 +68,15 @@ neon: $(BUILD)/installed
 	$(BIN)/cmake --preset neon --log-level=WARNING $(filter -DFERRULE_WERROR%,$(CMAKE_FLAGS))
 	$(BIN)/cmake --build build/neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/lib/ferrule-conformance --backend cpu:neon
+
+# Needs clang with libFuzzer. The seeds are the files that the reader's tests write.
+fuzz: build
+	mkdir -p build/fuzz/found
+	$(BIN)/pytest -q tests/python/test_gguf.py -k 'not limit and not vocabulary' --basetemp build/fuzz/seeds
+	for first in $$(find build/fuzz/seeds -name '*-00001-of-*'); do cat "$${first%-00001-of-*}"-* > "$$first.joined"; done
+	$(FUZZ_CXX) -std=c++20 -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Iinclude -Isrc \
+	  tests/fuzz/read_gguf.cpp src/gguf/*.cpp src/formats/quant_types.cpp -o build/fuzz/read_gguf
+	cd build/fuzz && ./read_gguf -max_total_time=$(FUZZ_SECONDS) -max_len=16384 -malloc_limit_mb=64 -timeout=5 found seeds
 
 clean:
 	rm -rf build python/ferrule/lib

@@ -16,7 +16,7 @@ PAGE = Path(__file__).parents[1] / "docs/backends.md"
 TABLE = re.compile(r"(?<=<!-- scripts/support_table.py -->\n)(?:\|.*\n)*")
 # Where each back end has passed the conformance suite.
 RAN_ON = {
-    "cpu": "AMD EPYC (AVX2, portable), Intel Xeon (AVX-512), qemu (NEON)",
+    "cpu": "AMD EPYC (AVX2, portable), Intel Xeon (AVX-512, AMX), qemu (NEON)",
     "cuda": "NVIDIA H100",
     "sycl": "The OpenCL CPU device only, at widths 16 and 32",
 }
@@ -24,6 +24,14 @@ RAN_ON = {
 
 def _product(tokens: int, qtype: str) -> Callable[[Tensor], object]:
     return lambda x: ferrule.quantized_matmul(x[:tokens], ferrule.quantize(x, qtype), qtype)
+
+
+def _experts(tokens: int) -> Callable[[Tensor], object]:
+    def call(x: Tensor) -> object:
+        weight = ferrule.quantize(x.expand(4, -1, -1), "q4_0")
+        return ferrule.quantized_moe(x[:1].expand(tokens, -1), weight, "q4_0", x[:1, :2].expand(tokens, -1).int())
+
+    return call
 
 
 CALLS: dict[str, Callable[[Tensor], object]] = {
@@ -41,13 +49,16 @@ CALLS: dict[str, Callable[[Tensor], object]] = {
     "`pack`": lambda x: ferrule.pack(ferrule.quantize(x, "q4_0"), "q4_0"),
     "`quantized_matmul`, 1 token": _product(1, "q4_0"),
     "`quantized_matmul`, 64 tokens": _product(64, "q4_0"),
-    "`quantized_matmul`, F16, 1 token": _product(1, "f16"),
+    "`quantized_moe`, 1 token": _experts(1),
+"`quantized_moe`, 4096 tokens": _experts(4096),
+"`quantized_matmul`, F16, 1 token": _product(1, "f16"),
     "`quantized_matmul`, F16, 64 tokens": _product(64, "f16"),
 }
 
 
 def kernel_of(call: Callable[[Tensor], object], backend: str) -> str:
-    with ferrule.use_backend(backend), ferrule.trace() as calls:
+    # AMX has a kernel of its own, and the table must not depend on the processor.
+    with ferrule.use_backend("cpu:portable" if backend == "cpu" else backend), ferrule.trace() as calls:
         call(torch.ones(64, 64, device="cuda" if backend == "cuda" else "cpu"))
     return f"`{calls[-1].kernel.partition(' (')[0]}`"
 

@@ -23,6 +23,7 @@ def jobs_of(build: Path) -> list[list[str]]:
             for folder in ("src/backends", "tests/cpp")
             for path in ROOT.glob(f"{folder}/sycl/*.cpp")
         ]
+    jobs += [[str(path), *PLAIN_FLAGS] for path in ROOT.glob("tests/fuzz/*.cpp")]
     for entry in json.loads((build / "compile_commands.json").read_text()):
         if entry["file"].endswith(".cu"):
             toolkit = next(Path(word) for word in entry["command"].split() if word.endswith("nvcc")).parents[1]

@@ -5,18 +5,18 @@ target_include_directories(ferrule_headers INTERFACE ${PROJECT_SOURCE_DIR}/inclu
 
 file(GLOB sources CONFIGURE_DEPENDS formats/*.cpp gguf/*.cpp ops/*.cpp runtime/*.cpp backends/reference/*.cpp)
 add_library(ferrule SHARED ${sources})
-foreach(name memory module parallel portable)
+foreach(name memory module parallel product portable)
   target_sources(ferrule PRIVATE backends/cpu/${name}.cpp)
 endforeach()
 
 # These come after portable.cpp: of a shared inline function, the linker keeps the first copy, which runs anywhere.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(ferrule PRIVATE backends/cpu/avx2.cpp backends/cpu/avx512.cpp)
+  target_sources(ferrule PRIVATE backends/cpu/avx2.cpp backends/cpu/avx512.cpp backends/cpu/amx.cpp)
   # Other tunings turn one vector multiplication by a constant into six shifts and additions.
   set_source_files_properties(backends/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mtune=znver2")
-  set_source_files_properties(
-    backends/cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS
-    "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mf16c;-mtune=icelake-server")
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c -mtune=icelake-server)
+  set_source_files_properties(backends/cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
+  set_source_files_properties(backends/cpu/amx.cpp PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512bf16;-mamx-tile;-mamx-bf16")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(ferrule PRIVATE backends/cpu/neon.cpp)
   set_source_files_properties(backends/cpu/neon.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)

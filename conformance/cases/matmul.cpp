@@ -9,7 +9,7 @@ namespace {
 using enum DType;
 
 // At least one batch for each kernel.
-constexpr int64_t kBatches[] = {1, 3, 8, 9, 64};
+constexpr int64_t kBatches[] = {1, 3, 8, 9, 17, 64, 65};
 
 Tensor product(Rig& rig, const Tensor& x, const Weight& weight, Layout layout = Layout::kDense) {
   Dims shape = x.view().shape();
@@ -68,9 +68,8 @@ void check_sparse(Rig& rig, const Matrix& matrix, const Weight& weight, int64_t 
   expect_within(out.values(), expected, [&](size_t i) { return terms[i] / 256 + ulp(expected[i], dtype) + 4e-6; });
 }
 
-void check_dense(Rig& rig, const Matrix& matrix, const Weight& weight, int64_t tokens) {
-  const DType dtype = rig.pick(kFloatTypes);
-  const Values x = rig.normal(tokens * matrix.width, dtype);
+void check_dense(Rig& rig, const Matrix& matrix, const Weight& weight, int64_t tokens, DType dtype) {
+const Values x = rig.normal(tokens * matrix.width, dtype);
   const Values bound = allowed_error(matrix, x);
   const Tensor out = product(rig, rig.input(dtype, {tokens, matrix.width}, x), weight);
   expect_within(out.values(), exact_product(matrix, x), [&](size_t i) { return bound[i] + ulp(0, dtype); });
@@ -97,16 +96,16 @@ const Case kEverySize("quantized_matmul: every type and size, plain and packed",
       rig.trying(type.name, " ", Dims{size.tokens, size.rows, width});
       check_sparse(rig, matrix, plain.weight, size.tokens, Layout::kDense);
       check_sparse(rig, matrix, fast.weight, size.tokens, Layout::kDenseFirst);
-      check_dense(rig, matrix, rig.pick(std::array{plain.weight, fast.weight}), size.tokens);
+      check_dense(rig, matrix, rig.pick(std::array{plain.weight, fast.weight}), size.tokens, rig.pick(kFloatTypes));
     }
   }
 });
 
 const Case kLarge("quantized_matmul: enough rows to fill a GPU", [](Rig& rig) {
-  for (const Size& size : {Size{1, 80001, 32}, Size{2, 9001, 288}, Size{130, 4500, 96}}) {
+  for (const Size& size : {Size{1, 80001, 32}, Size{2, 9001, 288}, Size{130, 4500, 96}, Size{16, 700, 2080}, Size{1030, 264, 64}}) {
     rig.trying(Dims{size.tokens, size.rows, size.width});
     const Matrix matrix = random_blocks(rig, *info_of(QuantType::kQ4_0), size.rows, size.width);
-    check_dense(rig, matrix, place(rig, matrix).weight, size.tokens);
+    for (const DType dtype : {kBFloat16, kFloat32}) check_dense(rig, matrix, place(rig, matrix).weight, size.tokens, dtype);
   }
 });
 

@@ -6,7 +6,7 @@ from ferrule.gguf import GgufFile, GgufTensor, read_gguf
 from ferrule.models import accelerate, load
 from ferrule.norm import add_rms_norm, add_rms_norm_, gated_rms_norm, rms_norm
 from ferrule.packed import PackedWeight, pack
-from ferrule.quant import dequantize, quantize, quantized_embedding, quantized_matmul
+from ferrule.quant import dequantize, quantize, quantized_embedding, quantized_matmul, quantized_moe
 from ferrule.quant_type import QuantType
 from ferrule.runtime import Call, backends, trace, use_backend
 
@@ -32,7 +32,7 @@ __all__ = [
     "quantize",
     "quantize_fp8",
     "quantized_embedding",
-    "quantized_matmul",
+    "quantized_matmul", "quantized_moe",
     "read_gguf",
     "rms_norm",
     "rms_norm_fp8",

@@ -20,7 +20,7 @@ _OPS_WITH_NO_RESULT = (
     "concat_quantize_fp8_into",
     "dequantize_into",
     "quantize_into",
-    "quantized_matmul_into",
+    "quantized_matmul_into", "quantized_moe_into",
     "quantized_embedding_into",
 )
 
@@ -81,6 +81,11 @@ def _quantize(values: Tensor, qtype: int) -> Tensor:
 @register_fake("ferrule::quantized_matmul")
 def _quantized_matmul(x: Tensor, weight: Tensor, qtype: int, layout: int) -> Tensor:
     return x.new_empty([*x.shape[:-1], weight.shape[0]])
+
+
+@register_fake("ferrule::quantized_moe")
+def _quantized_moe(x: Tensor, weight: Tensor, qtype: int, layout: int, expert_ids: Tensor) -> Tensor:
+    return x.new_empty([*expert_ids.shape, weight.shape[1]])
 
 
 @register_fake("ferrule::quantized_embedding")

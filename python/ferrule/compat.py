@@ -5,7 +5,9 @@ from torch import Tensor
 
 from ferrule import fp8, norm, quant
 from ferrule.packed import PackedWeight, unwrap
-from ferrule.quant_type import QuantTypeLike, row_bytes_of, width_of
+from ferrule.quant_type import QuantTypeLike, row_bytes_of, type_id, width_of
+
+_MOE_BLOCK = 4
 
 
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> None:
@@ -79,3 +81,54 @@ def ggml_mul_mat_vec_a8(weight: Tensor | PackedWeight, x: Tensor, quant_type: Qu
 
 def ggml_mul_mat_a8(weight: Tensor | PackedWeight, x: Tensor, quant_type: QuantTypeLike, row_count: int) -> Tensor:
     return _multiply("ggml_mul_mat_a8", weight, x, quant_type, row_count)
+
+
+def _multiply_experts(
+    op: str, x: Tensor, weight: Tensor | PackedWeight, ids: Tensor, top_k: int, quant_type: QuantTypeLike, row_count: int, tokens: int
+) -> Tensor:
+    data, qtype, _ = unwrap(op, weight, quant_type)
+    if data.dim() == 3 and data.shape[1] != row_count:
+        raise ValueError(f"{op}: row_count must be an expert's {data.shape[1]} rows, got {row_count}")
+    if top_k < 0 or tokens < 0 or ids.numel() != tokens * top_k:
+        raise ValueError(f"{op}: tokens * top_k must be the {ids.numel()} ids, got {tokens} * {top_k}")
+    return quant.quantized_moe(x, weight, qtype, ids.reshape(tokens, top_k)).view(tokens * top_k, row_count)
+
+
+def ggml_moe_a8_vec(
+    x: Tensor, weight: Tensor | PackedWeight, topk_ids: Tensor, top_k: int, quant_type: QuantTypeLike, row_count: int, tokens: int
+) -> Tensor:
+    """`quantized_moe` as `[tokens * top_k, row_count]`. Only the number of ids must match, and not their shape."""
+    return _multiply_experts("ggml_moe_a8_vec", x, weight, topk_ids, top_k, quant_type, row_count, tokens)
+
+
+def ggml_moe_get_block_size(quant_type: QuantTypeLike) -> int:
+    """The block size for vLLM's `moe_align_block_size`, whose results `ggml_moe_a8` takes."""
+    type_id("ggml_moe_get_block_size", quant_type)
+    return _MOE_BLOCK
+
+
+def ggml_moe_a8(
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    sorted_token_ids: Tensor,
+    expert_ids: Tensor,
+    num_tokens_post_padded: Tensor,
+    quant_type: QuantTypeLike,
+    row_count: int,
+    top_k: int,
+    tokens: int,
+) -> Tensor:
+    """As `ggml_moe_a8_vec`, from pairs that are sorted into padded blocks with an expert each."""
+    pairs = max(tokens * top_k, 0)
+    if sorted_token_ids.dim() != 1 or expert_ids.dim() != 1 or num_tokens_post_padded.numel() != 1:
+        shapes = [list(part.shape) for part in (sorted_token_ids, expert_ids, num_tokens_post_padded)]
+        raise ValueError(f"ggml_moe_a8: the ids must be vectors and their count one number, got shapes {shapes}")
+    # The lists are as long as the worst case needs, so their lengths give the block size.
+    block = max(-(-len(sorted_token_ids) // max(len(expert_ids), 1)), 1)
+    if len(expert_ids) == -(-len(sorted_token_ids) // _MOE_BLOCK):
+        block = _MOE_BLOCK
+    slots = torch.arange(len(sorted_token_ids) if len(expert_ids) else 0, device=expert_ids.device)
+    listed = sorted_token_ids[: len(slots)].long()
+    is_pair = (slots < num_tokens_post_padded.reshape(1)) & (listed >= 0) & (listed < pairs)
+    ids = expert_ids.new_full((pairs + 1,), -1).scatter(0, torch.where(is_pair, listed, pairs), expert_ids[slots // block])
+    return _multiply_experts("ggml_moe_a8", x, weight, ids[:pairs], top_k, quant_type, row_count, tokens)

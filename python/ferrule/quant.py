@@ -14,6 +14,8 @@ _quantize = ops.quantize.default
 _quantize_into = ops.quantize_into.default
 _matmul = ops.quantized_matmul.default
 _matmul_into = ops.quantized_matmul_into.default
+_moe = ops.quantized_moe.default
+_moe_into = ops.quantized_moe_into.default
 _embedding = ops.quantized_embedding.default
 _embedding_into = ops.quantized_embedding_into.default
 
@@ -57,6 +59,18 @@ def quantized_matmul(
     if needs_grad(x, data):
         return call_with_grad(_matmul, x, data, wanted, layout)
     return _matmul(x, data, wanted, layout)
+
+
+def quantized_moe(x: Tensor, weight: Tensor | PackedWeight, qtype: QuantTypeLike, expert_ids: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`[T, k, N]`: each token times the matrices of its experts, from `weight [E, N, row_bytes]` by `expert_ids [T, k]`.
+
+    `x` is `[T, K]`, or `[T, k, K]` with a row for each expert. A negative id gives zeros. One past the last expert raises
+    on the CPU, and gives NaN on a GPU.
+    """
+    arguments = x, *unwrap("quantized_moe", weight, qtype), expert_ids
+    if out is not None:
+        return write(_moe_into, out, *arguments)
+    return call_with_grad(_moe, *arguments) if needs_grad(x, weight) else _moe(*arguments)
 
 
 def quantized_embedding(

@@ -1,15 +1,23 @@
 #pragma once
 
-#include "formats/iq2_xxs.h"
+#include "formats/fp4.h"
+#include "formats/iq1.h"
+#include "formats/iq2.h"
+#include "formats/iq3.h"
+#include "formats/iq4.h"
+#include "formats/low_bit_blocks.h"
 #include "formats/nibble_blocks.h"
+#include "formats/q2_k.h"
+#include "formats/q3_k.h"
 #include "formats/q4_k.h"
+#include "formats/q5_k.h"
 #include "formats/q6_k.h"
 #include "formats/q8_0.h"
 
 namespace ferrule::formats {
 
 /// Every back end builds its kernels for this list.
-using All = TypeList<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q6_K, IQ2_XXS>;
+using All = TypeList<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, MXFP4, NVFP4, Q1_0, Q2_0, TQ1_0, TQ2_0>;
 
 template <class Result, class Visit, class... Formats>
 Result visit_among(TypeList<Formats...> /*list*/, QuantType type, const Visit& visit) {

@@ -11,9 +11,11 @@
 //     Array<Word, 4> words(at, shift)  16 bytes, each word shifted right by -7 to 7 bits, with any bits shifted in;
 //                                      `at` is a multiple of 16 if the block's size is
 //     Float half(int at)               the fp16 number at `kShortFieldAt`
+//     Word byte(int at)                or the byte there
 //     static Float low_half(Word)      the fp16 number in a word's low 16 bits
 //     static Float to_float(Word)      a word as a signed integer
 //     static Word lookup(table, Word)  an entry of a code book
+//     static choose<Levels>(Word)      two words of codes: those that its low nibbles choose, and its high ones
 //
 // Decoding goes by slices of 32 values: `codes(block, slice)` gives 8 words of 4 codes, in the values' order.
 #pragma once
@@ -70,6 +72,12 @@ FERRULE_INLINE Word byte_of(const Word& word, int index) {
   return (word >> (8 * index)) & 0xffU;
 }
 
+/// Number `index` of the fields of `kBits` bits that start at byte `at`, where a word starts.
+template <int kBits, class Block>
+FERRULE_INLINE typename Block::Word field(const Block& block, int at, int index) {
+  return (block.word(at + 4 * (index * kBits >> 5)) >> (index * kBits & 31)) & ((1U << kBits) - 1);
+}
+
 /// `words` for a block that has `word`.
 template <class Block>
 FERRULE_INLINE Array<typename Block::Word, 4> shifted_words(const Block& block, int at, int shift) {
@@ -93,6 +101,19 @@ FERRULE_INLINE Codes<Block> slice_fields(const Block& block, int at, int from_bi
     fields[i + 4] = second[i] & kMask;
   }
   return fields;
+}
+
+/// From runs of 32 bytes, each of which holds four slices.
+template <class Block>
+FERRULE_INLINE Codes<Block> bit_pairs(const Block& block, int at, int slice) {
+  return slice_fields<2>(block, at + 32 * (slice >> 2), 2 * (slice & 3));
+}
+
+template <class Word>
+FERRULE_INLINE Array<Word, kSliceWords> merged(Array<Word, kSliceWords> low, const Array<Word, kSliceWords>& high) {
+  FERRULE_UNROLL
+  for (int i = 0; i < kSliceWords; ++i) low[i] |= high[i];
+  return low;
 }
 
 }  // namespace ferrule::formats

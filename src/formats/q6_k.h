@@ -20,11 +20,7 @@ struct Q6_K : Format<QuantType::kQ6_K, 256, 210> {
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int slice) {
-    Codes<Block> codes = slice_fields<4>(block, nibbles_at(slice), nibble_shift(slice));
-    const Codes<Block> pairs = slice_fields<2, 4>(block, pairs_at(slice), pair_shift(slice));
-    FERRULE_UNROLL
-    for (int i = 0; i < kSliceWords; ++i) codes[i] |= pairs[i];
-    return codes;
+return merged(slice_fields<4>(block, nibbles_at(slice), nibble_shift(slice)), slice_fields<2, 4>(block, pairs_at(slice), pair_shift(slice)));
   }
 
   template <class Block>

@@ -23,17 +23,12 @@ enum ValueType : uint8_t {
 };
 constexpr uint64_t kLeastBytes[] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8};
 
-// Real files nest arrays at most twice. The limit keeps a corrupt one from exhausting the stack.
-constexpr int kMaxNesting = 16;
-// A parsed value takes up to 32 times its bytes in the file. The largest vocabularies need about 2 million.
-constexpr uint64_t kMaxValues = 1 << 24;
-
 class ValueReader {
  public:
   explicit ValueReader(Cursor& cursor) : cursor_(cursor) {}
 
   GgufEntry read_entry() {
-    key_ = cursor_.read_string();
+    key_ = cursor_.read_name();
     spend(1);
     return {key_, read_value(read_type(), 0)};
   }
@@ -95,7 +90,8 @@ class ValueReader {
 }  // namespace
 
 std::vector<GgufEntry> read_metadata(Cursor& cursor, uint64_t count) {
-  ValueReader reader(cursor);
+  if (count > kMaxKeys) refuse("lists ", count, " metadata keys; the limit is ", kMaxKeys);
+ValueReader reader(cursor);
   std::vector<GgufEntry> metadata;
   std::unordered_set<std::string_view> keys;
   for (uint64_t i = 0; i < count; ++i) {

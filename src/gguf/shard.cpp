@@ -7,12 +7,10 @@ namespace {
 
 constexpr uint64_t kDefaultAlignment = 32;
 constexpr uint64_t kMaxAlignment = uint64_t{1} << 32;
-// ggml writes at most 4 axes.
-constexpr uint32_t kMaxRank = 8;
+
 // A name's length, a rank, a type and an offset.
 constexpr uint64_t kLeastTensorBytes = 8 + 4 + 4 + 8;
-// The largest models have a few thousand.
-constexpr uint64_t kMaxTensors = 1 << 20;
+
 // Leaves room to multiply by the bytes of a block.
 constexpr uint64_t kMaxTensorValues = uint64_t{1} << 52;
 
@@ -47,7 +45,7 @@ Dims read_shape(Cursor& cursor, std::string_view name) {
 
 // The offset is still relative to the start of the data, and the view has no address.
 GgufTensor read_tensor(Cursor& cursor) {
-  const std::string_view name = cursor.read_string();
+  const std::string_view name = cursor.read_name();
   const Dims shape = read_shape(cursor, name);
   const auto type_id = cursor.read<uint32_t>();
   const QuantTypeInfo* info = info_of(static_cast<QuantType>(type_id));

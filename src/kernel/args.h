@@ -68,10 +68,23 @@ struct QuantizeArgs {
   QuantType type;
 };
 
+/// With experts, each row of `out` is a pair of a token and an expert's matrix.
 struct MatmulArgs {
   Rows out;
   Rows x;
-  WeightRows weight;  // One level.
+  WeightRows weight;  // A matrix has one level.
+  bool has_experts = false;
+  Indices expert_ids = {};
+  int64_t experts = 1;
+  int64_t pairs_per_token = 1;
+
+  FERRULE_HOST_INLINE WeightRows matrix(int64_t expert) const {
+    WeightRows one = weight;
+    one.bytes.data = weight.bytes.row(expert * weight.rows_per_matrix);
+    one.bytes.count = weight.rows_per_matrix;
+    one.bytes.levels = 1;
+    return one;
+  }
 };
 
 /// Copies a weight into another layout, or the same.

@@ -56,6 +56,29 @@ Status quantized_matmul(const Context& context, const TensorView& out, const Ten
   return call.run(MatmulArgs{call.output(out), call.input(x), readable_rows(call, weight)});
 }
 
+Status quantized_moe(const Context& context, const TensorView& out, const TensorView& x, const Weight& weight, const TensorView& expert_ids) {
+  Check check("quantized_moe");
+  check.tensor("x", x).floating("x", x);
+  check_weight(check, weight);
+  check.that(weight.data.rank() == 3, "weight must have 3 dimensions, got shape ", weight.data.shape());
+  check.tensor("expert_ids", expert_ids).dtype("expert_ids", expert_ids, {DType::kInt32, DType::kInt64});
+  check.that(expert_ids.rank() == 2, "expert_ids must have 2 dimensions, got shape ", expert_ids.shape());
+  if (!check) return check.error();
+  const int64_t tokens = expert_ids.size(0);
+  const int64_t chosen = expert_ids.size(1);
+  const Dims shared{tokens, width_of(weight)};
+  const Dims separate{tokens, chosen, width_of(weight)};
+  check.that(x.shape() == shared || x.shape() == separate, "x must have shape ", shared, " or ", separate, ", got ", x.shape());
+  check.output("out", out).dtype("out", out, {x.dtype()}).shape("out", out, {tokens, chosen, weight.data.size(1)});
+  if (!check) return check.error();
+
+  Call call(context, "quantized_moe", out.device());
+  if (out.element_count() == 0) return call.run_nothing();
+  if (x.size(-1) == 0) return call.run(FillArgs{call.output(out).as_bytes(), 0});
+  return call.run(MatmulArgs{call.output(out), call.input(x), readable_rows(call, weight), true,
+                             {call.contiguous_input(expert_ids), expert_ids.dtype()}, weight.data.size(0), x.rank() == 2 ? chosen : 1});
+}
+
 Status quantized_embedding(const Context& context, const TensorView& out, const TensorView& ids, const Weight& weight) {
   Check check("quantized_embedding");
   check_matrix(check, weight);

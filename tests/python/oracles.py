@@ -29,7 +29,27 @@ def random_bytes(qtype, *shape):
     return torch.randint(256, (*outer, width // qtype.block_size * qtype.block_bytes), dtype=torch.uint8)
 
 
+def usual_bytes(qtype, *shape):
+    """Random blocks whose values have a usual size."""
+    *outer, width = shape
+    blocks = random_bytes(qtype, 4096, qtype.block_size)
+    largest = dequantize(blocks, qtype).abs().amax(-1)
+    usual = blocks[(largest > 0.1) & (largest < 4)]
+    return usual[torch.randint(len(usual), (*outer, width // qtype.block_size))].flatten(-2)
+
+
+def _low_bit_values(weight, qtype):
+    """The `gguf` package lacks Q1_0 and Q2_0. This restates ggml's source; test_ggml.py asks ggml itself."""
+    blocks = weight.cpu().reshape(-1, qtype.block_bytes)
+    bits = 128 // qtype.block_size
+    codes = (blocks[:, 2:, None].int() >> torch.arange(0, 8, bits)).flatten(1) % 2**bits
+    values = blocks[:, :2].flatten().clone().view(torch.float16).float()[:, None] * (codes * (2 // bits) - 1)
+    return values.view(*weight.shape[:-1], -1)
+
+
 def dequantize(weight, qtype):
+    if qtype in (QuantType.Q1_0, QuantType.Q2_0):
+        return _low_bit_values(weight, qtype)
     with np.errstate(all="ignore"):
         return torch.tensor(gguf.dequantize(weight.cpu().numpy(), gguf.GGMLQuantizationType(qtype)))
 

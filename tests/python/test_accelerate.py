@@ -42,7 +42,7 @@ def test_generate_keeps_its_modes(architecture, mode):
     assert generate(ferrule.accelerate(model, quantize="q8_0")).shape[0] == 2
 
 
-@pytest.mark.parametrize("architecture", MODEL_TYPES)
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gemma3"])
 def test_quantize(device, architecture):
     model = stock_model(architecture, intermediate_size=100).to(device)
     expected = logits(model)
@@ -69,6 +69,18 @@ def test_layers_keep_their_class_their_outputs_and_their_pickles(architecture):
     ids = torch.tensor([[3, 4, 5]])
     got, expected = (torch.stack(each(ids, output_hidden_states=True).hidden_states) for each in (model, stock))
     assert relative_error(got, expected) < 1e-5
+
+
+@pytest.mark.parametrize("architecture", ["qwen3moe", "qwen3_next", "deepseek_v2", "deepseek_v3"])
+def test_experts_are_quantised(device, architecture):
+    stock = stock_model(architecture, num_experts_per_tok=4).to(device)  # With all chosen, no rounding changes a choice.
+    model = ferrule.accelerate(copy.deepcopy(stock), quantize="q8_0")
+    with ferrule.trace() as calls:
+        assert relative_error(logits(model), logits(stock)) < 0.06
+    assert "quantized_moe" in {call.op for call in calls}
+    other = ferrule.accelerate(stock_model(architecture, num_experts_per_tok=4).to(device), quantize="q8_0")
+    other.load_state_dict(model.state_dict())
+    assert_same(logits(other), logits(model))
 
 
 def test_a_hook_on_the_norm_after_the_sum_sees_the_sum():

@@ -103,7 +103,35 @@ def test_bench(capsys, device):
     assert (rows[0]["op"], rows[0]["shape"]) == ("quantized_matmul Q4_K", "2 x 32 x 256")
     assert rows[0]["ratio"] == min(rows[0]["peer_seconds"].values()) / rows[0]["seconds"]
     assert main(["bench", "norm", "--no-peers", *options]) == 0
-    assert "add_rms_norm_  32 x 256" in capsys.readouterr().out
+    assert "add_rms_norm_ 32 x 256" in " ".join(capsys.readouterr().out.split())
+    assert list(run_json(capsys, "bench", "route", *options)["results"][0]["peer_seconds"]) == ["split"]
+    for family, count in (("fp8", 9), ("call", 4)):
+        assert len(run_json(capsys, "bench", family, "--no-peers", *options)["results"]) == count
+
+
+def test_bench_draws_experts_of_a_type_with_no_encoder(capsys, device, tmp_path):
+    options = ["--device", device, "--shape", "32x256", "--rounds", "1", "--plot", str(tmp_path / "speed.svg")]
+    rows = run_json(capsys, "bench", "moe", "--types", "iq2_s", "--batch", "1", "8", *options)["results"]
+    assert [row["shape"] for row in rows] == ["1 x 32 x 256", "8 x 32 x 256"]
+    assert "IQ2_S, 32 x 256" in (tmp_path / "speed.svg").read_text()
+
+
+def test_inspect(capsys, tmp_path):
+    odd = {"note": "\x1b[2J" + "long " * 99, "general.ratio": float("inf")}
+    model = stock_model("qwen3")
+    path = write_gguf(tmp_path / "m.gguf", model, "qwen3", ferrule.QuantType.Q8_0, lambda metadata, _: metadata.update(odd))
+    report = run_json(capsys, "inspect", str(path))
+    assert (report["metadata"]["note"], report["metadata"]["general.ratio"]) == (odd["note"], "inf")
+    assert report["tensors"][0] == {"name": "token_embd.weight", "type": "Q8_0", "shape": [264, 64], "bytes": 264 * 68}
+    assert sum(sums["values"] for sums in report["types"].values()) == model.num_parameters()
+
+    assert main(["inspect", str(path)]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "token_embd.weight Q8_0 264 x 64 17.5 KiB" in shown
+    assert "['<unk>', '<s>', '</s>', '<0x00>', ...] (264 items)" in shown
+    assert "\x1b" not in shown
+    assert main(["inspect", str(tmp_path / "none.gguf")]) == 1
+    assert "No such file" in capsys.readouterr().err
 
 
 def test_verify(capsys, tmp_path):

@@ -127,6 +127,38 @@ def test_refusals_name_the_cause(tmp_path, contents, message):
         ferrule.read_gguf(tmp_path / "bad.gguf")
 
 
+def one_key(value_type, value):
+    return header(keys=1) + named(b"k") + struct.pack("<I", value_type) + value
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [
+        (header(tensors=2**18 + 1), "262145 tensors; the limit is 262144"),
+        (header(keys=2**16 + 1), "65537 metadata keys; the limit is 65536"),
+        (header(keys=1) + struct.pack("<Q", 2**16), "name of 65536 bytes"),
+        (header(tensors=1) + struct.pack("<Q", 2**16), "name of 65536 bytes"),
+        (one_key(8, struct.pack("<Q", 2**31)), "more than 64 MiB of text"),
+        (one_key(9, struct.pack("<IQ", 0, 2**31)), "more than 8388608 metadata values"),
+        (header(keys=1) + named(b"split.count") + struct.pack("<II", 4, 10**6), "shards; the limit is 99999"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_large_enough_to_pass_a_limit(tmp_path, start, message):
+    with (tmp_path / "huge.gguf").open("wb") as file:
+        file.write(start)
+        file.truncate(2**32)
+    with pytest.raises(ValueError, match=message):
+        ferrule.read_gguf(tmp_path / "huge.gguf")
+
+
+def test_a_large_vocabulary(tmp_path):
+    tokens = [f"Ġtoken{index}" for index in range(250_000)]
+    strings = struct.pack("<IQ", 8, len(tokens)) + b"".join(named(token.encode()) for token in tokens)
+    (tmp_path / "a.gguf").write_bytes(one_key(9, strings))
+    assert ferrule.read_gguf(tmp_path / "a.gguf").metadata == {"k": tokens}
+
+
 def test_version_2_and_bytes_that_are_not_utf8(tmp_path):
     (tmp_path / "a.gguf").write_bytes(header(version=2, keys=1) + named(b"k") + struct.pack("<I", 8) + named(b"\xff"))
     assert ferrule.read_gguf(tmp_path / "a.gguf").metadata["k"].encode("utf-8", "surrogateescape") == b"\xff"

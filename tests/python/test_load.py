@@ -54,6 +54,24 @@ def test_llama_3_frequency_divisors(tmp_path):
     assert relative_error(logits(ferrule.load(path, device="cpu")[0]), logits(stock)) < 1e-5
 
 
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3moe"])
+def test_mixed_types_in_a_split_file_from_the_hub(device, tmp_path, monkeypatch, architecture):
+    stock = stock_model(architecture)
+    types = {"attn_q.": "Q4_0", "attn_k.": "BF16", "attn_v.": "F16", "ffn_up": "MXFP4", "ffn_down": "Q5_1", "token_embd": "Q5_0"}
+    exceptions = [(part, QuantType[name]) for part, name in types.items()]
+    (tmp_path / "hub").mkdir()
+    write_gguf(tmp_path / "hub/m.gguf", stock, architecture, QuantType.Q8_0, exceptions=exceptions, split_max_tensors=16)
+
+    def download(repository, name):
+        assert repository == "maker/model-GGUF"
+        return shutil.copy(tmp_path / "hub" / name, tmp_path / name)
+
+    monkeypatch.setattr("ferrule.transformers.loading.hf_hub_download", download)
+    model, _ = ferrule.load("maker/model-GGUF", gguf_file="m-00001-of-00002.gguf", device=device, dtype="float32")
+    assert relative_error(logits(model), logits(stock)) < 0.04
+    assert {module.weight.qtype.name for module in model.modules() if hasattr(module, "shared")} == {"Q8_0", *types.values()}
+
+
 def test_a_split_file_in_a_folder_quantised_on_load(device, tmp_path):
     stock = stock_model("llama", intermediate_size=100)
     write_gguf(tmp_path / "m.gguf", stock, "llama", split_max_tensors=11)
@@ -84,7 +102,7 @@ def test_checkpoint_folder(device, checkpoint, quantize, error):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "architecture must be one of llama, qwen2, qwen3, gemma3, got 'gpt2'"),
+        ({"model_type": "gpt2"}, "architecture must be one of llama, qwen2, qwen3, gemma3, .*, got 'gpt2'"),
         ({"intermediate_size": 128}, r"down_proj.weight must have shape \[64, 128\], got \[64, 96\]"),
         ({"attention_bias": True}, "lacks the tensor"),
     ],

@@ -72,6 +72,33 @@ def test_matmul(target, qtype, shape):
     assert_same(out, y)
 
 
+@each_block_type
+def test_matmul_on_random_blocks(target, qtype):
+    weight = oracles.usual_bytes(qtype, 70, 768)
+    values = oracles.dequantize(weight, qtype).double()
+    for tokens in (1, 12, 40):
+        x = torch.randn(tokens, 768).half()
+        assert relative_error(ferrule.quantized_matmul(x.to(target), weight.to(target), qtype), x.double() @ values.T) < 0.012
+
+
+def test_parts_of_a_fused_layer_differ_in_type(target):
+    parts = {"q8_0": 1, "q4_0": 2, "q6_k": 3, "f16": 4}
+    out = torch.empty(5, 128, device=target)
+    for (qtype, value), columns in zip(parts.items(), out.split(32, -1), strict=True):
+        weight = ferrule.quantize(torch.full((32, 256), float(value), device=target), qtype)
+        ferrule.quantized_matmul(torch.ones(5, 256, device=target), weight, qtype, out=columns)
+    torch.testing.assert_close(out.cpu(), torch.tensor([256.0, 512, 768, 1024]).repeat_interleave(32).expand(5, -1), rtol=0.01, atol=0)
+
+
+def test_a_cut_along_rows_must_respect_blocks(target):
+    weight = ferrule.quantize(torch.ones(8, 768, device=target), "q4_k")
+    x = torch.ones(20, 768, device=target)
+    parts = [ferrule.quantized_matmul(a, b, "q4_k") for a, b in zip(x.split(512, -1), weight.split(288, -1), strict=True)]
+    torch.testing.assert_close(sum(parts).cpu(), torch.full((20, 8), 768.0), rtol=0.01, atol=0)
+    with pytest.raises((ValueError, RuntimeError), match="whole Q4_K blocks"):
+        ferrule.quantized_matmul(x[:, :384], weight[:, :216], "q4_k")
+
+
 @pytest.mark.parametrize(("qtype", "dtype"), FLOAT_TYPES.items())
 def test_float_types_as_numbers_or_bytes(target, qtype, dtype):
     values = torch.randn(9, 21, device=target).to(dtype)
@@ -140,11 +167,23 @@ def test_a_packed_weight_serves_every_back_end(backend):
         assert_same(packed.unpack(), weight)
 
 
-def test_a_weight_too_large_for_one_band(cuda):
-    weight = ferrule.quantize(torch.randn(5000, 16384, device=cuda), "q8_0")
-    x = torch.randn(4000, 16384, device=cuda).bfloat16()
-    expected = x.float() @ ferrule.dequantize(weight, "q8_0").T
-    assert relative_error(ferrule.quantized_matmul(x, weight, "q8_0"), expected) < 0.005
+@pytest.mark.parametrize(
+    ("qtype", "dtype", "kernel"),
+    [("q8_0", torch.bfloat16, "cublas"), ("bf16", torch.bfloat16, "cublas"), ("q8_0", torch.float16, "fused"), ("f16", torch.float16, "tensor_core")],
+)
+def test_operands_larger_than_the_workspace(cuda, qtype, dtype, kernel):
+    weight = ferrule.quantize(torch.randn(9000, 16384, device=cuda), qtype)
+    x = torch.randn(6000, 16384, device=cuda).to(dtype)
+    out = x.new_empty(6000, 9000)
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with ferrule.trace() as calls, torch.cuda.graph(graph):
+        ferrule.quantized_matmul(x, weight, qtype, out=out)
+    assert torch.cuda.max_memory_allocated() - before <= 256 << 20
+    assert calls[0].kernel.startswith(kernel)
+    graph.replay()
+    assert relative_error(out, x.float() @ ferrule.dequantize(weight, qtype).T) < 0.005
 
 
 def test_vllm_spellings(device):

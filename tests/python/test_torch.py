@@ -45,7 +45,9 @@ def samples(device):
         "quantize_into": (new(3, 68).byte(), x, 8),
         "quantized_matmul": (x, weight, 2, 0),
         "quantized_matmul_into": (new(3, 20), x, weight, 2, 0),
-        "quantized_embedding": (ids, weight, 2, 0, torch.bfloat16),
+        "quantized_moe": (x, weight.view(4, 5, -1), 2, 0, ids.expand(3, 2) % 4),
+"quantized_moe_into": (new(3, 2, 5), x, weight.view(4, 5, -1), 2, 0, ids.expand(3, 2) % 4),
+"quantized_embedding": (ids, weight, 2, 0, torch.bfloat16),
         "quantized_embedding_into": (new(1, 2, 64), ids, weight, 2, 0),
         "pack": (weight, 2, 0, int(device == "cpu")),
     }
@@ -75,6 +77,8 @@ def make_layer(device):
         rows = ferrule.quantized_embedding(ids, packed, ferrule.QuantType.Q4_0)
         y, total = ferrule.add_rms_norm(x, rows, gain, weight_offset=1)
         y = ferrule.quantized_matmul(y, packed, "q4_0")
+        experts, routing = weight.view(2, 32, -1), torch.stack((ids % 3 - 1, ids % 2), 1)
+        y = y + ferrule.compat.ggml_moe_a8_vec(y, experts, routing, 2, 2, 32, len(y)).view(y.shape)
         ferrule.add_rms_norm_(y, total, gain)
         ferrule.compat.gemma_rms_norm(total, ferrule.rms_norm(y, None), gain, 1e-6)
         y = ferrule.gated_rms_norm(ferrule.gated_rms_norm(y, total, gain, route="split"), y, None, group_size=16)

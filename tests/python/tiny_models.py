@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import oracles
 from ferrule import QuantType
 
-MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text"}
+MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text", "qwen3moe": "qwen3_moe"}
 _EXPERTS = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
@@ -64,13 +64,15 @@ def stock_model(architecture, **overrides):
     }
     if architecture == "gemma3":
         fields |= {"sliding_window": 4, "query_pre_attn_scalar": 32}
+    if architecture == "qwen3moe":
+        fields |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
     fields |= CHECKPOINT_ONLY.get(architecture, {}) | overrides
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(MODEL_TYPES.get(architecture, architecture), **fields)
     )
     for name, parameter in model.named_parameters():
         mean = float("norm" in name and architecture != "gemma3")
-        parameter.data.normal_(mean, parameter.shape[-1] ** -0.5 if parameter.dim() == 2 else 0.2)
+        parameter.data.normal_(mean, parameter.shape[-1] ** -0.5 if parameter.dim() >= 2 else 0.2)
     return model.eval()
 
 
@@ -101,6 +103,8 @@ def gguf_metadata(config, architecture):
         settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
     if architecture == "gemma3":
         settings["attention.sliding_window"] = config.sliding_window
+    if architecture == "qwen3moe":
+        settings |= {"expert_count": config.num_experts, "expert_used_count": config.num_experts_per_tok, "expert_feed_forward_length": config.moe_intermediate_size}
     return {f"{architecture}.{key}": value for key, value in settings.items()} | {
         "tokenizer.ggml.model": "llama",
         "tokenizer.ggml.tokens": TOKENS,
@@ -109,14 +113,23 @@ def gguf_metadata(config, architecture):
     }
 
 
-def gguf_tensors(model, architecture, qtype):
+def _stored_parameters(model):
+    for key, parameter in model.named_parameters():
+        if key.endswith("experts.gate_up_proj"):
+            yield from zip((key.replace("gate_up_proj", f"{part}_proj.weight") for part in ("gate", "up")), parameter.data.chunk(2, 1), strict=True)
+        else:
+            yield key + ".weight" * key.endswith("experts.down_proj"), parameter.data
+
+
+def gguf_tensors(model, architecture, qtype, exceptions):
     """Rounds the model's own matrices to what the file holds, so that it serves as the oracle."""
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, model.config.num_hidden_layers)
     tensors = {}
-    for key, parameter in model.named_parameters():
-        name, values = names.get_name(key, (".weight", ".bias")), parameter.data
-        stored = qtype if values.dim() == 2 and values.shape[1] % qtype.block_size == 0 else QuantType.F32
+    for key, values in _stored_parameters(model):
+        name = names.get_name(key, (".weight", ".bias"))
+        fits = values.dim() >= 2 and values.shape[-1] % qtype.block_size == 0 and "gate_inp" not in name
+        stored = next((kind for part, kind in exceptions if part in name), qtype) if fits else QuantType.F32
         values.copy_(oracles.dequantize(oracles.quantize(values, stored), stored))
         if architecture == "gemma3" and "norm" in name:
             values = values + 1
@@ -127,8 +140,8 @@ def gguf_tensors(model, architecture, qtype):
     return tensors
 
 
-def write_gguf(path, model, architecture, qtype=QuantType.F32, edit=lambda metadata, tensors: None, **options):
-    metadata, tensors = gguf_metadata(model.config, architecture), gguf_tensors(model, architecture, qtype)
+def write_gguf(path, model, architecture, qtype=QuantType.F32, edit=lambda metadata, tensors: None, exceptions=(), **options):
+    metadata, tensors = gguf_metadata(model.config, architecture), gguf_tensors(model, architecture, qtype, exceptions)
     edit(metadata, tensors)
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", architecture), **options)
     for key, value in metadata.items():

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import weakref
+from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from ferrule.bench.timing import Plan, Timer, wall_timer
 from ferrule.quant_type import QuantType
 
-_CONTEXT_BYTES = 4 << 20
+_CONTEXT_BYTES = 16 << 20
 _GPU_GRAPH_CALLS = 60
 _LOG_CALLBACK = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
 _SILENCE = _LOG_CALLBACK(lambda level, text, data: None)
@@ -61,10 +62,10 @@ class Ggml:
         return routes
 
     def matmul_timers(
-        self, x: Tensor, weight: Tensor, qtype: QuantType, copies: int, expected: Tensor
-    ) -> dict[str, Timer]:
+        self, x: Tensor, weight: Tensor, qtype: QuantType, copies: int, expected: Tensor, routings: Sequence[Tensor] = ()) -> dict[str, Timer]:
+        """With `routings`, `weight` holds experts, and `expected` is the result of the first."""
         products = {
-            name: _Product(self, route, x, weight, qtype, copies) for name, route in self._buffer_types().items()
+            name: _Product(self, route, x, weight, qtype, copies, routings) for name, route in self._buffer_types().items()
         }
         return {name: product.checked(expected) for name, product in products.items() if product.is_supported}
 
@@ -72,16 +73,22 @@ class Ggml:
 class _Product:
     """One route's copies of a weight, and the graphs that multiply by them. Calling it times a round."""
 
-    def __init__(self, ggml: Ggml, route: _Handle, x: Tensor, weight: Tensor, qtype: QuantType, copies: int) -> None:
+    def __init__(self, ggml: Ggml, route: _Handle, x: Tensor, weight: Tensor, qtype: QuantType, copies: int, routings: Sequence[Tensor]) -> None:
         self._call, self._backend = ggml._call, ggml._backend
-        (batch, width), rows = x.shape, weight.shape[0]
+        batch, width = x.shape
         weight_context, context = self._context(), self._context()
-        weights = [self._matrix(weight_context, qtype, rows, width) for _ in range(copies)]
-        tokens = self._matrix(context, QuantType.F32, batch, width)
+        weights = [self._tensor(weight_context, qtype, *weight.shape[:-1], width) for _ in range(copies)]
+        tokens = self._tensor(context, QuantType.F32, *((batch, 1, width) if routings else x.shape))
+        ids = [self._tensor(context, QuantType.I32, *routing.shape) for routing in routings]
         # A GPU gets many products in one graph, which hides its launches as the others' graphs do.
         self._graph_calls = 1 if ggml._device.type == "cpu" else _GPU_GRAPH_CALLS
-        count = copies if self._graph_calls == 1 else self._graph_calls
-        self._results = [self._call("mul_mat", context, weights[i % copies], tokens) for i in range(count)]
+        count = max(copies, len(ids)) if ggml._device.type == "cpu" else self._graph_calls
+        self._results = [
+            self._call("mul_mat_id", context, weights[i % copies], tokens, ids[i % len(ids)])
+            if ids
+            else self._call("mul_mat", context, weights[i % copies], tokens)
+            for i in range(count)
+        ]
         self._own("backend_buffer_free", self._call("backend_alloc_ctx_tensors_from_buft", weight_context, route))
         self._own("backend_buffer_free", self._call("backend_alloc_ctx_tensors", context, self._backend))
 
@@ -90,6 +97,8 @@ class _Product:
             return
         self._upload([tokens], x.float().cpu())
         self._upload(weights, weight.cpu())
+        for handle, routing in zip(ids, routings, strict=True):
+            self._upload([handle], routing.cpu())
         self._graphs = [self._call("new_graph", context) for _ in range(count // self._graph_calls)]
         for index, result in enumerate(self._results):
             self._call("build_forward_expand", self._graphs[index // self._graph_calls], result)
@@ -105,8 +114,8 @@ class _Product:
     def _context(self) -> _Handle:
         return self._own("free", self._call("init", _InitParams(_CONTEXT_BYTES, None, True)))
 
-    def _matrix(self, context: _Handle, qtype: QuantType, rows: int, width: int) -> _Handle:
-        return self._call("new_tensor_2d", context, int(qtype), c_int64(width), c_int64(rows))
+    def _tensor(self, context: _Handle, qtype: QuantType, *shape: int) -> _Handle:
+        return self._call("new_tensor", context, int(qtype), len(shape), (c_int64 * len(shape))(*reversed(shape)))
 
     def _upload(self, tensors: list[_Handle], data: Tensor) -> None:
         for tensor in tensors:

@@ -1,7 +1,7 @@
 """Quantised matmul, beside a plain read of the weight's bytes."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,22 +9,11 @@ from torch import Tensor
 import ferrule
 from ferrule.bench.ggml import Ggml, find_ggml
 from ferrule.bench.timing import Case, Plan, Timer, copies_for, timer
+from ferrule.bench.weights import USUAL_TYPES, random_weight, read_timer
 from ferrule.quant_type import QuantType
 
 _SHAPES = [(4096, 14336)]
-_TYPES = [QuantType.Q4_0, QuantType.Q5_0, QuantType.Q8_0, QuantType.Q4_K, QuantType.Q6_K]
 _BATCHES = [1, 8, 512]
-
-
-@lru_cache(maxsize=1)
-def _random_weight(qtype: QuantType, rows: int, width: int, device: torch.device) -> Tensor:
-    return ferrule.quantize(torch.randn(rows, width, device=device) / 64, qtype)
-
-
-def _read_timer(weights: list[Tensor], device: torch.device) -> Timer:
-    checksum = torch.zeros(1, dtype=torch.int32, device=device)
-    flat = [weight.view(-1)[: weight.numel() // 16 * 16] for weight in weights]
-    return timer(lambda i: torch.ops.ferrule_bench.read_probe(checksum, flat[i]), len(flat), device)
 
 
 def _dense_timer(x: Tensor, values: Tensor, out: Tensor) -> Timer:
@@ -35,7 +24,7 @@ def _dense_timer(x: Tensor, values: Tensor, out: Tensor) -> Timer:
 def _case(plan: Plan, ggml: Ggml | None, qtype: QuantType, rows: int, width: int, batch: int, packs: bool) -> Case:
     device = plan.device
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    weight = _random_weight(qtype, rows, width, device)
+    weight = random_weight(qtype, rows, width, device)
     plain = [weight.clone() for _ in range(copies_for(weight.nbytes))]
     weights = [ferrule.pack(copy, qtype) if packs else copy for copy in plain]
     x = torch.randn(batch, width, device=device).to(dtype)
@@ -48,7 +37,7 @@ def _case(plan: Plan, ggml: Ggml | None, qtype: QuantType, rows: int, width: int
     if plan.with_peers:
         peers["unquantised"] = _dense_timer(x, ferrule.dequantize(weight, qtype, dtype), torch.empty_like(out))
     op = f"quantized_matmul {qtype.name}" + ("" if packs else " unpacked")
-    return Case(op, f"{batch} x {rows} x {width}", ours, _read_timer(plain, device), peers)
+    return Case(op, f"{batch} x {rows} x {width}", ours, read_timer(plain, device), peers)
 
 
 def cases(plan: Plan) -> list[Callable[[], Case]]:
@@ -58,7 +47,7 @@ def cases(plan: Plan) -> list[Callable[[], Case]]:
     return [
         partial(_case, plan, ggml, qtype, *shape, batch, packs)
         for shape in plan.shapes or _SHAPES
-        for qtype in plan.types or _TYPES
+        for qtype in plan.types or USUAL_TYPES
         for batch in plan.batches or _BATCHES
         for packs in layouts
     ]

@@ -1,13 +1,14 @@
 """Time the kernels beside the memory's ceiling and beside their peers."""
 
 import argparse
+import importlib.util
 import json
 from contextlib import nullcontext
 
 import torch
 
 import ferrule
-from ferrule.bench import call, fp8, matmul, norm, route
+from ferrule.bench import call, fp8, matmul, moe, norm, plot, route
 from ferrule.bench.timing import Plan, Result, measure
 from ferrule.cli.arguments import add_device_arguments, positive
 from ferrule.cli.info import describe_machine
@@ -15,7 +16,7 @@ from ferrule.cli.terminal import ProgressLine, one_line, table
 from ferrule.quant_type import type_id
 from ferrule.runtime import choose_device
 
-_FAMILIES = {"norm": norm, "route": route, "fp8": fp8, "call": call, "matmul": matmul}
+_FAMILIES = {"norm": norm, "route": route, "fp8": fp8, "call": call, "matmul": matmul, "moe": moe}
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="default: %(default)s")
     parser.add_argument("--no-peers", action="store_true", help="time only Ferrule and the ceiling")
     parser.add_argument("--ggml", metavar="FOLDER", help="where libggml is (default: in the llama_cpp package)")
+    parser.add_argument("--plot", metavar="FILE", help="draw the speed of matmul or moe against the batch; needs matplotlib")
 
 
 def _time(seconds: float | None) -> str:
@@ -54,6 +56,10 @@ def _table(results: list[Result]) -> str:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.plot and options.family not in ("matmul", "moe"):
+        raise ValueError(f"--plot needs the family matmul or moe, got {options.family}")
+    if options.plot and importlib.util.find_spec("matplotlib") is None:
+        raise ImportError("--plot needs matplotlib")
     device = choose_device(options.device or ("cpu" if options.backend else None))
     types = [ferrule.QuantType(type_id("--types", name)) for name in options.types or ()]
     plan = Plan(device, options.shape or [], types, options.batch or [], not options.no_peers, options.ggml)
@@ -81,4 +87,6 @@ def run(options: argparse.Namespace) -> int:
         )
         print(one_line(f"{device}: {hardware}" + (f", {machine['threads']} threads" if device.type == "cpu" else "")))
         print(*map(_table, results.values()), *map(one_line, plan.notes), sep="\n\n")
+    if options.plot:
+        plot.draw([result.as_json() for result in results[options.family]], options.plot)
     return 0

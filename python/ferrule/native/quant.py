@@ -58,6 +58,22 @@ def quantized_matmul(out: Tensor, x: Tensor, weight: Tensor, qtype: int, layout:
         columns.copy_(values @ _decode(band, qtype).T)
 
 
+@fallback("quantized_moe", f"Tensor(a!) out, Tensor x, {_WEIGHT}, Tensor expert_ids")
+def quantized_moe(out: Tensor, x: Tensor, weight: Tensor, qtype: int, layout: int, expert_ids: Tensor) -> None:
+    outside = expert_ids >= len(weight)
+    if expert_ids.device.type == "cpu" and outside.any():
+        raise IndexError(f"expert_ids must be below {len(weight)}, got {expert_ids[outside][0].item()}")
+    rows = x if x.dim() == 3 else x.unsqueeze(1).expand(-1, expert_ids.shape[1], -1)
+    matrices = _in_gguf_order(weight, qtype, layout)
+    result = x.new_zeros(out.shape)
+    for expert in expert_ids[(expert_ids >= 0) & ~outside].unique().tolist():
+        chosen = expert_ids == expert
+        product = result[chosen]
+        quantized_matmul(product, rows[chosen], matrices[expert], qtype, GGUF_ORDER)
+        result[chosen] = product
+    out.copy_(result.masked_fill(outside.unsqueeze(-1), torch.nan))
+
+
 @fallback("quantized_embedding", f"Tensor(a!) out, Tensor ids, {_WEIGHT}")
 def quantized_embedding(out: Tensor, ids: Tensor, weight: Tensor, qtype: int, layout: int) -> None:
     if out.numel() == 0:

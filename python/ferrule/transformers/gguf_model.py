@@ -12,6 +12,7 @@ from ferrule.models import Progress
 from ferrule.packed import PackedWeight, pack
 from ferrule.quant import dequantize
 from ferrule.quant_type import QuantType
+from ferrule.transformers.experts import ExpertMatrices, Experts, is_stock_experts
 from ferrule.transformers.families import FAMILIES
 from ferrule.transformers.families.family import MODEL_MODULES, Family, GgufForm
 from ferrule.transformers.gguf_tokenizer import end_token_ids, special_token_id
@@ -55,6 +56,9 @@ def _empty_model(file: GgufFile, family: Family, form: GgufForm, dtype: torch.dt
         raise ValueError(f"Transformers refuses its hyperparameters: {error}") from error
     model.generation_config.eos_token_id = end_token_ids(file.metadata, vocabulary) or None
     replace_norms(model)
+    for path, module in list(model.named_modules()):
+        if is_stock_experts(module):
+            model.set_submodule(path, Experts(module))
     return model
 
 
@@ -105,7 +109,11 @@ def _packed(data: Tensor, qtype: QuantType, placement: Placement) -> PackedWeigh
 def _fill(model: Any, key: str, data: Tensor, qtype: QuantType, placement: Placement) -> None:
     path, _, kind = key.rpartition(".")
     module = model.get_submodule(path)
-    if data.dim() == 2 and (packed := _packed(data, qtype, placement)):
+    if data.dim() == 3:
+        matrices = _packed(data, qtype, placement) or pack(data.to(placement.device), qtype)
+        model.set_submodule(path, ExpertMatrices(SharedWeight(matrices)))
+        return
+    if isinstance(module, nn.Linear | nn.Embedding) and data.dim() == 2 and (packed := _packed(data, qtype, placement)):
         model.set_submodule(path, stand_in(module, SharedWeight(packed), placement.dtype))
         return
     if isinstance(module, RMSNorm):

@@ -53,7 +53,7 @@ class FusedLayer(nn.Module):
 
 
 @functools.cache
-def _fused_class(stock_class: type[nn.Module], norms_branches: bool) -> type[FusedLayer]:
+def _fused_class(stock_class: Any, norms_branches: bool) -> type[FusedLayer]:
     parameters = list(inspect.signature(stock_class.forward).parameters.values())[2:]
     defaults = {p.name: None if p.default is p.empty else p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
     attributes = {
@@ -66,10 +66,10 @@ def _fused_class(stock_class: type[nn.Module], norms_branches: bool) -> type[Fus
     return type(stock_class.__name__, (FusedLayer, stock_class), attributes)
 
 
-def new_layer(stock_class: type[nn.Module], norms_branches: bool) -> FusedLayer:
+def new_layer(stock_class: Any, norms_branches: bool) -> FusedLayer:
     """Stored pickles name this function."""
     return object.__new__(_fused_class(stock_class, norms_branches))
 
 
-def fuse_layer(layer: nn.Module, norms_branches: bool) -> None:
+def fuse_layer(layer: Any, norms_branches: bool) -> None:
     layer.__class__ = _fused_class(type(layer), norms_branches)

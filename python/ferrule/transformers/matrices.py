@@ -65,8 +65,8 @@ class QuantizedMatrix(nn.Module):
         error_msgs: list[str],
     ) -> None:
         key = prefix + "weight"
-        rows, width = self.weight.shape
-        shape = [rows, row_bytes_of(width, self.type_id)]
+        *outer, width = self.weight.shape
+        shape = [*outer, row_bytes_of(width, self.type_id)]
         stored = state_dict.get(key)
         if stored is None:
             missing_keys.append(key)

@@ -9,6 +9,7 @@ from torch import nn
 
 from ferrule.models import Progress
 from ferrule.quant_type import QuantType, QuantTypeLike, type_id
+from ferrule.transformers.experts import is_stock_experts, quantize_experts
 from ferrule.transformers.families import FAMILIES, SUPPORTED
 from ferrule.transformers.layers import fuse_layer
 from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in
@@ -45,6 +46,10 @@ def _is_matrix(parent: nn.Module, name: str) -> bool:
     return known_parent and type(child).__name__ in _MATRIX_CLASSES and _is_stock(child)
 
 
+def _is_experts(module: nn.Module) -> bool:
+    return type(module).__module__ in _MODELING_MODULES and is_stock_experts(module)
+
+
 def replace_norms(model: nn.Module) -> None:
     for parent, name in _children(model):
         stock = parent.get_submodule(name)
@@ -79,6 +84,7 @@ def quantize_matrices(
 ) -> None:
     """By default a matrix keeps its device, and an embedding its dtype."""
     places = [(parent, name) for parent, name in _children(model) if _is_matrix(parent, name)]
+    experts = [(parent, name) for parent, name in _children(model) if _is_experts(parent.get_submodule(name))]
     keys = [id(parent.get_submodule(name).weight) for parent, name in places]  # Taken while all weights are alive.
     done: dict[int, SharedWeight | None] = {}
     for count, ((parent, name), key) in enumerate(zip(places, keys, strict=True), 1):
@@ -89,7 +95,11 @@ def quantize_matrices(
             done[key] = None if packed is None else SharedWeight(packed)
         if (shared := done[key]) is not None:
             parent.set_submodule(name, stand_in(stock, shared, dtype or weight.dtype))
-        progress("quantising", count, len(places))
+        progress("quantising", count, len(places) + len(experts))
+    for count, (parent, name) in enumerate(experts, len(places) + 1):
+        if (quantized := quantize_experts(parent.get_submodule(name), qtype, device)) is not None:
+            parent.set_submodule(name, quantized)
+        progress("quantising", count, len(places) + len(experts))
 
 
 def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:

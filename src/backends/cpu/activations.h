@@ -1,8 +1,7 @@
 // Activations rounded to int8, in the order in which the matmul kernels read them.
 #pragma once
 
-#include "backends/cpu/parallel.h"
-#include "backends/cpu/simd/vectors.h"
+#include "backends/cpu/product.h"
 #include "formats/format.h"
 #include "kernel/int8_activations.h"
 
@@ -35,20 +34,11 @@ struct TokenSlice {
   float scale;
 };
 
-/// Slices by chunk, then by token.
+/// Prepared tokens are slices by chunk, and then by token.
 template <class Coding>
-struct Activations {
-  TokenSlice<Coding>* slices;
-  int64_t tokens;
-
-  static size_t bytes(int64_t tokens, int64_t width) {
-    return tokens * round_up(width / kSliceSize, kChunkSlices) * sizeof(TokenSlice<Coding>);
-  }
-
-  FERRULE_INLINE TokenSlice<Coding>* chunk(int64_t index, int64_t token) const {
-    return slices + (index * tokens + token) * kChunkSlices;
-  }
-};
+FERRULE_INLINE TokenSlice<Coding>* slice_of(const Prepared& prepared, int64_t token, uint64_t slice) {
+  return reinterpret_cast<TokenSlice<Coding>*>(prepared.data) + (slice / kChunkSlices * prepared.tokens + token) * kChunkSlices + slice % kChunkSlices;
+}
 
 template <class Simd, class Coding, class T>
 FERRULE_INLINE void round_slice(TokenSlice<Coding>& slice, const T* values, int code_bias) {
@@ -82,23 +72,13 @@ FERRULE_INLINE void round_slice(TokenSlice<Coding>& slice, const T* values, int 
   }
 }
 
-/// Rounds `count` rows of x, from `first_token`, into the queue's scratch.
 template <class Simd, class Coding>
-Activations<Coding> round_activations(const Rows& x, int64_t first_token, int64_t count, int code_bias,
-                                      const Queue& queue) {
-  const Activations<Coding> activations{reinterpret_cast<TokenSlice<Coding>*>(queue.scratch), count};
-  parallel_for(queue, count, 4 * x.width, [&](int64_t begin, int64_t end) {
-    on_float_type(x.dtype, [&]<class T>(T) {
-      for (int64_t token = begin; token < end; ++token) {
-        const T* values = x.row<T>(first_token + token);
-        for (int64_t slice = 0; slice < x.width / kSliceSize; ++slice) {
-          round_slice<Simd>(activations.chunk(slice / kChunkSlices, token)[slice % kChunkSlices],
-                            values + slice * kSliceSize, code_bias);
-        }
-      }
-    });
+__attribute__((noinline)) void round_token(const Prepared& prepared, int64_t token, const void* values, DType dtype, int code_bias) {
+  on_float_type(dtype, [&]<class T>(T) {
+    for (int64_t slice = 0; slice < prepared.width / kSliceSize; ++slice) {
+      round_slice<Simd>(*slice_of<Coding>(prepared, token, slice), static_cast<const T*>(values) + slice * kSliceSize, code_bias);
+    }
   });
-  return activations;
 }
 
 }  // namespace ferrule::cpu

@@ -1,46 +1,44 @@
 // F32, F16 and BF16 weights, multiplied in fp32 with nothing rounded.
 #pragma once
 
-#include "backends/cpu/parallel.h"
-#include "backends/cpu/simd/vectors.h"
+#include "backends/cpu/product.h"
 
 namespace ferrule::cpu {
 
 template <class Simd, class W>
 class FloatMatmul {
  public:
-  static size_t scratch_bytes(const MatmulArgs& args) {
-    return min_of(args.x.count, kPassTokens) * args.x.width * sizeof(float);
-  }
+static constexpr int64_t kBatch = 48;
 
-  static void run(const MatmulArgs& args, const Queue& queue) {
-    auto* x = reinterpret_cast<float*>(queue.scratch);
-    const int64_t width = args.x.width;
-    for (int64_t first_token = 0; first_token < args.x.count; first_token += kPassTokens) {
-      const int64_t tokens = min_of(kPassTokens, args.x.count - first_token);
-      on_float_type(args.x.dtype, [&]<class T>(T) {
-        for (int64_t i = 0; i < tokens; ++i) convert<Simd>(x + i * width, args.x.row<T>(first_token + i), width);
-      });
-      parallel_for(queue, ceil_div(args.out.width, kRows), tokens * kRows * width, [&](int64_t begin, int64_t end) {
-        for (int64_t group = begin; group < end; ++group)
-          multiply<kTokens>(args, group * kRows, x, first_token, tokens);
-      });
-    }
+static size_t prepared_bytes(int64_t tokens, int64_t width) { return tokens * width * sizeof(float); }
+
+static void prepare(const Prepared& prepared, int64_t token, const void* values, DType dtype) {
+  on_float_type(dtype, [&]<class T>(T) { convert<Simd>(row_of(prepared, token), static_cast<const T*>(values), prepared.width); });
+}
+
+static void multiply(const Batch& batch, int64_t begin, int64_t end) {
+  for (int64_t row = begin * kPanelRows; row < min_of(end * kPanelRows, batch.out.width); row += kRows) {
+    multiply_rows<kTokens>(batch, row, batch.pairs, batch.count);
   }
+}
 
  private:
   // 12 sums, 3 tokens and a weight fill 16 registers.
   static constexpr int kRows = 4;
   static constexpr int kTokens = 3;
-  static constexpr int64_t kPassTokens = 16 * kTokens;
+
+  static float* row_of(const Prepared& prepared, int64_t token) { return reinterpret_cast<float*>(prepared.data) + token * prepared.width; }
 
   template <int kCount>
-  static void multiply(const MatmulArgs& args, int64_t first_row, const float* x, int64_t token, int64_t tokens) {
-    const int64_t width = args.x.width;
+  static void multiply_rows(const Batch& batch, int64_t first_row, const Pairing* pairs, int64_t count) {
+    const Rows& out = batch.out;
+    const int64_t width = batch.weight.width;
     const W* rows[kRows];
-    for (int r = 0; r < kRows; ++r) rows[r] = args.weight.bytes.row<W>(min_of(first_row + r, args.out.width - 1));
+    for (int r = 0; r < kRows; ++r) rows[r] = batch.weight.bytes.row<W>(min_of(first_row + r, out.width - 1));
 
-    for (; tokens >= kCount; tokens -= kCount, token += kCount, x += kCount * width) {
+    for (; count >= kCount; count -= kCount, pairs += kCount) {
+      const float* x[kCount];
+      for (int t = 0; t < kCount; ++t) x[t] = row_of(batch.prepared, pairs[t].token);
       typename Simd::Floats sums[kCount][kRows] = {};
       for_each_vector<Simd>(0, width, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
         FERRULE_UNROLL
@@ -48,7 +46,7 @@ class FloatMatmul {
           const auto weights = load_some<Simd>(rows[r] + i, lanes);
           FERRULE_UNROLL
           for (int t = 0; t < kCount; ++t) {
-            sums[t][r] = Simd::fma(weights, load_some<Simd>(x + t * width + i, lanes), sums[t][r]);
+            sums[t][r] = Simd::fma(weights, load_some<Simd>(x[t] + i, lanes), sums[t][r]);
           }
         }
       });
@@ -57,12 +55,12 @@ class FloatMatmul {
         FERRULE_UNROLL
         for (int r = 0; r < kRows; ++r) {
           const int64_t row = first_row + r;
-          if (row < args.out.width) store_float(args.out.row(token + t), args.out.dtype, row, Simd::sum(sums[t][r]));
+          if (row < out.width) store_float(out.row(pairs[t].out_row), out.dtype, row, Simd::sum(sums[t][r]));
         }
       }
     }
     if constexpr (kCount > 1) {
-      if (tokens > 0) multiply<kCount - 1>(args, first_row, x, token, tokens);
+      if (count > 0) multiply_rows<kCount - 1>(batch, first_row, pairs, count);
     }
   }
 };

@@ -7,6 +7,7 @@ namespace ferrule::cpu {
 
 Kernel choose_portable(int args_kind, const void* args, const Queue& queue);
 Kernel choose_neon(int args_kind, const void* args, const Queue& queue);
+Kernel choose_amx(int args_kind, const void* args, const Queue& queue);
 Kernel choose_avx512(int args_kind, const void* args, const Queue& queue);
 Kernel choose_avx2(int args_kind, const void* args, const Queue& queue);
 

@@ -5,7 +5,7 @@
 #include "backends/cpu/float_matmul.h"
 #include "backends/cpu/fp8.h"
 #include "backends/cpu/matmul.h"
-#include "backends/cpu/matvec.h"
+
 #include "backends/cpu/memory.h"
 #include "backends/cpu/quantize.h"
 #include "backends/cpu/repack.h"
@@ -66,19 +66,12 @@ struct Kernels {
   static Kernel choose(const MatmulArgs& args, const Queue& /*queue*/) {
     if (formats::is_float_type(args.weight.type)) {
       return visit_float_type(formats::float_dtype(args.weight.type),
-                              [&]<class W>(W) { return kernel_of<FloatMatmul<Simd, W>>("float_matmul", args); });
+                              [&]<class W>(W) { return product_kernel<FloatMatmul<Simd, W>>("float_matmul", args); });
     }
     return formats::visit_format(args.weight.type, [&]<class Format>(Format) {
-      return args.x.count == 1 ? kernel_of<Matvec<Simd, Format>>("matvec", args)
-                               : kernel_of<Matmul<Simd, Format>>("matmul", args);
-    });
-  }
-
- private:
-  template <class Product>
-  static Kernel kernel_of(const char* name, const MatmulArgs& args) {
-    return make_kernel<Product::run>(name, Product::scratch_bytes(args));
-  }
+return product_kernel<Matmul<Simd, Format>>(args.x.count == 1 ? "matvec" : "matmul", args);
+});
+}
 };
 
 }  // namespace ferrule::cpu

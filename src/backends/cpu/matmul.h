@@ -1,7 +1,7 @@
 // Several tokens: a chunk of a panel is decoded once into a tile in L1, and multiplied with every token.
 #pragma once
 
-#include "backends/cpu/slice_product.h"
+#include "backends/cpu/matvec.h"
 
 namespace ferrule::cpu {
 
@@ -20,55 +20,55 @@ struct Tile {
   WeightSlice<Simd, Coding, kVectors> slices[kChunkSlices];
   int count;
 
-  /// totals[token] += tile . token
+/// totals[pair] += tile . the pair's token, of those whose slices start at `chunk`.
   template <int kTokens = Simd::kTileTokens>
-  void multiply(Floats* totals, const TokenSlice<Coding>* tokens, int64_t token_count, NextTile next) const {
-    for (; token_count >= kTokens; token_count -= kTokens) {
-      multiply_group<kTokens>(totals, tokens, next);
+  void multiply(Floats* totals, const TokenSlice<Coding>* chunk, const Pairing* pairs, int64_t pair_count, NextTile next) const {
+    for (; pair_count >= kTokens; pair_count -= kTokens) {
+      multiply_group<kTokens>(totals, chunk, pairs, next);
       totals += kTokens * kVectors;
-      tokens += kTokens * kChunkSlices;
+      pairs += kTokens;
       next = {};
     }
     if constexpr (kTokens > 1) {
-      if (token_count > 0) multiply<kTokens - 1>(totals, tokens, token_count, next);
+      if (pair_count > 0) multiply<kTokens - 1>(totals, chunk, pairs, pair_count, next);
     }
   }
 
  private:
   template <int kTokens>
-  __attribute__((noinline)) void multiply_group(Floats* totals, const TokenSlice<Coding>* tokens,
-                                                const NextTile& next) const {
+  __attribute__((noinline)) void multiply_group(Floats* totals, const TokenSlice<Coding>* chunk, const Pairing* pairs, const NextTile& next) const {
     static_assert(kChunkSlices == kPanelRows, "each slice fetches one run of the next tile");
+    Array<const TokenSlice<Coding>*, kTokens> tokens;
+    FERRULE_UNROLL
+    for (int i = 0; i < kTokens; ++i) tokens[i] = chunk + pairs[i].token * kChunkSlices;
     for (int slice = 0; slice < count; ++slice) {
       for (int line = 0; line < next.run_bytes; line += kCacheLine) prefetch(next.first, slice * next.pitch + line);
-      add_slice_product<kTokens>(totals, slices[slice], tokens + slice);
+      add_slice_product<kTokens>(totals, slices[slice], tokens, slice);
     }
   }
 };
 
+/// The `Product` for a block format.
 template <class Simd, class Format>
 class Matmul {
  public:
   using Coding = CodingOf<Simd, Format>;
+  // One chunk of this many tokens takes about 200 KiB, and stays in L2 while a band of panels uses it.
+  static constexpr int64_t kBatch = kMaxBatch;
 
-  static size_t scratch_bytes(const MatmulArgs& args) {
-    return Activations<Coding>::bytes(min_of(args.x.count, kPassTokens), args.x.width);
+  static size_t prepared_bytes(int64_t tokens, int64_t width) {
+    return tokens * round_up(width / kSliceSize, kChunkSlices) * sizeof(TokenSlice<Coding>);
   }
 
-  static void run(const MatmulArgs& args, const Queue& queue) {
-    const int64_t pass_tokens = ceil_div(args.x.count, ceil_div(args.x.count, kPassTokens));
-    const int64_t panels = ceil_div(args.out.width, kPanelRows);
-    for (int64_t first_token = 0; first_token < args.x.count; first_token += pass_tokens) {
-      const int64_t tokens = min_of(pass_tokens, args.x.count - first_token);
-      const auto activations = round_activations<Simd, Coding>(args.x, first_token, tokens, Format::kCodeBias, queue);
-      // With few tokens, all of them stay in L2, and one panel at a time reads memory in order.
-      const int64_t band = Activations<Coding>::bytes(tokens, args.x.width) > kL2Bytes ? kBandPanels : 1;
-      parallel_for(queue, panels, tokens * kPanelRows * args.x.width / 4, [&](int64_t begin, int64_t end) {
-        for (int64_t panel = begin; panel < end; panel += band) {
-          multiply_band(args, activations, first_token, panel, min_of(band, end - panel));
-        }
-      });
-    }
+  static void prepare(const Prepared& prepared, int64_t token, const void* values, DType dtype) {
+    round_token<Simd, Coding>(prepared, token, values, dtype, Format::kCodeBias);
+  }
+
+  static void multiply(const Batch& batch, int64_t begin, int64_t end) {
+    if (batch.count == 1) return Matvec<Simd, Format>::multiply(batch, begin, end);
+    // With few tokens, all of them stay in L2, and one panel at a time reads memory in order.
+    const int64_t band = prepared_bytes(batch.count, batch.weight.width) > kL2Bytes ? kBandPanels : 1;
+    for (int64_t panel = begin; panel < end; panel += band) multiply_band(batch, panel, min_of(band, end - panel));
   }
 
  private:
@@ -76,33 +76,30 @@ class Matmul {
   static constexpr int kVectors = kPanelRows / Simd::kLanes;
   static constexpr int kChunkBlocks = kChunkSlices / Format::kSlices;
   static constexpr int kChunkBytes = kChunkBlocks * Format::kBlockBytes;
-  // One chunk of this many tokens takes about 200 KiB, and stays in L2 while a band of panels uses it.
-  static constexpr int64_t kPassTokens = 256;
   static constexpr int64_t kBandPanels = 4;
   static constexpr size_t kL2Bytes = 256 << 10;
 
-  static void multiply_band(const MatmulArgs& args, const Activations<Coding>& activations, int64_t first_token,
-                            int64_t first_panel, int64_t panels) {
-    const int64_t tokens = activations.tokens;
-    const int64_t chunks = ceil_div(args.x.width / kSliceSize, kChunkSlices);
-    Floats totals[kBandPanels * kPassTokens * kVectors];
+  static void multiply_band(const Batch& batch, int64_t first_panel, int64_t panels) {
+    const int64_t tokens = batch.count;
+    const int64_t chunks = ceil_div(batch.weight.width / kSliceSize, kChunkSlices);
+    Floats totals[kBandPanels * kBatch * kVectors];
     memset(static_cast<void*>(totals), 0, panels * tokens * kVectors * sizeof(Floats));
 
     Tile<Simd, Coding> tile;
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       for (int64_t i = 0; i < panels; ++i) {
-        decode(tile, args.weight, first_panel + i, chunk);
+        decode(tile, batch.weight, first_panel + i, chunk);
         const bool ends_chunk = i + 1 == panels;
         const bool ends_band = ends_chunk && chunk + 1 == chunks;
         const NextTile next = ends_chunk && !ends_band
-                                  ? locate(args.weight, first_panel, chunk + 1)
-                                  : locate(args.weight, first_panel + i + 1, ends_band ? 0 : chunk);
-        tile.multiply(totals + i * tokens * kVectors, activations.chunk(chunk, 0), tokens, next);
+                                  ? locate(batch.weight, first_panel, chunk + 1)
+                                  : locate(batch.weight, first_panel + i + 1, ends_band ? 0 : chunk);
+        tile.multiply(totals + i * tokens * kVectors, slice_of<Coding>(batch.prepared, 0, chunk * kChunkSlices), batch.pairs, tokens, next);
       }
     }
     for (int64_t token = 0; token < tokens; ++token) {
       for (int64_t i = 0; i < panels; ++i) {
-        store_panel<Simd>(args.out, first_token + token, (first_panel + i) * kPanelRows,
+        store_panel<Simd>(batch.out, batch.pairs[token].out_row, (first_panel + i) * kPanelRows,
                           totals + (i * tokens + token) * kVectors);
       }
     }
@@ -122,10 +119,12 @@ class Matmul {
     const uint8_t* bytes = Panel<Simd, Format>(weight, panel * kPanelRows).blocks(chunk * kChunkBlocks, blocks, buffer);
     tile.count = static_cast<int>(blocks) * Format::kSlices;
     for (int first = 0; first < tile.count; first += Format::kSlices, bytes += kPanelRows * Format::kBlockBytes) {
+      FERRULE_NO_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
       FERRULE_UNROLL
       for (int slice = 0; slice < Format::kSlices; ++slice) {
-        tile.slices[first + slice].template decode<Format>(bytes, slice);
-      }
+        tile.slices[first + slice].template decode<Format>({bytes, vector * Simd::kLanes}, slice, vector);
+      }}
     }
   }
 };

@@ -10,18 +10,12 @@ class Matvec {
  public:
   using Coding = CodingOf<Simd, Format>;
 
-  static size_t scratch_bytes(const MatmulArgs& args) { return Activations<Coding>::bytes(1, args.x.width); }
-
-  static void run(const MatmulArgs& args, const Queue& queue) {
-    const auto token = round_activations<Simd, Coding>(args.x, 0, 1, Format::kCodeBias, queue);
-    const int64_t panels = ceil_div(args.out.width, kPanelRows);
-    parallel_for(queue, panels, kPanelRows * args.weight.bytes.width, [&](int64_t begin, int64_t end) {
-      const bool interleaved = args.weight.layout == WeightLayout::kInterleaved;
-      const int64_t whole_end = interleaved ? min_of(end, args.out.width / kPanelRows) : begin;
-      if (begin < whole_end) multiply_in_place(args, begin, whole_end, token.slices);
-      for (int64_t panel = whole_end; panel < end; ++panel) multiply_gathered(args, panel * kPanelRows, token.slices);
-    });
-  }
+static void multiply(const Batch& batch, int64_t begin, int64_t end) {
+  const bool interleaved = batch.weight.layout == WeightLayout::kInterleaved;
+  const int64_t whole_end = interleaved ? min_of(end, batch.out.width / kPanelRows) : begin;
+  if (begin < whole_end) multiply_in_place(batch, begin, whole_end);
+  for (int64_t panel = max_of(begin, whole_end); panel < end; ++panel) multiply_gathered(batch, panel * kPanelRows);
+}
 
  private:
   using Floats = typename Simd::Floats;
@@ -32,40 +26,41 @@ class Matvec {
   // A block's first slice may need its last byte, so the latency of memory comes on top of a whole block.
   static constexpr int kPrefetchBytes = kPanelBlockBytes + 1536;
 
-  static void multiply_in_place(const MatmulArgs& args, int64_t begin, int64_t end, const TokenSlice<Coding>* token) {
+  static void multiply_in_place(const Batch& batch, int64_t begin, int64_t end) {
     constexpr int kSliceBytes = kPanelBlockBytes / Format::kSlices;
-    const int64_t blocks = args.x.width / Format::kBlockSize;
+    const int64_t blocks = batch.weight.width / Format::kBlockSize;
     // Each stream takes a run of panels, so that its prefetches carry on into its own next panel.
     const int64_t stream_panels = ceil_div(end - begin, kStreams);
     const int64_t stream_bytes = stream_panels * blocks * kPanelBlockBytes;
     for (int64_t first = begin; first < begin + stream_panels; ++first) {
       const int64_t streams = ceil_div(end - first, stream_panels);
-      const uint8_t* first_bytes = args.weight.bytes.row(first * kPanelRows);
+      const uint8_t* first_bytes = batch.weight.bytes.row(first * kPanelRows);
       Floats totals[kStreams][kVectors] = {};
       for (int64_t block = 0; block < blocks; ++block, first_bytes += kPanelBlockBytes) {
+const auto* token = slice_of<Coding>(batch.prepared, batch.pairs->token, block * Format::kSlices);
         FERRULE_UNROLL
         for (int slice = 0; slice < Format::kSlices; ++slice) {
           FERRULE_NO_UNROLL
           for (int64_t stream = 0; stream < streams; ++stream) {
             const uint8_t* bytes = first_bytes + stream * stream_bytes;
             prefetch_run<kSliceBytes>(bytes, kPrefetchBytes + slice * kSliceBytes);
-            add_slice(totals[stream], bytes, slice, token + block * Format::kSlices + slice);
+            add_slice(totals[stream], bytes, slice, token + slice);
           }
         }
       }
       for (int64_t stream = 0; stream < streams; ++stream) {
-        store_panel<Simd>(args.out, 0, (first + stream * stream_panels) * kPanelRows, totals[stream]);
+        store_panel<Simd>(batch.out, batch.pairs->out_row, (first + stream * stream_panels) * kPanelRows, totals[stream]);
       }
     }
   }
 
   // Rows in GGUF order are interleaved 256 values at a time, so that their loads overlap the arithmetic.
-  static void multiply_gathered(const MatmulArgs& args, int64_t first_row, const TokenSlice<Coding>* token) {
+  static void multiply_gathered(const Batch& batch, int64_t first_row) {
     constexpr int kStepBlocks = 256 / Format::kBlockSize;
     constexpr int kStepBytes = kStepBlocks * Format::kBlockBytes;
-    const Rows& rows = args.weight.bytes;
-    const Panel<Simd, Format> panel(args.weight, first_row);
-    const int64_t blocks = args.x.width / Format::kBlockSize;
+    const Rows& rows = batch.weight.bytes;
+    const Panel<Simd, Format> panel(batch.weight, first_row);
+    const int64_t blocks = batch.weight.width / Format::kBlockSize;
     Floats totals[kVectors] = {};
     alignas(kCacheLine) uint8_t buffer[kStepBlocks * kPanelBlockBytes];
     for (int64_t first = 0; first < blocks; first += kStepBlocks) {
@@ -73,7 +68,8 @@ class Matvec {
       if (ahead >= rows.width) ahead += kPanelRows * rows.pitches[0] - rows.width;  // The next panel's rows.
       const int64_t count = min_of<int64_t>(kStepBlocks, blocks - first);
       const uint8_t* bytes = panel.blocks(first, count, buffer);
-      for (int lane = 0; lane < 2 * count * Format::kSlices; bytes += kPanelBlockBytes) {
+      const auto* token = slice_of<Coding>(batch.prepared, batch.pairs->token, first * Format::kSlices);
+for (int lane = 0; lane < 2 * count * Format::kSlices; bytes += kPanelBlockBytes) {
         FERRULE_UNROLL
         for (int slice = 0; slice < Format::kSlices; ++slice, lane += 2) {
           prefetch_run<kStepBytes>(panel.row(lane), ahead);
@@ -82,7 +78,7 @@ class Matvec {
         }
       }
     }
-    store_panel<Simd>(args.out, 0, first_row, totals);
+    store_panel<Simd>(batch.out, batch.pairs->out_row, first_row, totals);
   }
 
   template <int kBytes>
@@ -95,11 +91,18 @@ class Matvec {
 
   static FERRULE_INLINE void add_slice(Floats* totals, const uint8_t* block, int slice,
                                        const TokenSlice<Coding>* token) {
-    FERRULE_UNROLL
-    for (int vector = 0; vector < kVectors; ++vector) {
+    const auto add_vector = [&](int vector) FERRULE_INLINE_LAMBDA {
       WeightSlice<Simd, Coding, 1> weights;
-      weights.template decode<Format>(block, slice, vector);
-      add_slice_product<1>(totals + vector, weights, token);
+      weights.template decode<Format>({block, vector * Simd::kLanes}, slice, 0);
+      add_slice_product<1>(totals + vector, weights, {token}, 0);
+    };
+    // A block of 8 slices is written out once, and no more, so that it fits the cache of decoded instructions.
+    if constexpr (Format::kSlices * kVectors <= 8) {
+      FERRULE_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) add_vector(vector);
+    } else {
+      FERRULE_NO_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) add_vector(vector);
     }
   }
 };

@@ -1,6 +1,10 @@
 #include "backends/cpu/module.h"
 
-#ifdef __aarch64__
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
@@ -25,6 +29,19 @@ ErrorText lacks_avx512(const Queue& queue) {
                        __builtin_cpu_supports("avx512vnni");
   return present ? lacks_avx2(queue) : "this processor lacks AVX-512 F, BW, DQ, VL or VNNI";
 }
+
+ErrorText lacks_amx(const Queue& queue) {
+  static const ErrorText problem = []() -> ErrorText {
+    constexpr unsigned kTilesAndBf16 = 1U << 24 | 1U << 22;
+    constexpr long kRequestPermission = 0x1023;
+    constexpr long kTileData = 18;
+    unsigned registers[4] = {};
+    __get_cpuid_count(7, 0, registers, registers + 1, registers + 2, registers + 3);
+    if ((registers[3] & kTilesAndBf16) != kTilesAndBf16 || !__builtin_cpu_supports("avx512bf16")) return "this processor lacks AMX";
+    return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0 ? nullptr : "the system does not allow AMX";
+  }();
+  return problem != nullptr ? problem : lacks_avx512(queue);
+}
 #elif defined(__aarch64__)
 ErrorText lacks_dot_product(const Queue& /*queue*/) {
   return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 ? nullptr : "this processor lacks NEON's dot product";
@@ -33,7 +50,8 @@ ErrorText lacks_dot_product(const Queue& /*queue*/) {
 
 constexpr Backend kBackends[] = {
 #ifdef __x86_64__
-    {"avx512", WeightLayout::kInterleaved, lacks_avx512, choose_avx512},
+    {"amx", WeightLayout::kInterleaved, lacks_amx, choose_amx},
+{"avx512", WeightLayout::kInterleaved, lacks_avx512, choose_avx512},
     {"avx2", WeightLayout::kInterleaved, lacks_avx2, choose_avx2},
 #elif defined(__aarch64__)
     {"neon", WeightLayout::kInterleaved, lacks_dot_product, choose_neon},

@@ -13,28 +13,24 @@ struct WeightSlice {
   typename Simd::Floats scales[Coding::kRuns][kVectors];
   typename Simd::Floats offsets[Coding::kRuns][kVectors];
 
-  template <class Format>
-  FERRULE_INLINE void decode(const uint8_t* block_bytes, int slice, int first_vector = 0) {
-    FERRULE_UNROLL
-    for (int vector = 0; vector < kVectors; ++vector) {
-      const PanelBlock<Simd> block{block_bytes, (first_vector + vector) * Simd::kLanes};
-      const auto words = Format::codes(block, slice);
-      FERRULE_UNROLL
-      for (int i = 0; i < kSliceWords; ++i) codes[i][vector] = words[i];
-      FERRULE_UNROLL
-      for (int run = 0; run < Coding::kRuns; ++run) {
-        const auto scaling = Format::scaling(block, (slice * kSliceSize + run * Coding::kRun) / Format::kGroupSize);
-        scales[run][vector] = scaling.scale;
-        if constexpr (Coding::kHasOffset) offsets[run][vector] = scaling.offset;
-      }
-    }
+template <class Format>
+FERRULE_INLINE void decode(const PanelBlock<Simd>& block, int slice, int vector) {
+  const auto words = Format::codes(block, slice);
+  FERRULE_UNROLL
+  for (int i = 0; i < kSliceWords; ++i) codes[i][vector] = words[i];
+  FERRULE_UNROLL
+  for (int run = 0; run < Coding::kRuns; ++run) {
+    const auto scaling = Format::scaling(block, (slice * kSliceSize + run * Coding::kRun) / Format::kGroupSize);
+    scales[run][vector] = scaling.scale;
+    if constexpr (Coding::kHasOffset) offsets[run][vector] = scaling.offset;
   }
+}
 };
 
-/// totals[token][vector] += weights . token, for tokens whose slices lie a chunk apart.
+/// totals[token][vector] += weights . tokens[token][index]
 template <int kTokens, class Simd, class Coding, int kVectors>
 FERRULE_INLINE void add_slice_product(typename Simd::Floats* totals, const WeightSlice<Simd, Coding, kVectors>& weights,
-                                      const TokenSlice<Coding>* tokens) {
+                                      const Array<const TokenSlice<Coding>*, kTokens>& tokens, int index) {
   using Dot = typename Simd::Dot;
   constexpr bool kSigned = Coding::kSigned;
   FERRULE_UNROLL
@@ -44,7 +40,7 @@ FERRULE_INLINE void add_slice_product(typename Simd::Floats* totals, const Weigh
     for (int i = run * Coding::kRunWords; i < (run + 1) * Coding::kRunWords; ++i) {
       FERRULE_UNROLL
       for (int token = 0; token < kTokens; ++token) {
-        const TokenSlice<Coding>& slice = tokens[token * kChunkSlices];
+        const TokenSlice<Coding>& slice = tokens[token][index];
         const auto codes = Simd::splat(slice.codes[i]);
         FERRULE_UNROLL
         for (int vector = 0; vector < kVectors; ++vector) {
@@ -56,7 +52,7 @@ FERRULE_INLINE void add_slice_product(typename Simd::Floats* totals, const Weigh
     }
     FERRULE_UNROLL
     for (int token = 0; token < kTokens; ++token) {
-      const TokenSlice<Coding>& slice = tokens[token * kChunkSlices];
+      const TokenSlice<Coding>& slice = tokens[token][index];
       FERRULE_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
         // The token's scale comes last: it may be huge, and then only a huge result overflows.
@@ -70,15 +66,6 @@ FERRULE_INLINE void add_slice_product(typename Simd::Floats* totals, const Weigh
       }
     }
   }
-}
-
-/// Stores one token's results for the panel that starts at `first_row`.
-template <class Simd>
-void store_panel(const Rows& out, int64_t token, int64_t first_row, const typename Simd::Floats* totals) {
-  on_float_type(out.dtype, [&]<class T>(T) FERRULE_INLINE_LAMBDA {
-    convert<Simd>(out.row<T>(token) + first_row, reinterpret_cast<const float*>(totals),
-                  min_of<int64_t>(kPanelRows, out.width - first_row));
-  });
 }
 
 }  // namespace ferrule::cpu

@@ -1,4 +1,4 @@
-#include "backends/cuda/tensor_cores.cuh"
+#include "backends/cuda/products.cuh"
 #include "backends/simt/kernels.h"
 
 extern "C" FERRULE_API const ferrule::Module* ferrule_module() {

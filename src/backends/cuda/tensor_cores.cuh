@@ -71,17 +71,12 @@ struct SmallTile {
   static constexpr int kTokens = 16, kRows = 16, kDown = 4, kAcross = 2, kDepth = 128, kStages = 3;
 };
 
-struct Products {
-  static Kernel choose(const MatmulArgs& args, const Queue& /*queue*/) {
-    return simt::Matmul<Simt>::kernel<multiply>("tensor_core_matmul", args);
-  }
-
-  /// Small tiles where large ones would leave most of the chip idle.
-  static void multiply(const simt::TileProductArgs& args, const Queue& queue) {
-    using Large = simt::TileProduct<Simt, TensorCores<LargeTile>>;
-    using Small = simt::TileProduct<Simt, TensorCores<SmallTile>>;
-    (2 * Large::groups(args) > Simt::limits(queue).cores ? Large::launch : Small::launch)(args, queue);
-  }
-};
+/// Small tiles where large ones would leave most of the chip, or of an expert's tile, idle.
+inline void tensor_core_product(const simt::TileProductArgs& args, const Queue& queue) {
+  using Large = simt::TileProduct<Simt, TensorCores<LargeTile>>;
+  using Small = simt::TileProduct<Simt, TensorCores<SmallTile>>;
+  const bool fills_large = args.routes.tiles == nullptr && 2 * Large::groups(args) > Simt::limits(queue).cores;
+  (fills_large ? Large::launch : Small::launch)(args, queue);
+}
 
 }  // namespace ferrule::cuda

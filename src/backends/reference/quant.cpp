@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 #include <vector>
 
 #include "backends/reference/kernels.h"
@@ -56,13 +57,18 @@ void run(const QuantizeArgs& args, const Queue& /*queue*/) {
 }
 
 void run(const MatmulArgs& args, const Queue& /*queue*/) {
-  for (int64_t row = 0; row < args.weight.bytes.count; ++row) {
-    const std::vector<float> weights = weight_row(args.weight, row);
-    for (int64_t token = 0; token < args.x.count; ++token) {
-      const uint8_t* x = args.x.row(token);
-      double sum = 0;
-      for (int64_t i = 0; i < args.x.width; ++i) sum += double{weights[i]} * load_float(x, args.x.dtype, i);
-      store_float(args.out.row(token), args.out.dtype, row, static_cast<float>(sum));
+  check_expert_ids(args);
+  std::map<int64_t, std::vector<int64_t>> pairs_of;
+  for (int64_t pair = 0; pair < args.out.count; ++pair) pairs_of[args.has_experts ? args.expert_ids[pair] : 0].push_back(pair);
+  for (const auto& [expert, pairs] : pairs_of) {
+    for (int64_t row = 0; row < args.out.width; ++row) {
+      const std::vector<float> weights = expert < 0 ? std::vector<float>{} : weight_row(args.matrix(expert), row);
+      for (const int64_t pair : pairs) {
+        const uint8_t* x = args.x.row(pair / args.pairs_per_token);
+        double sum = 0;
+        for (size_t i = 0; i < weights.size(); ++i) sum += double{weights[i]} * load_float(x, args.x.dtype, i);
+        store_float(args.out.row(pair), args.out.dtype, row, static_cast<float>(sum));
+      }
     }
   }
 }

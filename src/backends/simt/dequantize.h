@@ -27,7 +27,7 @@ struct Dequantize {
   static void run(const DequantizeArgs& args, const Queue& queue) {
     const int64_t segments = args.out.count * Stretch::count(args.out.width);
     Simt::launch(queue, {ceil_div(segments, kSubGroups), kMaxThreads, kSubGroups * kSubGroupBytes},
-                 Dequantize{args, in_whole_pieces(args.weight.bytes)});
+                 Dequantize{args, args.weight.bytes.in_whole_pieces()});
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
@@ -44,7 +44,7 @@ struct Dequantize {
     if (source >= 0) {
       const int64_t rest = args.weight.bytes.width - before;
       const auto size = static_cast<int>(min_of<int64_t>(rest, Stretch::kBytes));
-      Stretch::template stage<Simt::kLanes>(simt, simt.lane(), staged, bytes, size, whole_pieces);
+      stage<Format, Simt::kLanes, Stretch::kPieces>(simt, simt.lane(), staged, bytes, size, whole_pieces);
     }
     simt.commit_copies();
     simt.template await_copies<0>();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/simt/floats.h"
+#include "backends/simt/routing.h"
 #include "formats/all.h"
 
 namespace ferrule::simt {
@@ -21,13 +22,14 @@ struct FloatMatvec {
   FERRULE_INLINE void operator()(const Simt& simt) const {
     // The tokens of a row are neighbours, so that they share its bytes in the cache.
     const int64_t item = global_thread(simt) / Simt::kLanes;
-    const int64_t row = divide(item, args.x.count);
-    const int64_t token = item - row * args.x.count;
-    const int64_t width = row < args.out.width ? args.x.width : 0;
-    const uint8_t* weight_row = args.weight.bytes.row(row);
-    const uint8_t* x_row = args.x.row(token);
+    const int64_t row = divide(item, args.out.count);
+    const int64_t pair = item - row * args.out.count;
+const int64_t expert = args.has_experts ? expert_of(args.expert_ids, pair, args.experts) : 0;
+    const int64_t width = row < args.out.width && expert >= 0 ? args.x.width : 0;
+    const uint8_t* weight_row = args.weight.bytes.row(max_of<int64_t>(expert, 0) * args.out.width + row);
+    const uint8_t* x_row = args.x.row(divide(pair, args.pairs_per_token));
 
-    float sum = 0.0F;
+    float sum = result_without(expert);
     for (int64_t at = simt.lane() * kRun; at < width; at += Simt::kLanes * kRun) {
       const auto weights = load_floats<kRun>(simt, weight_row, weight_dtype, at, width - at);
       const auto values = load_floats<kRun>(simt, x_row, args.x.dtype, at, width - at);
@@ -35,7 +37,7 @@ struct FloatMatvec {
       for (int i = 0; i < kRun; ++i) sum = simt.fma(weights[i], values[i], sum);
     }
     sum = sum_over_lanes(simt, sum);
-    if (width > 0 && simt.lane() == 0) store_float(args.out.row(token), args.out.dtype, row, sum);
+    if (row < args.out.width && simt.lane() == 0) store_float(args.out.row(pair), args.out.dtype, row, sum);
   }
 };
 

@@ -104,8 +104,18 @@ FERRULE_INLINE void store_floats(const Simt& simt, void* row, DType dtype, int64
       dtype, [&]<class T>(T) FERRULE_INLINE_LAMBDA { store_run(simt, static_cast<T*>(row) + first, values, count); });
 }
 
-template <int kCount>
-FERRULE_INLINE Array<float, kCount> filled(float value) {
+/// As bf16, for matrix units. The top of fp32's range would round to infinity, so it is cut off instead.
+FERRULE_INLINE Stored<BFloat16, 8> as_operand(Array<float, 8> values) {
+  constexpr uint32_t kLargestBFloat16 = 0x7f7f0000;
+  FERRULE_UNROLL
+  for (float& value : values.items) {
+    const uint32_t bits = magnitude_bits(value);
+    if (bits > kLargestBFloat16 && bits < 0x7f800000U) value = bit_cast<float>(bit_cast<uint32_t>(value) & 0xffff0000U);
+  }
+  return Stored<BFloat16, 8>::round(values);
+}
+
+template <int kCount> FERRULE_INLINE Array<float, kCount> filled(float value) {
   Array<float, kCount> values;
   FERRULE_UNROLL
   for (int i = 0; i < kCount; ++i) values[i] = value;

@@ -9,14 +9,9 @@
 
 namespace ferrule::simt {
 
-/// `Products::choose(args, queue)` gives the back end's `Matmul` kernel, on its matrix units.
+/// `Products::choose(args, queue)` gives the back end's kernel on matrix units, unless it `prefers_matvec(args)`.
 template <class Simt, class Products>
 struct Kernels {
-  /// Up to here, repeated passes of the matrix-vector kernel cost less than decoding the weight to memory.
-  static constexpr int kMaxMatvecTokens = 16;
-  /// It indexes a row in 32 bits.
-  static constexpr int kMaxMatvecWidth = 1 << 30;
-
   static Kernel choose(const CopyArgs& /*args*/, const Queue& /*queue*/) {
     return make_kernel<Copy<Simt>::run>("copy");
   }
@@ -60,10 +55,13 @@ struct Kernels {
   }
 
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {
-    if (args.x.count > kMaxMatvecTokens || args.x.width > kMaxMatvecWidth) return Products::choose(args, queue);
+    const bool can_sort = args.experts > 0 && args.experts <= Routes::kMaxExperts;
+const bool can_index = args.x.width <= kMaxIndexedWidth;
+if (!can_sort && !can_index) return {};
+if (!can_index || (can_sort && !Products::prefers_matvec(args))) return Products::choose(args, queue);
     if (formats::is_float_type(args.weight.type)) return make_kernel<FloatMatvec<Simt>::run>("float_matvec");
     return formats::visit_format(args.weight.type,
-                                 []<class Format>(Format) { return make_kernel<matvec<Simt, Format>>("matvec"); });
+                                 []<class Format>(Format) { return make_kernel<Matvec<Simt, Format>::run>("matvec"); });
   }
 };
 

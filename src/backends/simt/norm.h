@@ -53,7 +53,7 @@ class RowKernels {
       return make_kernel<norm_fp8<StreamedNorm>>("streaming_norm_fp8");
     }
     return visit_norm<false>(
-        norm, []<class T, NormForm kForm> { return make_kernel<norm_fp8<HeldNorm<T, kForm>>>("norm_fp8"); });
+        norm, [&]<class T, NormForm kForm> { return make_kernel<norm_fp8<HeldNorm<T, kForm>>>("norm_fp8"); });
   }
 
   static Kernel choose(const Fp8Args& args, const Queue& queue) {

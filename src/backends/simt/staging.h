@@ -16,8 +16,38 @@ FERRULE_INLINE uint32_t low_bits(const void* address) {
   return static_cast<uint32_t>(reinterpret_cast<uintptr_t>(address));
 }
 
-/// Whether rows start and end on 16-byte boundaries.
-inline bool in_whole_pieces(const Rows& bytes) { return bytes.aligned_to(16) && bytes.width % 16 == 0; }
+/// Kernels that decode in registers index a row in 32 bits.
+inline constexpr int kMaxIndexedWidth = 1 << 30;
+
+/// Staged bytes keep their offset from a 16-byte boundary.
+template <class Format>
+FERRULE_INLINE int skew_of(uint32_t address) {
+  return Format::kAlignment == 16 ? 0 : static_cast<int>(address % 16);
+}
+
+/// Starts the copy of `size` bytes, in at most `kPieces` pieces, shared among `kCopiers` lanes. With `may_round_out`, the
+/// bytes up to the nearest 16-byte boundaries belong to the tensor too. Nothing else is read.
+template <class Format, int kCopiers, int kPieces, class Simt>
+FERRULE_INLINE void stage(const Simt& simt, int copier, uint8_t* local, const uint8_t* bytes, int size, bool may_round_out) {
+  using Unit = std::conditional_t<Format::kAlignment == 1, uint8_t, uint16_t>;
+  const int start = skew_of<Format>(low_bits(bytes));
+  const int end = start + size;
+  const uint8_t* aligned = bytes - start;
+  if (Format::kAlignment == 16 || may_round_out) {
+    FERRULE_UNROLL
+    for (int at = 0; at < 16 * kPieces; at += 16 * kCopiers) {
+      if (at < end - 16 * copier) simt.copy_async(local + 16 * copier + at, aligned + 16 * copier + at);
+    }
+    } else {
+FERRULE_NO_UNROLL
+  for (int at = 16 * copier; at < end; at += 16 * kCopiers) {
+    if (at >= start && at + 16 <= end) {
+      simt.copy_async(local + at, aligned + at);
+      continue;
+    }
+    FERRULE_UNROLL
+    for (int i = at; i < at + 16; i += sizeof(Unit)) {
+      if (i >= start && i < end) *reinterpret_cast<Unit*>(local + i) = *reinterpret_cast<const Unit*>(aligned + i); } } } }
 
 /// The `Block` of format.h over local memory. It may read up to 8 bytes past the block, and ignores them.
 template <class Simt, class Format>
@@ -36,7 +66,8 @@ struct LocalBlock : formats::ScalarWords {
       return read<4>(at, shift);
     }
   }
-  FERRULE_INLINE float half(int at) const { return low_half(*reinterpret_cast<const uint16_t*>(local + start + at)); }
+  FERRULE_INLINE uint32_t byte(int at) const { return local[start + at]; }
+FERRULE_INLINE float half(int at) const { return low_half(*reinterpret_cast<const uint16_t*>(local + start + at)); }
 
   template <int kCount>
   FERRULE_INLINE Array<uint32_t, kCount> read(int at, int shift) const {
@@ -55,7 +86,6 @@ template <class Simt, class Format>
 struct Segment {
   static constexpr int kBlocks = Simt::kLanes / Format::kSlices;
   static constexpr int kBytes = kBlocks * Format::kBlockBytes;
-  /// Staged bytes keep their offset from a 16-byte boundary.
   static constexpr int kPieces = ceil_div(kBytes + 16 - Format::kAlignment, 16);
   static constexpr int kLocalBytes = 16 * kPieces;
   /// To add once to a kernel's local memory, for `LocalBlock`'s reads past the end.
@@ -63,45 +93,10 @@ struct Segment {
 
   static FERRULE_HOST_INLINE int64_t count(int64_t width) { return ceil_div(width, Simt::kLanes * kSliceSize); }
 
-  static FERRULE_INLINE int skew(uint32_t address) {
-    return Format::kAlignment == 16 ? 0 : static_cast<int>(address % 16);
-  }
-
-  /// Starts the copy of `size` bytes, shared among `kCopiers` lanes. With `may_round_out`, the bytes up to the
-  /// nearest 16-byte boundaries belong to the tensor too. Nothing else is read.
-  template <int kCopiers>
-  static FERRULE_INLINE void stage(const Simt& simt, int copier, uint8_t* local, const uint8_t* bytes, int size,
-                                   bool may_round_out) {
-    const int start = skew(low_bits(bytes));
-    const int end = start + size;
-    const uint8_t* aligned = bytes - start;
-    if (Format::kAlignment == 16 || may_round_out) {
-      FERRULE_UNROLL
-      for (int at = 0; at < kLocalBytes; at += 16 * kCopiers) {
-        if (at < end - 16 * copier) simt.copy_async(local + 16 * copier + at, aligned + 16 * copier + at);
-      }
-    } else {
-      FERRULE_NO_UNROLL
-      for (int at = 16 * copier; at < end; at += 16 * kCopiers) {
-        if (at >= start && at + 16 <= end) {
-          simt.copy_async(local + at, aligned + at);
-          continue;
-        }
-        FERRULE_UNROLL
-        for (int i = at; i < at + 16; i += sizeof(Unit)) {
-          if (i >= start && i < end) *reinterpret_cast<Unit*>(local + i) = *reinterpret_cast<const Unit*>(aligned + i);
-        }
-      }
-    }
-  }
-
   /// The block of the lane's slice, in a segment that was staged to `at` from an address with these low bits.
   static FERRULE_INLINE LocalBlock<Simt, Format> block(const Simt& simt, int at, uint32_t address) {
-    return {{}, simt.local() + at, skew(address) + simt.lane() / Format::kSlices * Format::kBlockBytes};
+    return {{}, simt.local() + at, skew_of<Format>(address) + simt.lane() / Format::kSlices * Format::kBlockBytes};
   }
-
- private:
-  using Unit = std::conditional_t<Format::kAlignment == 1, uint8_t, uint16_t>;
 };
 
 }  // namespace ferrule::simt

@@ -11,6 +11,8 @@
 //     clamp(values, least, most)           a NaN stays
 //     widen_bytes<kSigned>(bytes)          kLanes bytes as floats
 //     store_rounded(int8_t*, Floats)       to nearest even; returns the integers too
+//     load_bytes(bytes)                    and as words
+//     pick_bytes(table, picks)             for each byte below 16, that one of the table, which repeats every 16
 //     low_half(Words), lookup(table, Words)
 //     transpose(rows, at)                  16 bytes from each of kLanes rows, as 4 vectors of one word per row
 //     Dot                                  sums of int8 products: see pair_dot.h

@@ -1,0 +1,3 @@
+#include "backends/cuda/fused_kernel.cuh"
+
+template ferrule::cuda::FusedKernel ferrule::cuda::fused_kernel<128>(QuantType type);

@@ -1,0 +1,115 @@
+// Block-quantised weights times a tile of tokens, decoded in registers for the tensor cores. See fused_layout.h.
+#pragma once
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "backends/cuda/hopper_engine.cuh"
+#else
+#include "backends/cuda/ampere_engine.cuh"
+#endif
+#include "formats/all.h"
+
+namespace ferrule::cuda {
+
+template <class Format, int kTokens>
+struct FusedProduct {
+  static constexpr int kMaxThreads = 512;
+  static constexpr bool kStartsEarly = true;
+  // Few tokens leave room for more weights in flight, and need them.
+  static constexpr int kStages = kTokens == 16 ? 3 : 2;
+  using Ring = WeightRing<Format, kStages>;
+  using Sums = Array<float, kTokens / 2>;
+  static constexpr int kChunkSteps = Ring::kChunk / kStepValues;
+  FusedArgs args;
+
+  static void launch(const FusedArgs& args, const simt::Grid& grid, const Queue& queue) { Simt::launch(queue, grid, FusedProduct{args}); }
+
+  FERRULE_INLINE void operator()(const Simt& simt) const {
+    const auto group = static_cast<uint32_t>(simt.group());
+    const uint32_t column = args.row_tiles.divide(group);
+    const uint32_t tile_index = args.splits.divide(column);
+    const auto split = static_cast<int>(column - tile_index * args.splits.value);
+    const int warps = Simt::threads() / Simt::kLanes;
+    const int64_t first_row = (int64_t{group - column * args.row_tiles.value} * warps + Simt::sub_group()) * kWarpRows;
+
+    if (args.routes.tiles != nullptr) Simt::await_earlier_kernels();
+    const simt::PairTile tile = args.routes.tile(args.first_tile + static_cast<int>(tile_index));
+    if (tile.count == 0) return;
+    const int first_step = split * args.split_steps;
+    const int end_step = tile.expert < 0 ? first_step : min_of(first_step + args.split_steps, args.steps);
+
+    auto& header = *reinterpret_cast<FusedHeader<kTokens>*>(Simt::local());
+    uint8_t* rings = Simt::local() + sizeof(header) + args.token_stages * Engine<kTokens>::kStageBytes;
+    const Ring ring(args, rings + Simt::sub_group() * Ring::kBytes, args.weight.row(max_of(tile.expert, 0) * args.rows), first_row, end_step);
+    const int first_chunk = first_step / kChunkSteps;
+    ring.prefetch(first_chunk);
+    if (Simt::thread() < kTokens) {
+      header.targets[Simt::thread()] = Simt::thread() < tile.count ? args.out.row(split * args.routes.pairs + args.routes.pair(tile.first + Simt::thread())) : nullptr;
+    }
+
+    Simt::await_earlier_kernels();
+    Engine<kTokens> engine(args, header, args.arranged + (int64_t{tile_index} * args.steps + first_step) * Engine<kTokens>::kStageBytes, tile.count, end_step - first_step);
+    FERRULE_NO_UNROLL
+    for (int stage = 0; stage < kStages; ++stage) ring.start(simt, stage, first_chunk + stage);
+    Simt::barrier();
+
+    Sums sums;
+    FERRULE_UNROLL
+    for (int i = 0; i < kTokens / 2; ++i) sums[i] = simt::result_without(tile.expert);
+    int stage = 0;
+    FERRULE_NO_UNROLL
+    for (int chunk = first_chunk; chunk * kChunkSteps < end_step; ++chunk) {
+      Simt::await_copies<kStages - 1>();
+      Simt::sub_group_barrier();
+#pragma unroll(kTokens == 16 ? kChunkSteps : 1)
+      for (int step = 0; step < kChunkSteps; ++step) {
+        const Fragments fragments = ring.decode(stage, chunk, step);
+        if (step + 1 == kChunkSteps) {
+          Simt::sub_group_barrier();
+          ring.start(simt, stage, chunk + kStages);
+        }
+        engine.multiply(sums, fragments, chunk * kChunkSteps + step - first_step);
+      }
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+    }
+    store(sums, header, first_row + Simt::lane() / 4 * 2);
+  }
+
+  /// A thread has two adjacent rows, for two of every 8 tokens.
+  FERRULE_INLINE void store(const Sums& sums, const FusedHeader<kTokens>& header, int64_t row) const {
+    if (row >= args.rows) return;
+    const auto for_each_token = [&](const auto& put) FERRULE_INLINE_LAMBDA {
+      FERRULE_UNROLL
+      for (int i = 0; i < kTokens / 4; ++i) {
+        constexpr float kFactor = CodeFloats<Format>::kSumFactor;
+        uint8_t* target = header.targets[i / 2 * 8 + Simt::lane() % 4 * 2 + i % 2];
+        if (target != nullptr) put(target, sums[i / 2 * 4 + i % 2] * kFactor, sums[i / 2 * 4 + i % 2 + 2] * kFactor);
+      }
+    };
+    const bool has_second = row + 1 < args.rows;
+    const auto put_two = [&]<class Two, class One>(One* to, Two both, One first, One second) FERRULE_INLINE_LAMBDA {
+      if (args.stores_pairs) {
+        *reinterpret_cast<Two*>(to) = both;
+      } else {
+        to[0] = first;
+        if (has_second) to[1] = second;
+      }
+    };
+    if (args.out.dtype == DType::kFloat32) {
+      for_each_token([&](uint8_t* target, float a, float b) FERRULE_INLINE_LAMBDA { put_two(reinterpret_cast<float*>(target) + row, make_float2(a, b), a, b); });
+    } else {
+      for_each_token([&](uint8_t* target, float a, float b) FERRULE_INLINE_LAMBDA { const uint32_t both = args.out.dtype == DType::kFloat16 ? round_pair<Half>(a, b) : round_pair<BFloat16>(a, b);
+        put_two(reinterpret_cast<uint16_t*>(target) + row, both, static_cast<uint16_t>(both), static_cast<uint16_t>(both >> 16));
+      });
+    }
+  }
+};
+
+template <int kTokens>
+FusedKernel fused_kernel(QuantType type) {
+  return formats::visit_format(type, []<class Format>(Format) {
+    using Product = FusedProduct<Format, kTokens>;
+    return FusedKernel{Product::Ring::kBytes, Product::launch};
+  });
+}
+
+}  // namespace ferrule::cuda

@@ -1,0 +1,59 @@
+// What the host and the kernels of the fused product agree on.
+//
+// A work-group multiplies a tile of tokens with 16 weight rows for each of its warps, 128 values of them at a step. In a
+// step, the four threads that share a row of a matrix fragment each decode a whole slice. That takes the values out of
+// order, so the tokens are first arranged in the same order, as the 8 x 8 matrices that the tensor cores read:
+//
+//     [tile][step][8 tokens][16 matrices][token][4 slices][values 2 * matrix and 2 * matrix + 1]
+#pragma once
+
+#include "backends/simt/routing.h"
+
+namespace ferrule::cuda {
+
+inline constexpr int kWarpRows = 16;
+inline constexpr int kStepValues = 128;
+/// Rows are padded, and split among work-groups, in multiples of this.
+inline constexpr int kSplitValues = 256;
+inline constexpr int kMatrixBytes = 128;
+inline constexpr int kOctetBytes = 8 * kStepValues * 2;  // Of 8 tokens, in a step.
+inline constexpr int kMaxTokenStages = 4;
+
+/// The start of local memory. The ring of tokens follows, and then each warp's ring of weights.
+template <int kTokens>
+struct alignas(128) FusedHeader {
+  uint8_t* targets[kTokens];  // Each token's row of results, or null.
+  uint64_t arrivals[kMaxTokenStages];
+  uint32_t releases[kMaxTokenStages];
+};
+
+struct FusedArgs {
+  Rows weight;
+  int64_t rows;  // Of a matrix.
+  int width;
+  int steps;
+  bool whole_pieces;
+  simt::Routes routes;
+  int first_tile;
+  const uint8_t* arranged;
+  Divisor row_tiles;
+  Divisor splits;
+  int split_steps;
+  int token_stages;  // Zero where tokens are read from global memory.
+  int prefetch_values;
+  /// With splits, dense fp32 sums: those of all pairs for the first split, and so on.
+  Rows out;
+  bool stores_pairs;  // Two adjacent results can go in one store.
+};
+
+/// The kernel for one format and tile.
+struct FusedKernel {
+  int warp_ring_bytes;
+  void (*launch)(const FusedArgs& args, const simt::Grid& grid, const Queue& queue);
+};
+
+/// Built for tiles of 16, 64 and 128, each in a file of its own.
+template <int kTokens>
+FusedKernel fused_kernel(QuantType type);
+
+}  // namespace ferrule::cuda

@@ -1,0 +1,25 @@
+// Q5_K: Q4_K with a fifth bit for each code. Slice i has bit i of the 32 bytes.
+//
+//     Q4_K's 16 bytes of scales and minimums | 32 bytes of fifth bits | 4 x 32 bytes of nibbles
+#pragma once
+
+#include "formats/q4_k.h"
+
+namespace ferrule::formats {
+
+struct Q5_K : Format<QuantType::kQ5_K, 256, 176> {
+  static constexpr int kMaxCode = 31;
+  static constexpr bool kHasOffset = true;
+
+  template <class Block>
+  static FERRULE_INLINE Codes<Block> codes(const Block& block, int slice) {
+    return merged(slice_fields<4>(block, 48 + 32 * (slice >> 1), 4 * (slice & 1)), slice_fields<1, 4>(block, 16, slice));
+  }
+
+  template <class Block>
+  static FERRULE_INLINE Scaling<Block> scaling(const Block& block, int group) {
+    return Q4_K::scaling(block, group);
+  }
+};
+
+}  // namespace ferrule::formats
