@@ -12,6 +12,7 @@
 //                                      `at` is a multiple of 16 if the block's size is
 //     Float half(int at)               the fp16 number at `kShortFieldAt`
 //     Word byte(int at)                or the byte there
+//     int first_word()                 zero, but see `kSplitsByWords`
 //     static Float low_half(Word)      the fp16 number in a word's low 16 bits
 //     static Float to_float(Word)      a word as a signed integer
 //     static Word lookup(table, Word)  an entry of a code book
@@ -57,6 +58,9 @@ struct Format {
   static constexpr int kMaxCode = 127;
   static constexpr int kCodeBias = 0;
   static constexpr bool kHasOffset = false;
+  /// Words i and i + 4 of `codes` need only word i of each `words`, and `block.first_word()`. So four threads can share a
+  /// slice, each through a block that gives its own word as word 0.
+  static constexpr bool kSplitsByWords = false;
   /// There is an `encode(values, bytes)`, which reads `values[i]` and writes one block.
   static constexpr bool kCanEncode = false;
 };

@@ -15,6 +15,7 @@ struct NibbleBlock : Format<kId, 32, (kOffset ? 4 : 2) + kBits * 4> {
   static constexpr int kCodeBias = kOffset ? 0 : 1 << (kBits - 1);
   static constexpr bool kHasOffset = kOffset;
   static constexpr bool kCanEncode = true;
+static constexpr bool kSplitsByWords = true;
   static constexpr int kFifthBitsAt = kOffset ? 4 : 2;
   static constexpr int kNibblesAt = kFifthBitsAt + (kBits == 5 ? 4 : 0);
 
@@ -28,7 +29,7 @@ struct NibbleBlock : Format<kId, 32, (kOffset ? 4 : 2) + kBits * 4> {
       codes[i + 4] = (nibbles[i] >> 4) & kLowNibbles;
     }
     if constexpr (kBits == 5) {
-      const auto fifth_bits = block.word(kFifthBitsAt);
+      const auto fifth_bits = block.word(kFifthBitsAt) >> (4 * block.first_word());
       FERRULE_UNROLL
       for (int i = 0; i < kSliceWords; ++i) codes[i] |= spread_bits<4>(fifth_bits >> (4 * i));
     }

@@ -11,6 +11,7 @@ struct Q3_K : Format<QuantType::kQ3_K, 256, 110> {
   static constexpr int kGroupSize = 16;
   static constexpr int kMaxCode = 7;
   static constexpr int kCodeBias = 4;
+static constexpr bool kSplitsByWords = true;
   static constexpr int kShortFieldAt = 108;
 
   template <class Block>

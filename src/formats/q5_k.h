@@ -10,6 +10,7 @@ namespace ferrule::formats {
 struct Q5_K : Format<QuantType::kQ5_K, 256, 176> {
   static constexpr int kMaxCode = 31;
   static constexpr bool kHasOffset = true;
+static constexpr bool kSplitsByWords = true;
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int slice) {

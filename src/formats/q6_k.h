@@ -15,6 +15,7 @@ struct Q6_K : Format<QuantType::kQ6_K, 256, 210> {
   static constexpr int kMaxCode = 63;
   static constexpr int kCodeBias = 32;
   static constexpr bool kCanEncode = true;
+static constexpr bool kSplitsByWords = true;
   static constexpr int kScalesAt = 192;
   static constexpr int kShortFieldAt = 208;
 

@@ -19,7 +19,8 @@ struct ScalarWords {
   using Word = uint32_t;
   using Float = float;
 
-  static FERRULE_INLINE float low_half(uint32_t word) { return ferrule::to_float(Half{static_cast<uint16_t>(word)}); }
+  static FERRULE_INLINE int first_word() { return 0; }
+static FERRULE_INLINE float low_half(uint32_t word) { return ferrule::to_float(Half{static_cast<uint16_t>(word)}); }
   static FERRULE_INLINE float to_float(uint32_t word) { return static_cast<float>(static_cast<int32_t>(word)); }
   static FERRULE_INLINE uint32_t lookup(const uint32_t* table, uint32_t index) { return table[index]; }
 

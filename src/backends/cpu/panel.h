@@ -104,6 +104,7 @@ struct PanelBlock {
     return {Simd::pick_bytes(levels, nibbles & formats::kLowNibbles), Simd::pick_bytes(levels, (nibbles >> 4) & formats::kLowNibbles)};
   }
 
+static FERRULE_INLINE int first_word() { return 0; }
 static FERRULE_INLINE Float low_half(Word word) { return Simd::low_half(word); }
   static FERRULE_INLINE Float to_float(Word word) { return Simd::to_floats(bit_cast<typename Simd::Ints>(word)); }
   static FERRULE_INLINE Word lookup(const uint32_t* table, Word index) { return Simd::lookup(table, index); }

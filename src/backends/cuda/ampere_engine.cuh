@@ -1,7 +1,7 @@
 // The fused product's multiplication on every chip but Hopper: mma, with tokens read through L1.
 #pragma once
 
-#include "backends/cuda/weight_ring.cuh"
+#include "backends/cuda/fragments.cuh"
 
 namespace ferrule::cuda {
 
@@ -13,7 +13,9 @@ class Engine {
   FERRULE_INLINE Engine(const FusedArgs& /*args*/, FusedHeader<kTokens>& /*header*/, const uint8_t* tokens, int count, int /*steps*/)
       : tokens_(tokens + 4 * Simt::lane()), count_(count) {}
 
-  FERRULE_INLINE void multiply(Array<float, kTokens / 2>& sums, const Fragments& fragments, int step) const {
+  FERRULE_INLINE void start() const {}
+
+FERRULE_INLINE void multiply(Array<float, kTokens / 2>& sums, const Fragments& fragments, int step) const {
     FERRULE_UNROLL
     for (int octet = 0; octet < kTokens / 8; ++octet) {
       if (8 * octet >= count_) break;

@@ -14,8 +14,8 @@ template <class Format, int kTokens>
 struct FusedProduct {
   static constexpr int kMaxThreads = 512;
   static constexpr bool kStartsEarly = true;
-  // Few tokens leave room for more weights in flight, and need them.
-  static constexpr int kStages = kTokens == 16 ? 3 : 2;
+static constexpr int kStages = 2;
+static constexpr int kPrefetchBytes = 256;
   using Ring = WeightRing<Format, kStages>;
   using Sums = Array<float, kTokens / 2>;
   static constexpr int kChunkSteps = Ring::kChunk / kStepValues;
@@ -29,28 +29,32 @@ struct FusedProduct {
     const uint32_t tile_index = args.splits.divide(column);
     const auto split = static_cast<int>(column - tile_index * args.splits.value);
     const int warps = Simt::threads() / Simt::kLanes;
-    const int64_t first_row = (int64_t{group - column * args.row_tiles.value} * warps + Simt::sub_group()) * kWarpRows;
+const int warp = __shfl_sync(0xffffffffU, Simt::sub_group(), 0);  // Lets the compiler keep it in a uniform register.
+const int64_t first_row = (int64_t{group - column * args.row_tiles.value} * warps + warp) * kTileRows;
 
-    if (args.routes.tiles != nullptr) Simt::await_earlier_kernels();
-    const simt::PairTile tile = args.routes.tile(args.first_tile + static_cast<int>(tile_index));
-    if (tile.count == 0) return;
-    const int first_step = split * args.split_steps;
-    const int end_step = tile.expert < 0 ? first_step : min_of(first_step + args.split_steps, args.steps);
+const TileWork& work = args.work;
+if (work.routes.tiles != nullptr) Simt::await_earlier_kernels();
+const simt::PairTile tile = work.tile(tile_index);
+if (tile.count == 0) return;
+const int first_step = split * args.split_steps;
+const int end_step = tile.expert < 0 ? first_step : min_of(first_step + args.split_steps, work.steps);
 
-    auto& header = *reinterpret_cast<FusedHeader<kTokens>*>(Simt::local());
-    uint8_t* rings = Simt::local() + sizeof(header) + args.token_stages * Engine<kTokens>::kStageBytes;
-    const Ring ring(args, rings + Simt::sub_group() * Ring::kBytes, args.weight.row(max_of(tile.expert, 0) * args.rows), first_row, end_step);
-    const int first_chunk = first_step / kChunkSteps;
-    ring.prefetch(first_chunk);
-    if (Simt::thread() < kTokens) {
-      header.targets[Simt::thread()] = Simt::thread() < tile.count ? args.out.row(split * args.routes.pairs + args.routes.pair(tile.first + Simt::thread())) : nullptr;
-    }
+auto& header = *reinterpret_cast<FusedHeader<kTokens>*>(Simt::local());
+const uint8_t* tokens = work.prepared + (int64_t{tile_index} * work.steps + first_step) * Engine<kTokens>::kStageBytes;
+Engine<kTokens> engine(args, header, tokens, tile.count, end_step - first_step);
+if (const int place = Simt::thread(); place < kTokens) {
+  header.targets[place] = place < tile.count ? args.out.row(split * work.routes.pairs + work.routes.pair(tile.first + place)) : nullptr;
+}
+Simt::barrier();
 
-    Simt::await_earlier_kernels();
-    Engine<kTokens> engine(args, header, args.arranged + (int64_t{tile_index} * args.steps + first_step) * Engine<kTokens>::kStageBytes, tile.count, end_step - first_step);
-    FERRULE_NO_UNROLL
-    for (int stage = 0; stage < kStages; ++stage) ring.start(simt, stage, first_chunk + stage);
-    Simt::barrier();
+uint8_t* rings = Simt::local() + sizeof(header) + args.token_stages * Engine<kTokens>::kStageBytes;
+const Ring ring(work, rings + warp * Ring::kBytes, work.matrix(tile), first_row, end_step);
+const int first_chunk = first_step / kChunkSteps;
+if (work.routes.tiles == nullptr) ring.prefetch(Simt::lane(), first_chunk, kPrefetchBytes);
+Simt::await_earlier_kernels();
+engine.start();
+FERRULE_NO_UNROLL
+for (int stage = 0; stage < kStages; ++stage) ring.start(simt, stage, first_chunk + stage);
 
     Sums sums;
     FERRULE_UNROLL
@@ -60,9 +64,9 @@ struct FusedProduct {
     for (int chunk = first_chunk; chunk * kChunkSteps < end_step; ++chunk) {
       Simt::await_copies<kStages - 1>();
       Simt::sub_group_barrier();
-#pragma unroll(kTokens == 16 ? kChunkSteps : 1)
+FERRULE_NO_UNROLL
       for (int step = 0; step < kChunkSteps; ++step) {
-        const Fragments fragments = ring.decode(stage, chunk, step);
+        const Fragments fragments = fragments_of<Format>(ring, stage, chunk, step);
         if (step + 1 == kChunkSteps) {
           Simt::sub_group_barrier();
           ring.start(simt, stage, chunk + kStages);
@@ -76,7 +80,7 @@ struct FusedProduct {
 
   /// A thread has two adjacent rows, for two of every 8 tokens.
   FERRULE_INLINE void store(const Sums& sums, const FusedHeader<kTokens>& header, int64_t row) const {
-    if (row >= args.rows) return;
+    if (row >= args.work.rows) return;
     const auto for_each_token = [&](const auto& put) FERRULE_INLINE_LAMBDA {
       FERRULE_UNROLL
       for (int i = 0; i < kTokens / 4; ++i) {
@@ -85,7 +89,7 @@ struct FusedProduct {
         if (target != nullptr) put(target, sums[i / 2 * 4 + i % 2] * kFactor, sums[i / 2 * 4 + i % 2 + 2] * kFactor);
       }
     };
-    const bool has_second = row + 1 < args.rows;
+    const bool has_second = row + 1 < args.work.rows;
     const auto put_two = [&]<class Two, class One>(One* to, Two both, One first, One second) FERRULE_INLINE_LAMBDA {
       if (args.stores_pairs) {
         *reinterpret_cast<Two*>(to) = both;
@@ -108,7 +112,7 @@ template <int kTokens>
 FusedKernel fused_kernel(QuantType type) {
   return formats::visit_format(type, []<class Format>(Format) {
     using Product = FusedProduct<Format, kTokens>;
-    return FusedKernel{Product::Ring::kBytes, Product::launch};
+    return FusedKernel{sizeof(FusedHeader<kTokens>), Product::Ring::kBytes, Product::launch};
   });
 }
 

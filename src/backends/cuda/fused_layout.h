@@ -7,14 +7,10 @@
 //     [tile][step][8 tokens][16 matrices][token][4 slices][values 2 * matrix and 2 * matrix + 1]
 #pragma once
 
-#include "backends/simt/routing.h"
+#include "backends/cuda/token_tiles.h"
 
 namespace ferrule::cuda {
 
-inline constexpr int kWarpRows = 16;
-inline constexpr int kStepValues = 128;
-/// Rows are padded, and split among work-groups, in multiples of this.
-inline constexpr int kSplitValues = 256;
 inline constexpr int kMatrixBytes = 128;
 inline constexpr int kOctetBytes = 8 * kStepValues * 2;  // Of 8 tokens, in a step.
 inline constexpr int kMaxTokenStages = 4;
@@ -28,19 +24,12 @@ struct alignas(128) FusedHeader {
 };
 
 struct FusedArgs {
-  Rows weight;
-  int64_t rows;  // Of a matrix.
-  int width;
-  int steps;
-  bool whole_pieces;
-  simt::Routes routes;
-  int first_tile;
-  const uint8_t* arranged;
+TileWork work;
   Divisor row_tiles;
   Divisor splits;
   int split_steps;
   int token_stages;  // Zero where tokens are read from global memory.
-  int prefetch_values;
+  
   /// With splits, dense fp32 sums: those of all pairs for the first split, and so on.
   Rows out;
   bool stores_pairs;  // Two adjacent results can go in one store.
@@ -48,11 +37,12 @@ struct FusedArgs {
 
 /// The kernel for one format and tile.
 struct FusedKernel {
-  int warp_ring_bytes;
+  int header_bytes;
+int warp_ring_bytes;
   void (*launch)(const FusedArgs& args, const simt::Grid& grid, const Queue& queue);
 };
 
-/// Built for tiles of 16, 64 and 128, each in a file of its own.
+/// Built for tiles of 64 and 128, each in a file of its own.
 template <int kTokens>
 FusedKernel fused_kernel(QuantType type);
 

@@ -4,20 +4,11 @@
 // stage of tokens starts its refill.
 #pragma once
 
-#include "backends/cuda/weight_ring.cuh"
+#include "backends/cuda/fragments.cuh"
 
 namespace ferrule::cuda {
 
 #define FERRULE_EIGHT_SUMS(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3]), "+f"(sums[(i) + 4]), "+f"(sums[(i) + 5]), "+f"(sums[(i) + 6]), "+f"(sums[(i) + 7])
-
-FERRULE_INLINE void start_product(Array<float, 8>& sums, const Array<uint32_t, 4>& rows, uint64_t tokens) {
-  asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {"
-        "%0, %1, %2, %3, %4, %5, %6, %7 "
-        "}, {%8, %9, %10, %11}, %12, 1, 1, 1, 0;"
-      : FERRULE_EIGHT_SUMS(0)
-      : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(tokens));
-}
 
 FERRULE_INLINE void start_product(Array<float, 32>& sums, const Array<uint32_t, 4>& rows, uint64_t tokens) {
   asm volatile(
@@ -48,15 +39,18 @@ class Engine {
  public:
   static constexpr int kStageBytes = kTokens / 8 * kOctetBytes;
 
-  /// `tokens` are those of the first of `steps` steps. A barrier must follow.
+  /// `tokens` are those of the first of `steps` steps. A barrier must come between this and `start`.
   FERRULE_INLINE Engine(const FusedArgs& args, FusedHeader<kTokens>& header, const uint8_t* tokens, int count, int steps)
       : args_(args), header_(header), tokens_(tokens), bytes_(ceil_div(count, 8) * kOctetBytes), steps_(steps) {
     if (Simt::thread() >= args.token_stages) return;
     const int stage = Simt::thread();
     header.releases[stage] = 0;
     asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(arrival(stage)) : "memory");
-    fill(stage, stage);
-  }
+    }
+
+FERRULE_INLINE void start() const {
+  if (Simt::thread() < args_.token_stages) fill(Simt::thread(), Simt::thread());
+}
 
   FERRULE_INLINE void multiply(Array<float, kTokens / 2>& sums, Fragments fragments, int step) {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(arrival(stage_)), "r"(parity_) : "memory");

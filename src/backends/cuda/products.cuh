@@ -2,8 +2,9 @@
 #pragma once
 
 #include "backends/cuda/cublas.h"
-#include "backends/cuda/fused_matmul.h"
+#include "backends/cuda/tiled_products.h"
 #include "backends/cuda/tensor_cores.cuh"
+#include "backends/cuda/token_tiles.h"
 
 namespace ferrule::cuda {
 
@@ -25,7 +26,7 @@ struct Products {
     if (formats::is_float_type(args.weight.type) || args.x.width > simt::kMaxIndexedWidth) {
       return simt::Matmul<Simt>::kernel<tensor_core_product>("tensor_core_matmul", args);
     }
-    return fused_matmul(args, queue);
+    return (busy_share(args) <= 16 ? narrow_matmul : fused_matmul)(args, queue);
   }
 
  private:

@@ -81,6 +81,20 @@ FERRULE_INLINE float half(int at) const { return low_half(*reinterpret_cast<cons
   }
 };
 
+/// One thread's share of a format that `kSplitsByWords`.
+template <class Simt, class Format>
+struct WordBlock : LocalBlock<Simt, Format> {
+  int own_word;
+
+  FERRULE_INLINE int first_word() const { return own_word; }
+  FERRULE_INLINE Array<uint32_t, 4> words(int at, int shift) const {
+    const LocalBlock<Simt, Format> moved{{}, this->local + 4 * own_word, this->start};
+    if constexpr (Format::kAlignment < 4) return {moved.template read<1>(at, shift)[0]};
+    const uint32_t word = *reinterpret_cast<const uint32_t*>(moved.local + moved.start + at);
+    return {Simt::funnel_shift(word, word, shift & 31)};
+  }
+};
+
 /// The stretch of a row that a sub-group decodes at once: a slice for each lane.
 template <class Simt, class Format>
 struct Segment {

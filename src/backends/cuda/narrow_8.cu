@@ -1,0 +1,3 @@
+#include "backends/cuda/narrow_kernel.cuh"
+
+template ferrule::cuda::NarrowKernel ferrule::cuda::narrow_kernel<8>(QuantType type);

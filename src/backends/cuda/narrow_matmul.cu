@@ -1,0 +1,103 @@
+// The launches of the narrow product: sort the pairs, round the tokens, and multiply.
+#include "backends/cuda/narrow_layout.h"
+#include "backends/cuda/prepare_tokens.cuh"
+#include "backends/cuda/tiled_products.h"
+#include "backends/simt/floats.h"
+#include "formats/format.h"
+#include "kernel/int8_activations.h"
+#include "kernel/define.h"
+
+namespace ferrule::cuda {
+
+/// A warp takes one slice of each token, since the product waits for the slowest thread.
+struct Int8Tokens {
+  static constexpr int kLeastTokens = 16;  // The product reads every octet of a tile.
+  static constexpr int kStepWarps = 4;
+  int group_size;
+  float term_base;
+  float term_factor;
+
+  FERRULE_HOST_INLINE int octet_bytes() const { return narrow_octet_bytes(group_size); }
+
+  FERRULE_INLINE void write(const Simt& simt, uint8_t* to, const uint8_t* row, DType dtype, int first, int width) const {
+    const int token = Simt::lane() / 4;
+    const int quarter = Simt::lane() % 4;
+    const int slice = Simt::sub_group();
+    first += slice * formats::kSliceSize;
+    Array<float, 8> values{};
+    if (row != nullptr && first < width) values = simt::load_floats<8>(simt, row, dtype, first + 8 * quarter);
+
+    uint32_t largest = 0;
+    FERRULE_UNROLL
+    for (int i = 0; i < 8; ++i) largest = max_of(largest, magnitude_bits(values[i]));
+    largest = max_of(largest, Simt::shuffle_xor(largest, 1));
+    const Int8Scale int8 = int8_scale(max_of(largest, Simt::shuffle_xor(largest, 2)));
+
+    int32_t sum = 0;
+    FERRULE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      uint32_t codes = 0;
+      FERRULE_UNROLL
+      for (int i = 0; i < 4; ++i) codes |= (bit_cast<uint32_t>(Simt::fma(values[4 * half + i], int8.inverse, kRoundingBias)) & 0xffU) << (8 * i);
+      sum = Simt::dot4(0x01010101U, codes, sum);
+      const int word = 2 * quarter + half;
+      reinterpret_cast<uint32_t*>(to)[4 * (slice / 2 * Simt::kLanes + 4 * token + word % 4) + slice % 2 * 2 + word / 4] = codes;
+    }
+
+    const int sharers = group_size / 8;
+    sum += Simt::shuffle_xor(sum, 1);
+    if (sharers == 4) sum += Simt::shuffle_xor(sum, 2);
+    if (quarter != 0 && quarter != sharers) return;
+    const int group = sharers == 4 ? slice : 2 * slice + quarter / 2;
+    float* terms = reinterpret_cast<float*>(to + kOctetCodeBytes) + 4 * (4 * group + token / 2) + token % 2;
+    terms[0] = int8.scale;
+    terms[2] = term_base + term_factor * static_cast<float>(sum);
+  }
+};
+
+namespace {
+int tune2(const char* name, int usual) { const char* v = getenv(name); return v && *v ? atoi(v) : usual; }
+
+struct NarrowPlan {
+  int tile_size;
+  NarrowKernel kernel;
+  TileLaunches launches;
+
+  explicit NarrowPlan(const MatmulArgs& args)
+      : tile_size(busy_share(args) <= 8 ? 8 : 16),
+        kernel((tile_size == 8 ? narrow_kernel<8> : narrow_kernel<16>)(args.weight.type)),
+        launches(args, tile_size, tile_size / 8 * narrow_octet_bytes(kernel.group_size)) {}
+
+  /// As many as let all the work-groups run at once, but for those that would have nothing more to do.
+  int warps(int64_t groups, const simt::Limits& limits) const {
+    const auto core_groups = static_cast<int>(min_of<int64_t>(ceil_div(groups, limits.cores), kernel.max_warps / 2));
+    const int room = (limits.local_bytes + kReservedBytes) / core_groups - kReservedBytes - kSlackBytes;
+    const int most = max_of(min_of(room / kernel.warp_bytes, kernel.max_warps / core_groups), 2);
+    const int chunks = launches.steps() * kStepValues / kSplitValues;
+    return tune2("FT_NW", ceil_div(chunks, ceil_div(chunks, most)));
+  }
+
+  /// `LocalBlock` reads a little past a block.
+  static constexpr int kSlackBytes = 16;
+};
+
+void multiply_narrow(const MatmulArgs& args, const Queue& queue) {
+  const NarrowPlan plan(args);
+  const NarrowKernel& kernel = plan.kernel;
+  const int64_t row_groups = ceil_div(args.out.width, kNarrowRows);
+  plan.launches.for_each<Simt>(queue, [&](const TileWork& work) {
+    PrepareTokens<Int8Tokens>::launch({kernel.group_size, kernel.term_base, kernel.term_factor}, args, work, queue);
+    const int warps = plan.warps(work.tiles * row_groups, Simt::limits(queue));
+    
+    kernel.launch({work, Divisor::of(row_groups), tune2("FT_NP", 11), args.out},
+                  {work.tiles * row_groups, warps * Simt::kLanes, warps * kernel.warp_bytes + NarrowPlan::kSlackBytes}, queue);
+  });
+}
+
+}  // namespace
+
+Kernel narrow_matmul(const MatmulArgs& args, const Queue& /*queue*/) {
+  return make_kernel<multiply_narrow>("narrow_matmul", NarrowPlan(args).launches.scratch_bytes());
+}
+
+}  // namespace ferrule::cuda
