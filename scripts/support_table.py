@@ -50,8 +50,8 @@ CALLS: dict[str, Callable[[Tensor], object]] = {
     "`quantized_matmul`, 1 token": _product(1, "q4_0"),
     "`quantized_matmul`, 64 tokens": _product(64, "q4_0"),
     "`quantized_moe`, 1 token": _experts(1),
-"`quantized_moe`, 4096 tokens": _experts(4096),
-"`quantized_matmul`, F16, 1 token": _product(1, "f16"),
+    "`quantized_moe`, 4096 tokens": _experts(4096),
+    "`quantized_matmul`, F16, 1 token": _product(1, "f16"),
     "`quantized_matmul`, F16, 64 tokens": _product(64, "f16"),
 }
 

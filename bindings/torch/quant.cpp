@@ -55,9 +55,12 @@ Tensor quantized_matmul(const Tensor& x, const Tensor& weight, int64_t qtype, in
   return out;
 }
 
-void quantized_moe_into(const Tensor& out, const Tensor& x, const Tensor& weight, int64_t qtype, int64_t layout, const Tensor& expert_ids) {
+void quantized_moe_into(const Tensor& out, const Tensor& x, const Tensor& weight, int64_t qtype, int64_t layout,
+                        const Tensor& expert_ids) {
   const Scope scope("quantized_moe", x);
-  scope.finish(ferrule::quantized_moe(scope.context(), view(out), view(x), weight_of(weight, qtype, layout), view(expert_ids)), out, x, weight, qtype, layout, expert_ids);
+  scope.finish(
+      ferrule::quantized_moe(scope.context(), view(out), view(x), weight_of(weight, qtype, layout), view(expert_ids)),
+      out, x, weight, qtype, layout, expert_ids);
 }
 
 Tensor quantized_moe(const Tensor& x, const Tensor& weight, int64_t qtype, int64_t layout, const Tensor& expert_ids) {
@@ -103,8 +106,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
   library.def("quantized_matmul(Tensor x, Tensor weight, int qtype, int layout) -> Tensor");
   library.def("quantized_matmul_into(Tensor(a!) out, Tensor x, Tensor weight, int qtype, int layout) -> ()");
   library.def("quantized_moe(Tensor x, Tensor weight, int qtype, int layout, Tensor expert_ids) -> Tensor");
-library.def("quantized_moe_into(Tensor(a!) out, Tensor x, Tensor weight, int qtype, int layout, Tensor expert_ids) -> ()");
-library.def("quantized_embedding(Tensor ids, Tensor weight, int qtype, int layout, ScalarType dtype) -> Tensor");
+  library.def(
+      "quantized_moe_into(Tensor(a!) out, Tensor x, Tensor weight, int qtype, int layout, Tensor expert_ids) -> ()");
+  library.def("quantized_embedding(Tensor ids, Tensor weight, int qtype, int layout, ScalarType dtype) -> Tensor");
   library.def("quantized_embedding_into(Tensor(a!) out, Tensor ids, Tensor weight, int qtype, int layout) -> ()");
   library.def("pack(Tensor weight, int qtype, int layout, int to_layout) -> Tensor");
 }
@@ -117,8 +121,8 @@ STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
   library.impl("quantized_matmul", TORCH_BOX(&quantized_matmul));
   library.impl("quantized_matmul_into", TORCH_BOX(&quantized_matmul_into));
   library.impl("quantized_moe", TORCH_BOX(&quantized_moe));
-library.impl("quantized_moe_into", TORCH_BOX(&quantized_moe_into));
-library.impl("quantized_embedding", TORCH_BOX(&quantized_embedding));
+  library.impl("quantized_moe_into", TORCH_BOX(&quantized_moe_into));
+  library.impl("quantized_embedding", TORCH_BOX(&quantized_embedding));
   library.impl("quantized_embedding_into", TORCH_BOX(&quantized_embedding_into));
   library.impl("pack", TORCH_BOX(&pack));
 }

@@ -69,7 +69,7 @@ void check_sparse(Rig& rig, const Matrix& matrix, const Weight& weight, int64_t 
 }
 
 void check_dense(Rig& rig, const Matrix& matrix, const Weight& weight, int64_t tokens, DType dtype) {
-const Values x = rig.normal(tokens * matrix.width, dtype);
+  const Values x = rig.normal(tokens * matrix.width, dtype);
   const Values bound = allowed_error(matrix, x);
   const Tensor out = product(rig, rig.input(dtype, {tokens, matrix.width}, x), weight);
   expect_within(out.values(), exact_product(matrix, x), [&](size_t i) { return bound[i] + ulp(0, dtype); });
@@ -102,10 +102,12 @@ const Case kEverySize("quantized_matmul: every type and size, plain and packed",
 });
 
 const Case kLarge("quantized_matmul: enough rows to fill a GPU", [](Rig& rig) {
-  for (const Size& size : {Size{1, 80001, 32}, Size{2, 9001, 288}, Size{130, 4500, 96}, Size{16, 700, 2080}, Size{1030, 264, 64}}) {
+  for (const Size& size :
+       {Size{1, 80001, 32}, Size{2, 9001, 288}, Size{130, 4500, 96}, Size{16, 700, 2080}, Size{1030, 264, 64}}) {
     rig.trying(Dims{size.tokens, size.rows, size.width});
     const Matrix matrix = random_blocks(rig, *info_of(QuantType::kQ4_0), size.rows, size.width);
-    for (const DType dtype : {kBFloat16, kFloat32}) check_dense(rig, matrix, place(rig, matrix).weight, size.tokens, dtype);
+    for (const DType dtype : {kBFloat16, kFloat32})
+      check_dense(rig, matrix, place(rig, matrix).weight, size.tokens, dtype);
   }
 });
 

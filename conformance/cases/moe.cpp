@@ -25,7 +25,8 @@ Status multiply(Rig& rig, const Tensor& out, const Tensor& x, const Weight& weig
 }
 
 // Two values of one size in each row of x round exactly, to int8 and to bf16. A wrong index then shows in full.
-void check_moe(Rig& rig, const Experts& experts, const Weight& weight, int64_t chosen, const Values& ids, Layout layout = Layout::kDense) {
+void check_moe(Rig& rig, const Experts& experts, const Weight& weight, int64_t chosen, const Values& ids,
+               Layout layout = Layout::kDense) {
   const auto pairs = static_cast<int64_t>(ids.size());
   const int64_t width = experts.all.width;
   const bool shares_rows = rig.below(2) == 0;
@@ -55,11 +56,15 @@ void check_moe(Rig& rig, const Experts& experts, const Weight& weight, int64_t c
   }
   const DType dtype = rig.pick(kFloatTypes);
   const bool fits_int32 = std::ranges::all_of(ids, [](double id) { return std::abs(id) < 0x1p31; });
-  const Tensor id_tensor = rig.input(fits_int32 && rig.below(2) == 0 ? kInt32 : kInt64, {pairs / chosen, chosen}, ids, layout);
+  const Tensor id_tensor =
+      rig.input(fits_int32 && rig.below(2) == 0 ? kInt32 : kInt64, {pairs / chosen, chosen}, ids, layout);
   const Tensor out = rig.output(dtype, {pairs / chosen, chosen, experts.rows()}, layout);
   expect_ok(multiply(rig, out, rig.input(dtype, x_shape, x, layout), weight, id_tensor));
-  expect_within(out.values(), expected, [&](size_t i) { return terms[i] == 0 ? 0 : terms[i] / 256 + ulp(expected[i], dtype) + 4e-6; });
-  expect(std::ranges::none_of(out.bits(), [&](uint64_t bits) { return bits == ~uint64_t{0} >> (64 - 8 * size_of(dtype)); }), "a result was not written");
+  expect_within(out.values(), expected,
+                [&](size_t i) { return terms[i] == 0 ? 0 : terms[i] / 256 + ulp(expected[i], dtype) + 4e-6; });
+  expect(std::ranges::none_of(out.bits(),
+                              [&](uint64_t bits) { return bits == ~uint64_t{0} >> (64 - 8 * size_of(dtype)); }),
+         "a result was not written");
 }
 
 /// A few are negative, and the first expert gets many.
@@ -73,7 +78,8 @@ const Case kEveryType("quantized_moe: every type and batch, plain and packed", [
   for (const QuantTypeInfo& type : weight_types()) {
     for (const auto& [tokens, rows] : {std::pair<int64_t, int64_t>{1, 35}, {9, 16}, {40, 3}, {250, 34}}) {
       rig.trying(type.name, ", ", tokens, " tokens");
-      const int64_t width = type.block_size == 1 ? 77 : std::max(3 * type.block_size, 544 / type.block_size * type.block_size);
+      const int64_t width =
+          type.block_size == 1 ? 77 : std::max(3 * type.block_size, 544 / type.block_size * type.block_size);
       const Experts experts{random_blocks(rig, type, 5 * rows, width), 5};
       const Placed plain = experts.place(rig);
       check_moe(rig, experts, plain.weight, 3, random_ids(rig, 3 * tokens, 5));
@@ -119,7 +125,8 @@ const Case kKnownValues("quantized_moe: 8192 tokens, each to all 8 experts", [](
     expected.insert(expected.end(), 32, 32 * (ids[pair] + 1));
   }
   const Tensor out = rig.output(kBFloat16, {8192, 8, 32});
-  expect_ok(multiply(rig, out, rig.input(kBFloat16, {8192, 32}, Values(int64_t{8192} * 32, 1)), experts.place(rig).weight, rig.input(kInt32, {8192, 8}, ids)));
+  expect_ok(multiply(rig, out, rig.input(kBFloat16, {8192, 32}, Values(int64_t{8192} * 32, 1)),
+                     experts.place(rig).weight, rig.input(kInt32, {8192, 8}, ids)));
   expect_equal(out.values(), expected);
 });
 
@@ -137,8 +144,9 @@ const Case kBadIds("quantized_moe: ids past the experts", [](Rig& rig) {
           continue;
         }
         const Tensor out = rig.output(kFloat32, {tokens, 2, 5});
-        expect_error(multiply(rig, out, rig.output(kFloat32, {tokens, 64}), placed.weight, rig.input(kInt64, {tokens, 2}, ids)),
-                     StatusCode::kFailed, "quantized_moe: expert_ids must be below 4");
+        expect_error(
+            multiply(rig, out, rig.output(kFloat32, {tokens, 64}), placed.weight, rig.input(kInt64, {tokens, 2}, ids)),
+            StatusCode::kFailed, "quantized_moe: expert_ids must be below 4");
         expect(out.untouched(), "out was written");
       }
     }
@@ -148,7 +156,8 @@ const Case kBadIds("quantized_moe: ids past the experts", [](Rig& rig) {
 const Case kRefusals("quantized_moe: empty tensors and bad arguments", [](Rig& rig) {
   const Tensor bytes = rig.output(kUInt8, {4, 5, 34});
   const Weight weight{bytes, QuantType::kQ8_0};
-  expect_ok(multiply(rig, rig.output(kFloat32, {0, 2, 5}), rig.output(kFloat32, {0, 32}), weight, rig.output(kInt32, {0, 2})));
+  expect_ok(multiply(rig, rig.output(kFloat32, {0, 2, 5}), rig.output(kFloat32, {0, 32}), weight,
+                     rig.output(kInt32, {0, 2})));
   const Tensor none = rig.input(kInt32, {3, 2}, Values(6, -1));
   const Tensor zeros = rig.output(kFloat32, {3, 2, 5});
   expect_ok(multiply(rig, zeros, rig.output(kFloat32, {3, 32}), {rig.output(kUInt8, {0, 5, 34}), weight.type}, none));
@@ -156,7 +165,8 @@ const Case kRefusals("quantized_moe: empty tensors and bad arguments", [](Rig& r
 
   const Tensor out = rig.output(kFloat32, {3, 2, 5});
   const auto refuses = [&](const Dims& x_shape, const Weight& matrices, const Tensor& ids, std::string_view message) {
-    expect_error(multiply(rig, out, rig.output(kFloat32, x_shape), matrices, ids), StatusCode::kInvalidArgument, message);
+    expect_error(multiply(rig, out, rig.output(kFloat32, x_shape), matrices, ids), StatusCode::kInvalidArgument,
+                 message);
     expect(out.untouched(), "out was written");
   };
   refuses({3, 1, 32}, weight, none, "x must have shape [3, 32] or [3, 2, 32], got [3, 1, 32]");

@@ -25,7 +25,8 @@ FERRULE_API Status quantized_matmul(const Context& context, const TensorView& ou
 
 /// out [T, k, N] = each token of x times the transposes of its k experts, from weight [E, N, K] by `expert_ids` [T, k].
 /// x is [T, K], or [T, k, K] with a row for each expert. A negative id gives zeros.
-FERRULE_API Status quantized_moe(const Context& context, const TensorView& out, const TensorView& x, const Weight& weight, const TensorView& expert_ids);
+FERRULE_API Status quantized_moe(const Context& context, const TensorView& out, const TensorView& x,
+                                 const Weight& weight, const TensorView& expert_ids);
 
 /// out [..., K] = the weight's rows at `ids` [...].
 FERRULE_API Status quantized_embedding(const Context& context, const TensorView& out, const TensorView& ids,

@@ -20,7 +20,8 @@ _OPS_WITH_NO_RESULT = (
     "concat_quantize_fp8_into",
     "dequantize_into",
     "quantize_into",
-    "quantized_matmul_into", "quantized_moe_into",
+    "quantized_matmul_into",
+    "quantized_moe_into",
     "quantized_embedding_into",
 )
 

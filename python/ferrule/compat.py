@@ -84,7 +84,14 @@ def ggml_mul_mat_a8(weight: Tensor | PackedWeight, x: Tensor, quant_type: QuantT
 
 
 def _multiply_experts(
-    op: str, x: Tensor, weight: Tensor | PackedWeight, ids: Tensor, top_k: int, quant_type: QuantTypeLike, row_count: int, tokens: int
+    op: str,
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    ids: Tensor,
+    top_k: int,
+    quant_type: QuantTypeLike,
+    row_count: int,
+    tokens: int,
 ) -> Tensor:
     data, qtype, _ = unwrap(op, weight, quant_type)
     if data.dim() == 3 and data.shape[1] != row_count:
@@ -95,7 +102,13 @@ def _multiply_experts(
 
 
 def ggml_moe_a8_vec(
-    x: Tensor, weight: Tensor | PackedWeight, topk_ids: Tensor, top_k: int, quant_type: QuantTypeLike, row_count: int, tokens: int
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    topk_ids: Tensor,
+    top_k: int,
+    quant_type: QuantTypeLike,
+    row_count: int,
+    tokens: int,
 ) -> Tensor:
     """`quantized_moe` as `[tokens * top_k, row_count]`. Only the number of ids must match, and not their shape."""
     return _multiply_experts("ggml_moe_a8_vec", x, weight, topk_ids, top_k, quant_type, row_count, tokens)
@@ -130,5 +143,7 @@ def ggml_moe_a8(
     slots = torch.arange(len(sorted_token_ids) if len(expert_ids) else 0, device=expert_ids.device)
     listed = sorted_token_ids[: len(slots)].long()
     is_pair = (slots < num_tokens_post_padded.reshape(1)) & (listed >= 0) & (listed < pairs)
-    ids = expert_ids.new_full((pairs + 1,), -1).scatter(0, torch.where(is_pair, listed, pairs), expert_ids[slots // block])
+    ids = expert_ids.new_full((pairs + 1,), -1).scatter(
+        0, torch.where(is_pair, listed, pairs), expert_ids[slots // block]
+    )
     return _multiply_experts("ggml_moe_a8", x, weight, ids[:pairs], top_k, quant_type, row_count, tokens)

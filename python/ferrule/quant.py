@@ -61,7 +61,9 @@ def quantized_matmul(
     return _matmul(x, data, wanted, layout)
 
 
-def quantized_moe(x: Tensor, weight: Tensor | PackedWeight, qtype: QuantTypeLike, expert_ids: Tensor, *, out: Tensor | None = None) -> Tensor:
+def quantized_moe(
+    x: Tensor, weight: Tensor | PackedWeight, qtype: QuantTypeLike, expert_ids: Tensor, *, out: Tensor | None = None
+) -> Tensor:
     """`[T, k, N]`: each token times the matrices of its experts, from `weight [E, N, row_bytes]` by `expert_ids [T, k]`.
 
     `x` is `[T, K]`, or `[T, k, K]` with a row for each expert. A negative id gives zeros. One past the last expert raises

@@ -58,8 +58,8 @@ struct Format {
   static constexpr int kMaxCode = 127;
   static constexpr int kCodeBias = 0;
   static constexpr bool kHasOffset = false;
-  /// Words i and i + 4 of `codes` need only word i of each `words`, and `block.first_word()`. So four threads can share a
-  /// slice, each through a block that gives its own word as word 0.
+  /// Words i and i + 4 of `codes` need only word i of each `words`, and `block.first_word()`. So four threads can share
+  /// a slice, each through a block that gives its own word as word 0.
   static constexpr bool kSplitsByWords = false;
   /// There is an `encode(values, bytes)`, which reads `values[i]` and writes one block.
   static constexpr bool kCanEncode = false;

@@ -14,8 +14,7 @@ struct Fp4Block : Format<kId, kValues, kBytes> {
 
 /// a byte of exponent | 16 bytes
 struct MXFP4 : Fp4Block<QuantType::kMXFP4, 32, 17> {
-static constexpr bool kSplitsByWords = true;
-
+  static constexpr bool kSplitsByWords = true;
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int /*slice*/) {

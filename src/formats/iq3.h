@@ -13,7 +13,9 @@ struct IQ3_XXS : Format<QuantType::kIQ3_XXS, 256, 98> {
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int slice) {
     const auto signs = block.word(66 + 4 * slice);
-    const auto point = [&](int index) FERRULE_INLINE_LAMBDA { return Block::lookup(kIq3XxsPoints, field<8>(block, 2 + 8 * slice, index)); };
+    const auto point = [&](int index) FERRULE_INLINE_LAMBDA {
+      return Block::lookup(kIq3XxsPoints, field<8>(block, 2 + 8 * slice, index));
+    };
     return run_levels<Choices, Block>([&](int run) FERRULE_INLINE_LAMBDA {
       return point(2 * run) | (point(2 * run + 1) << 4) | even_signs<3>(signs >> (7 * run));
     });

@@ -9,7 +9,7 @@ using Iq4Levels = Levels<0, -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25,
 
 /// fp16 scale | 16 bytes
 struct IQ4_NL : Format<QuantType::kIQ4_NL, 32, 18> {
-static constexpr bool kSplitsByWords = true;
+  static constexpr bool kSplitsByWords = true;
   static constexpr bool kSignedCodes = true;
 
   template <class Block>
@@ -25,7 +25,7 @@ static constexpr bool kSplitsByWords = true;
 
 /// fp16 unit of scales | their top bit pairs | their nibbles | 8 x 16 bytes. Scales are centred on 32.
 struct IQ4_XS : Format<QuantType::kIQ4_XS, 256, 136> {
-static constexpr bool kSplitsByWords = true;
+  static constexpr bool kSplitsByWords = true;
   static constexpr bool kSignedCodes = true;
 
   template <class Block>

@@ -45,8 +45,7 @@ struct Q2_0 : LowBitBlock<QuantType::kQ2_0, 64, 18, 0> {
 
 /// 2 x 32 bytes of bit pairs | scale
 struct TQ2_0 : LowBitBlock<QuantType::kTQ2_0, 256, 66, 64> {
-static constexpr bool kSplitsByWords = true;
-
+  static constexpr bool kSplitsByWords = true;
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int slice) {

@@ -15,7 +15,7 @@ struct NibbleBlock : Format<kId, 32, (kOffset ? 4 : 2) + kBits * 4> {
   static constexpr int kCodeBias = kOffset ? 0 : 1 << (kBits - 1);
   static constexpr bool kHasOffset = kOffset;
   static constexpr bool kCanEncode = true;
-static constexpr bool kSplitsByWords = true;
+  static constexpr bool kSplitsByWords = true;
   static constexpr int kFifthBitsAt = kOffset ? 4 : 2;
   static constexpr int kNibblesAt = kFifthBitsAt + (kBits == 5 ? 4 : 0);
 

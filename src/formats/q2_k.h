@@ -11,7 +11,7 @@ struct Q2_K : Format<QuantType::kQ2_K, 256, 84> {
   static constexpr int kGroupSize = 16;
   static constexpr int kMaxCode = 3;
   static constexpr bool kHasOffset = true;
-static constexpr bool kSplitsByWords = true;
+  static constexpr bool kSplitsByWords = true;
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int slice) {

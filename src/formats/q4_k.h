@@ -13,7 +13,7 @@ struct Q4_K : Format<QuantType::kQ4_K, 256, 144> {
   static constexpr int kMaxCode = 15;
   static constexpr bool kHasOffset = true;
   static constexpr bool kCanEncode = true;
-static constexpr bool kSplitsByWords = true;
+  static constexpr bool kSplitsByWords = true;
   static constexpr int kNibblesAt = 16;
 
   template <class Block>

@@ -10,11 +10,12 @@ namespace ferrule::formats {
 struct Q5_K : Format<QuantType::kQ5_K, 256, 176> {
   static constexpr int kMaxCode = 31;
   static constexpr bool kHasOffset = true;
-static constexpr bool kSplitsByWords = true;
+  static constexpr bool kSplitsByWords = true;
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int slice) {
-    return merged(slice_fields<4>(block, 48 + 32 * (slice >> 1), 4 * (slice & 1)), slice_fields<1, 4>(block, 16, slice));
+    return merged(slice_fields<4>(block, 48 + 32 * (slice >> 1), 4 * (slice & 1)),
+                  slice_fields<1, 4>(block, 16, slice));
   }
 
   template <class Block>

@@ -15,13 +15,14 @@ struct Q6_K : Format<QuantType::kQ6_K, 256, 210> {
   static constexpr int kMaxCode = 63;
   static constexpr int kCodeBias = 32;
   static constexpr bool kCanEncode = true;
-static constexpr bool kSplitsByWords = true;
+  static constexpr bool kSplitsByWords = true;
   static constexpr int kScalesAt = 192;
   static constexpr int kShortFieldAt = 208;
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int slice) {
-return merged(slice_fields<4>(block, nibbles_at(slice), nibble_shift(slice)), slice_fields<2, 4>(block, pairs_at(slice), pair_shift(slice)));
+    return merged(slice_fields<4>(block, nibbles_at(slice), nibble_shift(slice)),
+                  slice_fields<2, 4>(block, pairs_at(slice), pair_shift(slice)));
   }
 
   template <class Block>

@@ -8,7 +8,7 @@ namespace ferrule::formats {
 struct Q8_0 : Format<QuantType::kQ8_0, 32, 34> {
   static constexpr bool kSignedCodes = true;
   static constexpr bool kCanEncode = true;
-static constexpr bool kSplitsByWords = true;
+  static constexpr bool kSplitsByWords = true;
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int /*slice*/) {

@@ -48,18 +48,19 @@ class Cursor {
 
   std::string_view read_string() {
     const auto length = read<uint64_t>();
-const std::string_view string(reinterpret_cast<const char*>(take(length)), length);
-text_bytes_ += length;
-if (text_bytes_ > kMaxTextBytes) refuse("has more than ", kMaxTextBytes >> 20, " MiB of text in its header");
-return string;
-}
+    const std::string_view string(reinterpret_cast<const char*>(take(length)), length);
+    text_bytes_ += length;
+    if (text_bytes_ > kMaxTextBytes) refuse("has more than ", kMaxTextBytes >> 20, " MiB of text in its header");
+    return string;
+  }
 
-/// A key, or the name of a tensor.
-std::string_view read_name() {
-  const std::string_view name = read_string();
-  if (name.size() > kMaxNameBytes) refuse("has a name of ", name.size(), " bytes, ", quoted(name), "; the limit is ", kMaxNameBytes);
-  return name;
-}
+  /// A key, or the name of a tensor.
+  std::string_view read_name() {
+    const std::string_view name = read_string();
+    if (name.size() > kMaxNameBytes)
+      refuse("has a name of ", name.size(), " bytes, ", quoted(name), "; the limit is ", kMaxNameBytes);
+    return name;
+  }
 
   /// Reads the length of a list, and refuses one that the rest of the file is too short for.
   uint64_t read_count(const char* items, uint64_t least_bytes_each) {
@@ -83,7 +84,7 @@ std::string_view read_name() {
 
   std::span<const std::byte> bytes_;
   uint64_t position_ = 0;
-uint64_t text_bytes_ = 0;
+  uint64_t text_bytes_ = 0;
 };
 
 }  // namespace ferrule::gguf

@@ -91,7 +91,7 @@ class ValueReader {
 
 std::vector<GgufEntry> read_metadata(Cursor& cursor, uint64_t count) {
   if (count > kMaxKeys) refuse("lists ", count, " metadata keys; the limit is ", kMaxKeys);
-ValueReader reader(cursor);
+  ValueReader reader(cursor);
   std::vector<GgufEntry> metadata;
   std::unordered_set<std::string_view> keys;
   for (uint64_t i = 0; i < count; ++i) {

@@ -37,11 +37,14 @@ class ModelReader {
  public:
   GgufFile read(const std::string& path) {
     GgufFile given = open(path);
-const Split split = Split::of(given);
-if (split.count <= 1) { append(given); return std::move(model_); }
-given = {};
+    const Split split = Split::of(given);
+    if (split.count <= 1) {
+      append(given);
+      return std::move(model_);
+    }
+    given = {};
     if (split.count > kMaxShards) refuse("claims to have ", split.count, " shards; the limit is ", kMaxShards);
-if (split.index >= split.count) refuse("claims to be shard ", split.index + 1, " of ", split.count);
+    if (split.index >= split.count) refuse("claims to be shard ", split.index + 1, " of ", split.count);
     if (!path.ends_with(split.suffix())) {
       refuse("is a shard, so its name must end in ", split.suffix(), " for the other shards to be found");
     }
@@ -74,8 +77,9 @@ if (split.index >= split.count) refuse("claims to be shard ", split.index + 1, "
 
   void append(GgufFile& shard) {
     if (model_.paths.empty()) model_.metadata = std::move(shard.metadata);
-    if (model_.tensors.size() + shard.tensors.size() > kMaxTensors) refuse("brings the model to more than ", kMaxTensors, " tensors");
-for (GgufTensor& tensor : shard.tensors) {
+    if (model_.tensors.size() + shard.tensors.size() > kMaxTensors)
+      refuse("brings the model to more than ", kMaxTensors, " tensors");
+    for (GgufTensor& tensor : shard.tensors) {
       if (!names_.insert(tensor.name).second) refuse("repeats the tensor name ", gguf::quoted(tensor.name));
       tensor.shard = model_.paths.size();
       model_.tensors.push_back(std::move(tensor));
@@ -98,9 +102,9 @@ Status read_gguf(const std::string& path, GgufFile& file) {
     return {};
   } catch (const gguf::ReadError& error) {
     return {error.code(), text("read_gguf: ", reader.subject(), " ", error.what())};
-} catch (const std::bad_alloc&) {
-return {StatusCode::kUnreadable, text("read_gguf: ", reader.subject(), " cannot be read: out of memory")};
-}
+  } catch (const std::bad_alloc&) {
+    return {StatusCode::kUnreadable, text("read_gguf: ", reader.subject(), " cannot be read: out of memory")};
+  }
 }
 
 }  // namespace ferrule

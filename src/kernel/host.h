@@ -21,7 +21,8 @@ inline void check_ids(const Indices& ids, int64_t count, int64_t rows) {
 inline void check_expert_ids(const MatmulArgs& args) {
   for (int64_t pair = 0; args.has_experts && pair < args.out.count; ++pair) {
     if (args.expert_ids[pair] >= args.experts) {
-      throw std::out_of_range(text("expert_ids must be below ", args.experts, ", got ", args.expert_ids[pair], " at position ", pair));
+      throw std::out_of_range(
+          text("expert_ids must be below ", args.experts, ", got ", args.expert_ids[pair], " at position ", pair));
     }
   }
 }

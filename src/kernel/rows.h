@@ -76,9 +76,9 @@ struct Rows {
   }
 
   /// Whether rows start and end on 16-byte boundaries.
-bool in_whole_pieces() const { return aligned_to(16) && row_bytes() % 16 == 0; }
+  bool in_whole_pieces() const { return aligned_to(16) && row_bytes() % 16 == 0; }
 
-/// Whether every row starts at a multiple of `bytes`, a power of two.
+  /// Whether every row starts at a multiple of `bytes`, a power of two.
   bool aligned_to(int bytes) const {
     auto bits = reinterpret_cast<uint64_t>(data);
     for (const int64_t pitch : pitches) bits |= static_cast<uint64_t>(pitch);

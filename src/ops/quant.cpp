@@ -56,7 +56,8 @@ Status quantized_matmul(const Context& context, const TensorView& out, const Ten
   return call.run(MatmulArgs{call.output(out), call.input(x), readable_rows(call, weight)});
 }
 
-Status quantized_moe(const Context& context, const TensorView& out, const TensorView& x, const Weight& weight, const TensorView& expert_ids) {
+Status quantized_moe(const Context& context, const TensorView& out, const TensorView& x, const Weight& weight,
+                     const TensorView& expert_ids) {
   Check check("quantized_moe");
   check.tensor("x", x).floating("x", x);
   check_weight(check, weight);
@@ -68,15 +69,21 @@ Status quantized_moe(const Context& context, const TensorView& out, const Tensor
   const int64_t chosen = expert_ids.size(1);
   const Dims shared{tokens, width_of(weight)};
   const Dims separate{tokens, chosen, width_of(weight)};
-  check.that(x.shape() == shared || x.shape() == separate, "x must have shape ", shared, " or ", separate, ", got ", x.shape());
+  check.that(x.shape() == shared || x.shape() == separate, "x must have shape ", shared, " or ", separate, ", got ",
+             x.shape());
   check.output("out", out).dtype("out", out, {x.dtype()}).shape("out", out, {tokens, chosen, weight.data.size(1)});
   if (!check) return check.error();
 
   Call call(context, "quantized_moe", out.device());
   if (out.element_count() == 0) return call.run_nothing();
   if (x.size(-1) == 0) return call.run(FillArgs{call.output(out).as_bytes(), 0});
-  return call.run(MatmulArgs{call.output(out), call.input(x), readable_rows(call, weight), true,
-                             {call.contiguous_input(expert_ids), expert_ids.dtype()}, weight.data.size(0), x.rank() == 2 ? chosen : 1});
+  return call.run(MatmulArgs{call.output(out),
+                             call.input(x),
+                             readable_rows(call, weight),
+                             true,
+                             {call.contiguous_input(expert_ids), expert_ids.dtype()},
+                             weight.data.size(0),
+                             x.rank() == 2 ? chosen : 1});
 }
 
 Status quantized_embedding(const Context& context, const TensorView& out, const TensorView& ids, const Weight& weight) {

@@ -73,7 +73,9 @@ def test_layers_keep_their_class_their_outputs_and_their_pickles(architecture):
 
 @pytest.mark.parametrize("architecture", ["qwen3moe", "qwen3_next", "deepseek_v2", "deepseek_v3"])
 def test_experts_are_quantised(device, architecture):
-    stock = stock_model(architecture, num_experts_per_tok=4).to(device)  # With all chosen, no rounding changes a choice.
+    stock = stock_model(architecture, num_experts_per_tok=4).to(
+        device
+    )  # With all chosen, no rounding changes a choice.
     model = ferrule.accelerate(copy.deepcopy(stock), quantize="q8_0")
     with ferrule.trace() as calls:
         assert relative_error(logits(model), logits(stock)) < 0.06

@@ -119,7 +119,9 @@ def test_bench_draws_experts_of_a_type_with_no_encoder(capsys, device, tmp_path)
 def test_inspect(capsys, tmp_path):
     odd = {"note": "\x1b[2J" + "long " * 99, "general.ratio": float("inf")}
     model = stock_model("qwen3")
-    path = write_gguf(tmp_path / "m.gguf", model, "qwen3", ferrule.QuantType.Q8_0, lambda metadata, _: metadata.update(odd))
+    path = write_gguf(
+        tmp_path / "m.gguf", model, "qwen3", ferrule.QuantType.Q8_0, lambda metadata, _: metadata.update(odd)
+    )
     report = run_json(capsys, "inspect", str(path))
     assert (report["metadata"]["note"], report["metadata"]["general.ratio"]) == (odd["note"], "inf")
     assert report["tensors"][0] == {"name": "token_embd.weight", "type": "Q8_0", "shape": [264, 64], "bytes": 264 * 68}

@@ -57,10 +57,19 @@ def test_llama_3_frequency_divisors(tmp_path):
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3moe"])
 def test_mixed_types_in_a_split_file_from_the_hub(device, tmp_path, monkeypatch, architecture):
     stock = stock_model(architecture)
-    types = {"attn_q.": "Q4_0", "attn_k.": "BF16", "attn_v.": "F16", "ffn_up": "MXFP4", "ffn_down": "Q5_1", "token_embd": "Q5_0"}
+    types = {
+        "attn_q.": "Q4_0",
+        "attn_k.": "BF16",
+        "attn_v.": "F16",
+        "ffn_up": "MXFP4",
+        "ffn_down": "Q5_1",
+        "token_embd": "Q5_0",
+    }
     exceptions = [(part, QuantType[name]) for part, name in types.items()]
     (tmp_path / "hub").mkdir()
-    write_gguf(tmp_path / "hub/m.gguf", stock, architecture, QuantType.Q8_0, exceptions=exceptions, split_max_tensors=16)
+    write_gguf(
+        tmp_path / "hub/m.gguf", stock, architecture, QuantType.Q8_0, exceptions=exceptions, split_max_tensors=16
+    )
 
     def download(repository, name):
         assert repository == "maker/model-GGUF"
@@ -69,7 +78,10 @@ def test_mixed_types_in_a_split_file_from_the_hub(device, tmp_path, monkeypatch,
     monkeypatch.setattr("ferrule.transformers.loading.hf_hub_download", download)
     model, _ = ferrule.load("maker/model-GGUF", gguf_file="m-00001-of-00002.gguf", device=device, dtype="float32")
     assert relative_error(logits(model), logits(stock)) < 0.04
-    assert {module.weight.qtype.name for module in model.modules() if hasattr(module, "shared")} == {"Q8_0", *types.values()}
+    assert {module.weight.qtype.name for module in model.modules() if hasattr(module, "shared")} == {
+        "Q8_0",
+        *types.values(),
+    }
 
 
 def test_a_split_file_in_a_folder_quantised_on_load(device, tmp_path):

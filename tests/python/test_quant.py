@@ -78,7 +78,10 @@ def test_matmul_on_random_blocks(target, qtype):
     values = oracles.dequantize(weight, qtype).double()
     for tokens in (1, 12, 40):
         x = torch.randn(tokens, 768).half()
-        assert relative_error(ferrule.quantized_matmul(x.to(target), weight.to(target), qtype), x.double() @ values.T) < 0.012
+        assert (
+            relative_error(ferrule.quantized_matmul(x.to(target), weight.to(target), qtype), x.double() @ values.T)
+            < 0.012
+        )
 
 
 def test_parts_of_a_fused_layer_differ_in_type(target):
@@ -87,13 +90,17 @@ def test_parts_of_a_fused_layer_differ_in_type(target):
     for (qtype, value), columns in zip(parts.items(), out.split(32, -1), strict=True):
         weight = ferrule.quantize(torch.full((32, 256), float(value), device=target), qtype)
         ferrule.quantized_matmul(torch.ones(5, 256, device=target), weight, qtype, out=columns)
-    torch.testing.assert_close(out.cpu(), torch.tensor([256.0, 512, 768, 1024]).repeat_interleave(32).expand(5, -1), rtol=0.01, atol=0)
+    torch.testing.assert_close(
+        out.cpu(), torch.tensor([256.0, 512, 768, 1024]).repeat_interleave(32).expand(5, -1), rtol=0.01, atol=0
+    )
 
 
 def test_a_cut_along_rows_must_respect_blocks(target):
     weight = ferrule.quantize(torch.ones(8, 768, device=target), "q4_k")
     x = torch.ones(20, 768, device=target)
-    parts = [ferrule.quantized_matmul(a, b, "q4_k") for a, b in zip(x.split(512, -1), weight.split(288, -1), strict=True)]
+    parts = [
+        ferrule.quantized_matmul(a, b, "q4_k") for a, b in zip(x.split(512, -1), weight.split(288, -1), strict=True)
+    ]
     torch.testing.assert_close(sum(parts).cpu(), torch.full((20, 8), 768.0), rtol=0.01, atol=0)
     with pytest.raises((ValueError, RuntimeError), match="whole Q4_K blocks"):
         ferrule.quantized_matmul(x[:, :384], weight[:, :216], "q4_k")
@@ -169,7 +176,12 @@ def test_a_packed_weight_serves_every_back_end(backend):
 
 @pytest.mark.parametrize(
     ("qtype", "dtype", "kernel"),
-    [("q8_0", torch.bfloat16, "cublas"), ("bf16", torch.bfloat16, "cublas"), ("q8_0", torch.float16, "fused"), ("f16", torch.float16, "tensor_core")],
+    [
+        ("q8_0", torch.bfloat16, "cublas"),
+        ("bf16", torch.bfloat16, "cublas"),
+        ("q8_0", torch.float16, "fused"),
+        ("f16", torch.float16, "tensor_core"),
+    ],
 )
 def test_operands_larger_than_the_workspace(cuda, qtype, dtype, kernel):
     weight = ferrule.quantize(torch.randn(9000, 16384, device=cuda), qtype)

@@ -46,8 +46,8 @@ def samples(device):
         "quantized_matmul": (x, weight, 2, 0),
         "quantized_matmul_into": (new(3, 20), x, weight, 2, 0),
         "quantized_moe": (x, weight.view(4, 5, -1), 2, 0, ids.expand(3, 2) % 4),
-"quantized_moe_into": (new(3, 2, 5), x, weight.view(4, 5, -1), 2, 0, ids.expand(3, 2) % 4),
-"quantized_embedding": (ids, weight, 2, 0, torch.bfloat16),
+        "quantized_moe_into": (new(3, 2, 5), x, weight.view(4, 5, -1), 2, 0, ids.expand(3, 2) % 4),
+        "quantized_embedding": (ids, weight, 2, 0, torch.bfloat16),
         "quantized_embedding_into": (new(1, 2, 64), ids, weight, 2, 0),
         "pack": (weight, 2, 0, int(device == "cpu")),
     }

@@ -104,7 +104,11 @@ def gguf_metadata(config, architecture):
     if architecture == "gemma3":
         settings["attention.sliding_window"] = config.sliding_window
     if architecture == "qwen3moe":
-        settings |= {"expert_count": config.num_experts, "expert_used_count": config.num_experts_per_tok, "expert_feed_forward_length": config.moe_intermediate_size}
+        settings |= {
+            "expert_count": config.num_experts,
+            "expert_used_count": config.num_experts_per_tok,
+            "expert_feed_forward_length": config.moe_intermediate_size,
+        }
     return {f"{architecture}.{key}": value for key, value in settings.items()} | {
         "tokenizer.ggml.model": "llama",
         "tokenizer.ggml.tokens": TOKENS,
@@ -116,7 +120,11 @@ def gguf_metadata(config, architecture):
 def _stored_parameters(model):
     for key, parameter in model.named_parameters():
         if key.endswith("experts.gate_up_proj"):
-            yield from zip((key.replace("gate_up_proj", f"{part}_proj.weight") for part in ("gate", "up")), parameter.data.chunk(2, 1), strict=True)
+            yield from zip(
+                (key.replace("gate_up_proj", f"{part}_proj.weight") for part in ("gate", "up")),
+                parameter.data.chunk(2, 1),
+                strict=True,
+            )
         else:
             yield key + ".weight" * key.endswith("experts.down_proj"), parameter.data
 
@@ -140,7 +148,9 @@ def gguf_tensors(model, architecture, qtype, exceptions):
     return tensors
 
 
-def write_gguf(path, model, architecture, qtype=QuantType.F32, edit=lambda metadata, tensors: None, exceptions=(), **options):
+def write_gguf(
+    path, model, architecture, qtype=QuantType.F32, edit=lambda metadata, tensors: None, exceptions=(), **options
+):
     metadata, tensors = gguf_metadata(model.config, architecture), gguf_tensors(model, architecture, qtype, exceptions)
     edit(metadata, tensors)
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", architecture), **options)

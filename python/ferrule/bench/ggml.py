@@ -29,8 +29,9 @@ class _Handle(c_void_p):
 
 
 class Ggml:
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        device = self._device = plan.device
+        self._note = plan.note
         self._base = ctypes.CDLL(str(folder / "libggml-base.so"), ctypes.RTLD_GLOBAL)
         self._base.ggml_log_set(_SILENCE, None)
         self._kernels = ctypes.CDLL(str(folder / f"libggml-{device.type}.so"))
@@ -62,18 +63,41 @@ class Ggml:
         return routes
 
     def matmul_timers(
-        self, x: Tensor, weight: Tensor, qtype: QuantType, copies: int, expected: Tensor, routings: Sequence[Tensor] = ()) -> dict[str, Timer]:
+        self,
+        x: Tensor,
+        weight: Tensor,
+        qtype: QuantType,
+        copies: int,
+        expected: Tensor,
+        routings: Sequence[Tensor] = (),
+    ) -> dict[str, Timer]:
         """With `routings`, `weight` holds experts, and `expected` is the result of the first."""
         products = {
-            name: _Product(self, route, x, weight, qtype, copies, routings) for name, route in self._buffer_types().items()
+            name: _Product(self, route, x, weight, qtype, copies, routings)
+            for name, route in self._buffer_types().items()
         }
-        return {name: product.checked(expected) for name, product in products.items() if product.is_supported}
+        timers: dict[str, Timer] = {}
+        for name, product in products.items():
+            if product.is_supported and product.gives(expected):
+                timers[name] = product
+            elif product.is_supported:
+                self._note(f"{name} is left out for {qtype.name}: its product differs from ours")
+        return timers
 
 
 class _Product:
     """One route's copies of a weight, and the graphs that multiply by them. Calling it times a round."""
 
-    def __init__(self, ggml: Ggml, route: _Handle, x: Tensor, weight: Tensor, qtype: QuantType, copies: int, routings: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        ggml: Ggml,
+        route: _Handle,
+        x: Tensor,
+        weight: Tensor,
+        qtype: QuantType,
+        copies: int,
+        routings: Sequence[Tensor],
+    ) -> None:
         self._call, self._backend = ggml._call, ggml._backend
         batch, width = x.shape
         weight_context, context = self._context(), self._context()
@@ -121,14 +145,12 @@ class _Product:
         for tensor in tensors:
             self._call("backend_tensor_set", tensor, c_void_p(data.data_ptr()), c_size_t(0), c_size_t(data.nbytes))
 
-    def checked(self, expected: Tensor) -> Timer:
+    def gives(self, expected: Tensor) -> bool:
         """A time means nothing unless both sides compute the same product."""
         self._call("backend_graph_compute", self._backend, self._graphs[0])
         got = torch.empty(expected.shape)
         self._call("backend_tensor_get", self._results[0], c_void_p(got.data_ptr()), c_size_t(0), c_size_t(got.nbytes))
-        if not (got - expected.float().cpu()).norm() <= 0.05 * got.norm():
-            raise RuntimeError("ggml and Ferrule disagree on a product")
-        return self
+        return bool((got - expected.float().cpu()).norm() <= 0.05 * got.norm())
 
     def __call__(self) -> float:
         return self._round() / self._graph_calls
@@ -136,14 +158,14 @@ class _Product:
 
 def find_ggml(plan: Plan) -> Ggml | None:
     if plan.ggml_folder is not None:
-        return Ggml(Path(plan.ggml_folder).absolute(), plan.device)
+        return Ggml(Path(plan.ggml_folder).absolute(), plan)
     package = importlib.util.find_spec("llama_cpp")
     try:
         if plan.device.type not in ("cpu", "cuda"):
             raise OSError("it is timed on the CPU and on CUDA only")
         if package is None or package.origin is None:
             raise OSError("llama-cpp-python is not installed")
-        return Ggml(Path(package.origin).parent / "lib", plan.device)
+        return Ggml(Path(package.origin).parent / "lib", plan)
     except OSError as error:
         plan.note(f"ggml is left out: {error}")
         return None

@@ -21,6 +21,8 @@ def random_weight(qtype: QuantType, rows: int, width: int, device: torch.device)
         raise ValueError(f"rows of {qtype.name} must be whole blocks of {qtype.block_size} values, got {width}")
     # Random bytes, of which those blocks are kept whose values have a usual size.
     blocks = torch.randint(256, (_CANDIDATES, qtype.block_bytes), dtype=torch.uint8, device=device)
+    if qtype == QuantType.NVFP4:
+        blocks[:, :4] &= 0x3F  # Its scales are unsigned, and decoders differ on a set sign bit.
     largest = ferrule.dequantize(blocks, qtype).abs().amax(-1)
     usual = blocks[(largest > 0.1) & (largest < 4)]
     return usual[torch.randint(len(usual), (rows, width // qtype.block_size), device=device)].flatten(1)

@@ -36,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="default: %(default)s")
     parser.add_argument("--no-peers", action="store_true", help="time only Ferrule and the ceiling")
     parser.add_argument("--ggml", metavar="FOLDER", help="where libggml is (default: in the llama_cpp package)")
-    parser.add_argument("--plot", metavar="FILE", help="draw the speed of matmul or moe against the batch; needs matplotlib")
+    parser.add_argument(
+        "--plot", metavar="FILE", help="draw the speed of matmul or moe against the batch; needs matplotlib"
+    )
 
 
 def _time(seconds: float | None) -> str:

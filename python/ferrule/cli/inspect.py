@@ -24,7 +24,9 @@ def _report(file: ferrule.GgufFile) -> dict[str, Any]:
     ]
     types: dict[str, Counter[str]] = {}
     for tensor in file.tensors.values():
-        types.setdefault(tensor.qtype.name, Counter()).update(tensors=1, values=tensor.shape.numel(), bytes=tensor.data.nbytes)
+        types.setdefault(tensor.qtype.name, Counter()).update(
+            tensors=1, values=tensor.shape.numel(), bytes=tensor.data.nbytes
+        )
     return {"paths": file.paths, "metadata": file.metadata, "tensors": tensors, "types": types}
 
 
@@ -68,7 +70,10 @@ def run(options: argparse.Namespace) -> int:
         "\n".join(map(one_line, report["paths"])),
         table([["key", "value"], *metadata], left_columns=2),
         table([["tensor", "type", "shape", "size"], *tensors], left_columns=3),
-        table([["type", "tensors", "values", "size", "bits"], *(_type_row(*item) for item in totals.items())], left_columns=1),
+        table(
+            [["type", "tensors", "values", "size", "bits"], *(_type_row(*item) for item in totals.items())],
+            left_columns=1,
+        ),
         sep="\n\n",
     )
     return 0

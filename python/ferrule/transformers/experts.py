@@ -42,7 +42,10 @@ class Experts(nn.Module):
 
 def is_stock_experts(module: nn.Module) -> bool:
     parameters = dict(module.named_parameters(recurse=False))
-    plain = all(type(weight) is nn.Parameter and weight.dim() == 3 and weight.element_size() in (2, 4) for weight in parameters.values())
+    plain = all(
+        type(weight) is nn.Parameter and weight.dim() == 3 and weight.element_size() in (2, 4)
+        for weight in parameters.values()
+    )
     return parameters.keys() == {"gate_up_proj", "down_proj"} and plain and hasattr(module, "act_fn")
 
 

@@ -37,7 +37,8 @@ struct TokenSlice {
 /// Prepared tokens are slices by chunk, and then by token.
 template <class Coding>
 FERRULE_INLINE TokenSlice<Coding>* slice_of(const Prepared& prepared, int64_t token, uint64_t slice) {
-  return reinterpret_cast<TokenSlice<Coding>*>(prepared.data) + (slice / kChunkSlices * prepared.tokens + token) * kChunkSlices + slice % kChunkSlices;
+  return reinterpret_cast<TokenSlice<Coding>*>(prepared.data) +
+         (slice / kChunkSlices * prepared.tokens + token) * kChunkSlices + slice % kChunkSlices;
 }
 
 template <class Simd, class Coding, class T>
@@ -73,10 +74,12 @@ FERRULE_INLINE void round_slice(TokenSlice<Coding>& slice, const T* values, int 
 }
 
 template <class Simd, class Coding>
-__attribute__((noinline)) void round_token(const Prepared& prepared, int64_t token, const void* values, DType dtype, int code_bias) {
+__attribute__((noinline)) void round_token(const Prepared& prepared, int64_t token, const void* values, DType dtype,
+                                           int code_bias) {
   on_float_type(dtype, [&]<class T>(T) {
     for (int64_t slice = 0; slice < prepared.width / kSliceSize; ++slice) {
-      round_slice<Simd>(*slice_of<Coding>(prepared, token, slice), static_cast<const T*>(values) + slice * kSliceSize, code_bias);
+      round_slice<Simd>(*slice_of<Coding>(prepared, token, slice), static_cast<const T*>(values) + slice * kSliceSize,
+                        code_bias);
     }
   });
 }

@@ -8,10 +8,13 @@ Kernel choose_amx(int args_kind, const void* args, const Queue& queue) {
   // Below this many tokens for a matrix, decoding it to bf16 costs more than the tiles save.
   constexpr int64_t kLeastBatch = 24;
   const auto* product = args_kind == kArgsKind<MatmulArgs> ? static_cast<const MatmulArgs*>(args) : nullptr;
-  if (product == nullptr || formats::is_float_type(product->weight.type) || product->out.count < kLeastBatch * product->experts) {
+  if (product == nullptr || formats::is_float_type(product->weight.type) ||
+      product->out.count < kLeastBatch * product->experts) {
     return choose_avx512(args_kind, args, queue);
   }
-  return formats::visit_format(product->weight.type, [&]<class Format>(Format) { return product_kernel<AmxMatmul<Format>>("amx_matmul", *product); });
+  return formats::visit_format(product->weight.type, [&]<class Format>(Format) {
+    return product_kernel<AmxMatmul<Format>>("amx_matmul", *product);
+  });
 }
 
 }  // namespace ferrule::cpu

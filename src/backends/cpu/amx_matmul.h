@@ -24,7 +24,8 @@ class AmxTiles {
         const Floats loaded = Avx512::load(static_cast<const T*>(values) + at);
         // The top of fp32's range would round to infinity, so it is cut off instead.
         const auto cut = bit_cast<Floats>(bit_cast<Words>(loaded) & 0xffff0000U);
-        Avx512::store(row_of(prepared, at / kChunk, token) + at % kChunk, finite_magnitude<Words>(loaded) > 0x1.fep127F ? cut : loaded);
+        Avx512::store(row_of(prepared, at / kChunk, token) + at % kChunk,
+                      finite_magnitude<Words>(loaded) > 0x1.fep127F ? cut : loaded);
       }
     });
   }
@@ -49,14 +50,16 @@ class AmxTiles {
       for (int64_t chunk = 0; chunk * kChunk < batch.prepared.width; ++chunk) {
         for (int64_t i = 0; i < panels; i += 2) {
           // After a last, odd panel comes that panel again.
-          for (const int64_t half : {0, 1}) decode(lines[half], batch.weight, band + min_of(i + half, panels - 1), chunk);
+          for (const int64_t half : {0, 1})
+            decode(lines[half], batch.weight, band + min_of(i + half, panels - 1), chunk);
           for (int64_t first = 0; first < batch.count; first += kGroup) {
             multiply_group(batch, chunk, first, lines[0], lines[1], totals[i] + first, totals[i + 1] + first);
           }
         }
       }
       for (int64_t pair = 0; pair < batch.count; ++pair) {
-        for (int64_t i = 0; i < panels; ++i) store_panel<Avx512>(batch.out, batch.pairs[pair].out_row, (band + i) * kPanelRows, &totals[i][pair]);
+        for (int64_t i = 0; i < panels; ++i)
+          store_panel<Avx512>(batch.out, batch.pairs[pair].out_row, (band + i) * kPanelRows, &totals[i][pair]);
       }
     }
     _tile_release();
@@ -82,7 +85,8 @@ class AmxTiles {
   }
 
   /// Tiles 0 to 3 are sums, 4 and 5 tokens, and 6 and 7 weights.
-  static void multiply_group(const Batch& batch, int64_t chunk, int64_t first, const Words* left, const Words* right, Floats* left_totals, Floats* right_totals) {
+  static void multiply_group(const Batch& batch, int64_t chunk, int64_t first, const Words* left, const Words* right,
+                             Floats* left_totals, Floats* right_totals) {
     const int64_t count = min_of<int64_t>(kGroup, batch.count - first);
     const int64_t depth = min_of<int64_t>(kChunk, batch.prepared.width - chunk * kChunk);
     const Pairing* pairs = batch.pairs + first;
@@ -90,7 +94,8 @@ class AmxTiles {
     bool adjacent = true;
     for (int64_t i = 1; i < count; ++i) adjacent &= pairs[i].token == pairs[0].token + i;
     alignas(kCacheLine) BFloat16 gathered[kGroup * kChunk];
-    for (int64_t i = 0; !adjacent && i < count; ++i) memcpy(gathered + i * kChunk, row_of(batch.prepared, chunk, pairs[i].token), depth * sizeof(BFloat16));
+    for (int64_t i = 0; !adjacent && i < count; ++i)
+      memcpy(gathered + i * kChunk, row_of(batch.prepared, chunk, pairs[i].token), depth * sizeof(BFloat16));
     if (!adjacent) x = gathered;
 
     expose(x);
@@ -143,7 +148,8 @@ class AmxMatmul : public AmxTiles {
     FERRULE_NO_UNROLL
     for (int slice = 0; slice < blocks * Format::kSlices; ++slice) {
       rows.prefetch_part((chunk + 1) * kChunkBlocks, kChunkBlocks, slice);
-      decode_slice(lines + slice * formats::kSliceSize / 2, {bytes + slice / Format::kSlices * kPanelBlockBytes, 0}, slice % Format::kSlices);
+      decode_slice(lines + slice * formats::kSliceSize / 2, {bytes + slice / Format::kSlices * kPanelBlockBytes, 0},
+                   slice % Format::kSlices);
     }
   }
 

@@ -8,26 +8,30 @@ namespace ferrule::cpu {
 template <class Simd, class W>
 class FloatMatmul {
  public:
-static constexpr int64_t kBatch = 48;
+  static constexpr int64_t kBatch = 48;
 
-static size_t prepared_bytes(int64_t tokens, int64_t width) { return tokens * width * sizeof(float); }
+  static size_t prepared_bytes(int64_t tokens, int64_t width) { return tokens * width * sizeof(float); }
 
-static void prepare(const Prepared& prepared, int64_t token, const void* values, DType dtype) {
-  on_float_type(dtype, [&]<class T>(T) { convert<Simd>(row_of(prepared, token), static_cast<const T*>(values), prepared.width); });
-}
-
-static void multiply(const Batch& batch, int64_t begin, int64_t end) {
-  for (int64_t row = begin * kPanelRows; row < min_of(end * kPanelRows, batch.out.width); row += kRows) {
-    multiply_rows<kTokens>(batch, row, batch.pairs, batch.count);
+  static void prepare(const Prepared& prepared, int64_t token, const void* values, DType dtype) {
+    on_float_type(dtype, [&]<class T>(T) {
+      convert<Simd>(row_of(prepared, token), static_cast<const T*>(values), prepared.width);
+    });
   }
-}
+
+  static void multiply(const Batch& batch, int64_t begin, int64_t end) {
+    for (int64_t row = begin * kPanelRows; row < min_of(end * kPanelRows, batch.out.width); row += kRows) {
+      multiply_rows<kTokens>(batch, row, batch.pairs, batch.count);
+    }
+  }
 
  private:
   // 12 sums, 3 tokens and a weight fill 16 registers.
   static constexpr int kRows = 4;
   static constexpr int kTokens = 3;
 
-  static float* row_of(const Prepared& prepared, int64_t token) { return reinterpret_cast<float*>(prepared.data) + token * prepared.width; }
+  static float* row_of(const Prepared& prepared, int64_t token) {
+    return reinterpret_cast<float*>(prepared.data) + token * prepared.width;
+  }
 
   template <int kCount>
   static void multiply_rows(const Batch& batch, int64_t first_row, const Pairing* pairs, int64_t count) {

@@ -5,7 +5,6 @@
 #include "backends/cpu/float_matmul.h"
 #include "backends/cpu/fp8.h"
 #include "backends/cpu/matmul.h"
-
 #include "backends/cpu/memory.h"
 #include "backends/cpu/quantize.h"
 #include "backends/cpu/repack.h"
@@ -69,9 +68,9 @@ struct Kernels {
                               [&]<class W>(W) { return product_kernel<FloatMatmul<Simd, W>>("float_matmul", args); });
     }
     return formats::visit_format(args.weight.type, [&]<class Format>(Format) {
-return product_kernel<Matmul<Simd, Format>>(args.x.count == 1 ? "matvec" : "matmul", args);
-});
-}
+      return product_kernel<Matmul<Simd, Format>>(args.x.count == 1 ? "matvec" : "matmul", args);
+    });
+  }
 };
 
 }  // namespace ferrule::cpu

@@ -20,9 +20,10 @@ struct Tile {
   WeightSlice<Simd, Coding, kVectors> slices[kChunkSlices];
   int count;
 
-/// totals[pair] += tile . the pair's token, of those whose slices start at `chunk`.
+  /// totals[pair] += tile . the pair's token, of those whose slices start at `chunk`.
   template <int kTokens = Simd::kTileTokens>
-  void multiply(Floats* totals, const TokenSlice<Coding>* chunk, const Pairing* pairs, int64_t pair_count, NextTile next) const {
+  void multiply(Floats* totals, const TokenSlice<Coding>* chunk, const Pairing* pairs, int64_t pair_count,
+                NextTile next) const {
     for (; pair_count >= kTokens; pair_count -= kTokens) {
       multiply_group<kTokens>(totals, chunk, pairs, next);
       totals += kTokens * kVectors;
@@ -36,7 +37,8 @@ struct Tile {
 
  private:
   template <int kTokens>
-  __attribute__((noinline)) void multiply_group(Floats* totals, const TokenSlice<Coding>* chunk, const Pairing* pairs, const NextTile& next) const {
+  __attribute__((noinline)) void multiply_group(Floats* totals, const TokenSlice<Coding>* chunk, const Pairing* pairs,
+                                                const NextTile& next) const {
     static_assert(kChunkSlices == kPanelRows, "each slice fetches one run of the next tile");
     Array<const TokenSlice<Coding>*, kTokens> tokens;
     FERRULE_UNROLL
@@ -94,7 +96,8 @@ class Matmul {
         const NextTile next = ends_chunk && !ends_band
                                   ? locate(batch.weight, first_panel, chunk + 1)
                                   : locate(batch.weight, first_panel + i + 1, ends_band ? 0 : chunk);
-        tile.multiply(totals + i * tokens * kVectors, slice_of<Coding>(batch.prepared, 0, chunk * kChunkSlices), batch.pairs, tokens, next);
+        tile.multiply(totals + i * tokens * kVectors, slice_of<Coding>(batch.prepared, 0, chunk * kChunkSlices),
+                      batch.pairs, tokens, next);
       }
     }
     for (int64_t token = 0; token < tokens; ++token) {
@@ -121,10 +124,11 @@ class Matmul {
     for (int first = 0; first < tile.count; first += Format::kSlices, bytes += kPanelRows * Format::kBlockBytes) {
       FERRULE_NO_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
-      FERRULE_UNROLL
-      for (int slice = 0; slice < Format::kSlices; ++slice) {
-        tile.slices[first + slice].template decode<Format>({bytes, vector * Simd::kLanes}, slice, vector);
-      }}
+        FERRULE_UNROLL
+        for (int slice = 0; slice < Format::kSlices; ++slice) {
+          tile.slices[first + slice].template decode<Format>({bytes, vector * Simd::kLanes}, slice, vector);
+        }
+      }
     }
   }
 };

@@ -10,12 +10,12 @@ class Matvec {
  public:
   using Coding = CodingOf<Simd, Format>;
 
-static void multiply(const Batch& batch, int64_t begin, int64_t end) {
-  const bool interleaved = batch.weight.layout == WeightLayout::kInterleaved;
-  const int64_t whole_end = interleaved ? min_of(end, batch.out.width / kPanelRows) : begin;
-  if (begin < whole_end) multiply_in_place(batch, begin, whole_end);
-  for (int64_t panel = max_of(begin, whole_end); panel < end; ++panel) multiply_gathered(batch, panel * kPanelRows);
-}
+  static void multiply(const Batch& batch, int64_t begin, int64_t end) {
+    const bool interleaved = batch.weight.layout == WeightLayout::kInterleaved;
+    const int64_t whole_end = interleaved ? min_of(end, batch.out.width / kPanelRows) : begin;
+    if (begin < whole_end) multiply_in_place(batch, begin, whole_end);
+    for (int64_t panel = max_of(begin, whole_end); panel < end; ++panel) multiply_gathered(batch, panel * kPanelRows);
+  }
 
  private:
   using Floats = typename Simd::Floats;
@@ -37,7 +37,7 @@ static void multiply(const Batch& batch, int64_t begin, int64_t end) {
       const uint8_t* first_bytes = batch.weight.bytes.row(first * kPanelRows);
       Floats totals[kStreams][kVectors] = {};
       for (int64_t block = 0; block < blocks; ++block, first_bytes += kPanelBlockBytes) {
-const auto* token = slice_of<Coding>(batch.prepared, batch.pairs->token, block * Format::kSlices);
+        const auto* token = slice_of<Coding>(batch.prepared, batch.pairs->token, block * Format::kSlices);
         FERRULE_UNROLL
         for (int slice = 0; slice < Format::kSlices; ++slice) {
           FERRULE_NO_UNROLL
@@ -49,7 +49,8 @@ const auto* token = slice_of<Coding>(batch.prepared, batch.pairs->token, block *
         }
       }
       for (int64_t stream = 0; stream < streams; ++stream) {
-        store_panel<Simd>(batch.out, batch.pairs->out_row, (first + stream * stream_panels) * kPanelRows, totals[stream]);
+        store_panel<Simd>(batch.out, batch.pairs->out_row, (first + stream * stream_panels) * kPanelRows,
+                          totals[stream]);
       }
     }
   }
@@ -69,7 +70,7 @@ const auto* token = slice_of<Coding>(batch.prepared, batch.pairs->token, block *
       const int64_t count = min_of<int64_t>(kStepBlocks, blocks - first);
       const uint8_t* bytes = panel.blocks(first, count, buffer);
       const auto* token = slice_of<Coding>(batch.prepared, batch.pairs->token, first * Format::kSlices);
-for (int lane = 0; lane < 2 * count * Format::kSlices; bytes += kPanelBlockBytes) {
+      for (int lane = 0; lane < 2 * count * Format::kSlices; bytes += kPanelBlockBytes) {
         FERRULE_UNROLL
         for (int slice = 0; slice < Format::kSlices; ++slice, lane += 2) {
           prefetch_run<kStepBytes>(panel.row(lane), ahead);

@@ -37,7 +37,8 @@ ErrorText lacks_amx(const Queue& queue) {
     constexpr long kTileData = 18;
     unsigned registers[4] = {};
     __get_cpuid_count(7, 0, registers, registers + 1, registers + 2, registers + 3);
-    if ((registers[3] & kTilesAndBf16) != kTilesAndBf16 || !__builtin_cpu_supports("avx512bf16")) return "this processor lacks AMX";
+    if ((registers[3] & kTilesAndBf16) != kTilesAndBf16 || !__builtin_cpu_supports("avx512bf16"))
+      return "this processor lacks AMX";
     return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0 ? nullptr : "the system does not allow AMX";
   }();
   return problem != nullptr ? problem : lacks_avx512(queue);
@@ -51,7 +52,7 @@ ErrorText lacks_dot_product(const Queue& /*queue*/) {
 constexpr Backend kBackends[] = {
 #ifdef __x86_64__
     {"amx", WeightLayout::kInterleaved, lacks_amx, choose_amx},
-{"avx512", WeightLayout::kInterleaved, lacks_avx512, choose_avx512},
+    {"avx512", WeightLayout::kInterleaved, lacks_avx512, choose_avx512},
     {"avx2", WeightLayout::kInterleaved, lacks_avx2, choose_avx2},
 #elif defined(__aarch64__)
     {"neon", WeightLayout::kInterleaved, lacks_dot_product, choose_neon},

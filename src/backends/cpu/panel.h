@@ -10,10 +10,7 @@
 #include "backends/cpu/product.h"
 #include "formats/format.h"
 
-
 namespace ferrule::cpu {
-
-
 
 /// Calls `visit(at, size)`, with a compile-time size, for each piece of a block: 16 bytes, a word, or the short field.
 template <class Format, int kAt = 0, class Visit>
@@ -99,13 +96,15 @@ struct PanelBlock {
     Word levels;
     FERRULE_UNROLL
     for (int lane = 0; lane < Simd::kLanes; ++lane) {
-      levels[lane] = Array<uint32_t, 4>{Levels::template kWord<0>, Levels::template kWord<1>, Levels::template kWord<2>, Levels::template kWord<3>}[lane % 4];
+      levels[lane] = Array<uint32_t, 4>{Levels::template kWord<0>, Levels::template kWord<1>, Levels::template kWord<2>,
+                                        Levels::template kWord<3>}[lane % 4];
     }
-    return {Simd::pick_bytes(levels, nibbles & formats::kLowNibbles), Simd::pick_bytes(levels, (nibbles >> 4) & formats::kLowNibbles)};
+    return {Simd::pick_bytes(levels, nibbles & formats::kLowNibbles),
+            Simd::pick_bytes(levels, (nibbles >> 4) & formats::kLowNibbles)};
   }
 
-static FERRULE_INLINE int first_word() { return 0; }
-static FERRULE_INLINE Float low_half(Word word) { return Simd::low_half(word); }
+  static FERRULE_INLINE int first_word() { return 0; }
+  static FERRULE_INLINE Float low_half(Word word) { return Simd::low_half(word); }
   static FERRULE_INLINE Float to_float(Word word) { return Simd::to_floats(bit_cast<typename Simd::Ints>(word)); }
   static FERRULE_INLINE Word lookup(const uint32_t* table, Word index) { return Simd::lookup(table, index); }
 };
@@ -125,13 +124,14 @@ class Panel {
   const uint8_t* row(int lane) const { return rows_[lane]; }
 
   /// Fetches one sixteenth of a run of blocks.
-FERRULE_INLINE void prefetch_part(int64_t first, int count, int part) const {
-  const int bytes = count * Format::kBlockBytes;
-  const int64_t at = in_place_ ? first * kPanelRows * Format::kBlockBytes + part * bytes : first * Format::kBlockBytes;
-  for (int line = 0; line < bytes; line += kCacheLine) prefetch(rows_[in_place_ ? 0 : part], at + line);
-}
+  FERRULE_INLINE void prefetch_part(int64_t first, int count, int part) const {
+    const int bytes = count * Format::kBlockBytes;
+    const int64_t at =
+        in_place_ ? first * kPanelRows * Format::kBlockBytes + part * bytes : first * Format::kBlockBytes;
+    for (int line = 0; line < bytes; line += kCacheLine) prefetch(rows_[in_place_ ? 0 : part], at + line);
+  }
 
-/// A run of interleaved blocks: where they lie, or else made in `buffer`.
+  /// A run of interleaved blocks: where they lie, or else made in `buffer`.
   FERRULE_INLINE const uint8_t* blocks(int64_t first, int64_t count, uint8_t* buffer) const {
     if (in_place_) return rows_[0] + first * kPanelRows * Format::kBlockBytes;
     interleave<Simd, Format>(buffer, rows_, first, count);

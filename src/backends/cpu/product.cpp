@@ -27,7 +27,8 @@ struct Pass {
   Pass(const Product& product, const MatmulArgs& args) {
     // Experts get few tokens each, so a pass takes as many as the workspace allows.
     constexpr size_t kPassBytes = 128 << 20;
-    const size_t token_bytes = product.prepared_bytes(2, args.x.width) - product.prepared_bytes(1, args.x.width) + args.pairs_per_token * (sizeof(Pairing) + sizeof(Share));
+    const size_t token_bytes = product.prepared_bytes(2, args.x.width) - product.prepared_bytes(1, args.x.width) +
+                               args.pairs_per_token * (sizeof(Pairing) + sizeof(Share));
     const auto fitting = static_cast<int64_t>(max_of<size_t>(kPassBytes / token_bytes, 1));
     const int64_t most = args.has_experts ? fitting : min_of(fitting, product.max_batch);
     tokens = ceil_div(args.x.count, ceil_div(args.x.count, most));
@@ -40,7 +41,8 @@ struct Pass {
 };
 
 /// Sorts the pass's pairs by expert, into shares of at most a batch. Pairs with no expert get their zeros.
-std::span<const Share> route(const MatmulArgs& args, int64_t first_token, int64_t tokens, int64_t max_batch, Pairing* pairs, Share* shares, int64_t* ends) {
+std::span<const Share> route(const MatmulArgs& args, int64_t first_token, int64_t tokens, int64_t max_batch,
+                             Pairing* pairs, Share* shares, int64_t* ends) {
   const int64_t first_pair = first_token * args.pairs_per_token;
   const int64_t end_pair = first_pair + tokens * args.pairs_per_token;
   const auto expert_of = [&](int64_t pair) { return args.has_experts ? args.expert_ids[pair] : 0; };
@@ -79,10 +81,12 @@ void run_product(const Product& product, const MatmulArgs& args, const Queue& qu
   for (int64_t first_token = 0; first_token < args.x.count; first_token += pass.tokens) {
     const Prepared prepared{queue.scratch, min_of(pass.tokens, args.x.count - first_token), args.x.width};
     parallel_for(queue, prepared.tokens, 4 * args.x.width, [&](int64_t begin, int64_t end) {
-      for (int64_t token = begin; token < end; ++token) product.prepare(prepared, token, args.x.row(first_token + token), args.x.dtype);
+      for (int64_t token = begin; token < end; ++token)
+        product.prepare(prepared, token, args.x.row(first_token + token), args.x.dtype);
     });
     const auto shares = route(args, first_token, prepared.tokens, product.max_batch, pairs,
-                              reinterpret_cast<Share*>(queue.scratch + pass.shares_at), reinterpret_cast<int64_t*>(queue.scratch + pass.ends_at));
+                              reinterpret_cast<Share*>(queue.scratch + pass.shares_at),
+                              reinterpret_cast<int64_t*>(queue.scratch + pass.ends_at));
     if (shares.empty()) continue;
 
     const auto count = static_cast<int64_t>(shares.size());

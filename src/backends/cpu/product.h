@@ -48,17 +48,20 @@ template <class Steps>
 inline constexpr Product kProductOf{Steps::kBatch, Steps::prepared_bytes, Steps::prepare, Steps::multiply};
 
 template <class Steps>
-void run_steps(const MatmulArgs& args, const Queue& queue) { run_product(kProductOf<Steps>, args, queue); }
+void run_steps(const MatmulArgs& args, const Queue& queue) {
+  run_product(kProductOf<Steps>, args, queue);
+}
 template <class Steps>
 Kernel product_kernel(const char* name, const MatmulArgs& args) {
-return make_kernel<run_steps<Steps>>(name, product_scratch_bytes(kProductOf<Steps>, args));
+  return make_kernel<run_steps<Steps>>(name, product_scratch_bytes(kProductOf<Steps>, args));
 }
 
 /// Stores one pair's results for the panel that starts at `first_row`.
 template <class Simd>
 void store_panel(const Rows& out, int64_t out_row, int64_t first_row, const void* totals) {
   on_float_type(out.dtype, [&]<class T>(T) FERRULE_INLINE_LAMBDA {
-    convert<Simd>(out.row<T>(out_row) + first_row, static_cast<const float*>(totals), min_of<int64_t>(kPanelRows, out.width - first_row));
+    convert<Simd>(out.row<T>(out_row) + first_row, static_cast<const float*>(totals),
+                  min_of<int64_t>(kPanelRows, out.width - first_row));
   });
 }
 

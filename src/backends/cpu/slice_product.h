@@ -13,18 +13,18 @@ struct WeightSlice {
   typename Simd::Floats scales[Coding::kRuns][kVectors];
   typename Simd::Floats offsets[Coding::kRuns][kVectors];
 
-template <class Format>
-FERRULE_INLINE void decode(const PanelBlock<Simd>& block, int slice, int vector) {
-  const auto words = Format::codes(block, slice);
-  FERRULE_UNROLL
-  for (int i = 0; i < kSliceWords; ++i) codes[i][vector] = words[i];
-  FERRULE_UNROLL
-  for (int run = 0; run < Coding::kRuns; ++run) {
-    const auto scaling = Format::scaling(block, (slice * kSliceSize + run * Coding::kRun) / Format::kGroupSize);
-    scales[run][vector] = scaling.scale;
-    if constexpr (Coding::kHasOffset) offsets[run][vector] = scaling.offset;
+  template <class Format>
+  FERRULE_INLINE void decode(const PanelBlock<Simd>& block, int slice, int vector) {
+    const auto words = Format::codes(block, slice);
+    FERRULE_UNROLL
+    for (int i = 0; i < kSliceWords; ++i) codes[i][vector] = words[i];
+    FERRULE_UNROLL
+    for (int run = 0; run < Coding::kRuns; ++run) {
+      const auto scaling = Format::scaling(block, (slice * kSliceSize + run * Coding::kRun) / Format::kGroupSize);
+      scales[run][vector] = scaling.scale;
+      if constexpr (Coding::kHasOffset) offsets[run][vector] = scaling.offset;
+    }
   }
-}
 };
 
 /// totals[token][vector] += weights . tokens[token][index]

@@ -10,20 +10,23 @@ class Engine {
  public:
   static constexpr int kStageBytes = kTokens / 8 * kOctetBytes;
 
-  FERRULE_INLINE Engine(const FusedArgs& /*args*/, FusedHeader<kTokens>& /*header*/, const uint8_t* tokens, int count, int /*steps*/)
+  FERRULE_INLINE Engine(const FusedArgs& /*args*/, FusedHeader<kTokens>& /*header*/, const uint8_t* tokens, int count,
+                        int /*steps*/)
       : tokens_(tokens + 4 * Simt::lane()), count_(count) {}
 
   FERRULE_INLINE void start() const {}
 
-FERRULE_INLINE void multiply(Array<float, kTokens / 2>& sums, const Fragments& fragments, int step) const {
+  FERRULE_INLINE void multiply(Array<float, kTokens / 2>& sums, const Fragments& fragments, int step) const {
     FERRULE_UNROLL
     for (int octet = 0; octet < kTokens / 8; ++octet) {
       if (8 * octet >= count_) break;
-      const auto* words = reinterpret_cast<const uint32_t*>(tokens_ + int64_t{step} * kStageBytes + octet * kOctetBytes);
+      const auto* words =
+          reinterpret_cast<const uint32_t*>(tokens_ + int64_t{step} * kStageBytes + octet * kOctetBytes);
       float* four = &sums[4 * octet];
       FERRULE_UNROLL
       for (int i = 0; i < formats::kSliceWords; ++i) {
-        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, "
+            "%1, %2, %3};"
             : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])
             : "r"(fragments[i][0]), "r"(fragments[i][1]), "r"(fragments[i][2]), "r"(fragments[i][3]),
               "r"(words[2 * i * kMatrixBytes / 4]), "r"(words[(2 * i + 1) * kMatrixBytes / 4]));

@@ -29,8 +29,9 @@ struct Library {
   int (*destroy_product)(Handle);
   int (*create_layout)(Handle*, cudaDataType, uint64_t rows, uint64_t columns, int64_t stride);
   int (*destroy_layout)(Handle);
-  int (*multiply)(Handle, Handle product, const void* alpha, const void* a, Handle, const void* b, Handle, const void* beta,
-                  const void* c, Handle, void* d, Handle, const void* algorithm, void* workspace, size_t, void* stream);
+  int (*multiply)(Handle, Handle product, const void* alpha, const void* a, Handle, const void* b, Handle,
+                  const void* beta, const void* c, Handle, void* d, Handle, const void* algorithm, void* workspace,
+                  size_t, void* stream);
 };
 
 const Library* library() {
@@ -47,9 +48,13 @@ const Library* library() {
       function = reinterpret_cast<Function>(dlsym(file, name));
       return function != nullptr;
     };
-    const bool whole = file != nullptr && find(functions.create, "cublasLtCreate") && find(functions.create_product, "cublasLtMatmulDescCreate") &&
-        find(functions.set_product, "cublasLtMatmulDescSetAttribute") && find(functions.destroy_product, "cublasLtMatmulDescDestroy") &&
-        find(functions.create_layout, "cublasLtMatrixLayoutCreate") && find(functions.destroy_layout, "cublasLtMatrixLayoutDestroy") && find(functions.multiply, "cublasLtMatmul");
+    const bool whole = file != nullptr && find(functions.create, "cublasLtCreate") &&
+                       find(functions.create_product, "cublasLtMatmulDescCreate") &&
+                       find(functions.set_product, "cublasLtMatmulDescSetAttribute") &&
+                       find(functions.destroy_product, "cublasLtMatmulDescDestroy") &&
+                       find(functions.create_layout, "cublasLtMatrixLayoutCreate") &&
+                       find(functions.destroy_layout, "cublasLtMatrixLayoutDestroy") &&
+                       find(functions.multiply, "cublasLtMatmul");
     return whole ? &functions : nullptr;
   }();
   return found;
@@ -102,8 +107,9 @@ void cublas_product(const Rows& out, const Rows& x, const Rows& weight, const Qu
   const float one = 1;
   const float zero = 0;
   // With no workspace it cannot split a sum, and so rounds no part of one to bf16.
-  check_cublas(library()->multiply(handle_of(queue.device), product, &one, weight.data, layout_of(weight).get(), x.data, layout_of(x).get(), &zero,
-                                   out.data, out_layout.get(), out.data, out_layout.get(), nullptr, nullptr, 0, queue.stream));
+  check_cublas(library()->multiply(handle_of(queue.device), product, &one, weight.data, layout_of(weight).get(), x.data,
+                                   layout_of(x).get(), &zero, out.data, out_layout.get(), out.data, out_layout.get(),
+                                   nullptr, nullptr, 0, queue.stream));
 }
 
 }  // namespace ferrule::cuda

@@ -15,7 +15,8 @@ struct DeviceFacts {
   std::string problem;  // Why the kernels cannot run on it, or empty.
   simt::Limits limits;
   bool overlaps_launches;  // Programmatic dependent launch, from Hopper on.
-bool has_wgmma;  // Hopper alone.
+  bool has_copy_engine;    // Likewise.
+  bool has_wgmma;          // Hopper alone.
 };
 
 /// Why the kernels cannot run on the queue's device, or null.

@@ -14,14 +14,16 @@ template <class Format, int kTokens>
 struct FusedProduct {
   static constexpr int kMaxThreads = 512;
   static constexpr bool kStartsEarly = true;
-static constexpr int kStages = 2;
-static constexpr int kPrefetchBytes = 256;
-  using Ring = WeightRing<Format, kStages>;
+  static constexpr int kStages = 2;
+
+  using Ring = WeightRing<Format, kStages, kTileRows>;
   using Sums = Array<float, kTokens / 2>;
   static constexpr int kChunkSteps = Ring::kChunk / kStepValues;
   FusedArgs args;
 
-  static void launch(const FusedArgs& args, const simt::Grid& grid, const Queue& queue) { Simt::launch(queue, grid, FusedProduct{args}); }
+  static void launch(const FusedArgs& args, const simt::Grid& grid, const Queue& queue) {
+    Simt::launch(queue, grid, FusedProduct{args});
+  }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     const auto group = static_cast<uint32_t>(simt.group());
@@ -29,42 +31,45 @@ static constexpr int kPrefetchBytes = 256;
     const uint32_t tile_index = args.splits.divide(column);
     const auto split = static_cast<int>(column - tile_index * args.splits.value);
     const int warps = Simt::threads() / Simt::kLanes;
-const int warp = __shfl_sync(0xffffffffU, Simt::sub_group(), 0);  // Lets the compiler keep it in a uniform register.
-const int64_t first_row = (int64_t{group - column * args.row_tiles.value} * warps + warp) * kTileRows;
+    const int warp =
+        __shfl_sync(0xffffffffU, Simt::sub_group(), 0);  // Lets the compiler keep it in a uniform register.
+    const int64_t first_row = (int64_t{group - column * args.row_tiles.value} * warps + warp) * kTileRows;
 
-const TileWork& work = args.work;
-if (work.routes.tiles != nullptr) Simt::await_earlier_kernels();
-const simt::PairTile tile = work.tile(tile_index);
-if (tile.count == 0) return;
-const int first_step = split * args.split_steps;
-const int end_step = tile.expert < 0 ? first_step : min_of(first_step + args.split_steps, work.steps);
+    const TileWork& work = args.work;
+    if (work.routes.tiles != nullptr) Simt::await_earlier_kernels();
+    const simt::PairTile tile = work.tile(tile_index);
+    if (tile.count == 0) return;
+    const int first_step = split * args.split_steps;
+    const int end_step = tile.expert < 0 ? first_step : min_of(first_step + args.split_steps, work.steps);
 
-auto& header = *reinterpret_cast<FusedHeader<kTokens>*>(Simt::local());
-const uint8_t* tokens = work.prepared + (int64_t{tile_index} * work.steps + first_step) * Engine<kTokens>::kStageBytes;
-Engine<kTokens> engine(args, header, tokens, tile.count, end_step - first_step);
-if (const int place = Simt::thread(); place < kTokens) {
-  header.targets[place] = place < tile.count ? args.out.row(split * work.routes.pairs + work.routes.pair(tile.first + place)) : nullptr;
-}
-Simt::barrier();
+    auto& header = *reinterpret_cast<FusedHeader<kTokens>*>(Simt::local());
+    const uint8_t* tokens =
+        work.prepared + (int64_t{tile_index} * work.steps + first_step) * Engine<kTokens>::kStageBytes;
+    Engine<kTokens> engine(args, header, tokens, tile.count, end_step - first_step);
+    if (const int place = Simt::thread(); place < kTokens) {
+      header.targets[place] =
+          place < tile.count ? args.out.row(split * work.routes.pairs + work.routes.pair(tile.first + place)) : nullptr;
+    }
+    Simt::barrier();
 
-uint8_t* rings = Simt::local() + sizeof(header) + args.token_stages * Engine<kTokens>::kStageBytes;
-const Ring ring(work, rings + warp * Ring::kBytes, work.matrix(tile), first_row, end_step);
-const int first_chunk = first_step / kChunkSteps;
-if (work.routes.tiles == nullptr) ring.prefetch(Simt::lane(), first_chunk, kPrefetchBytes);
-Simt::await_earlier_kernels();
-engine.start();
-FERRULE_NO_UNROLL
-for (int stage = 0; stage < kStages; ++stage) ring.start(simt, stage, first_chunk + stage);
+    uint8_t* rings = Simt::local() + sizeof(header) + args.token_stages * Engine<kTokens>::kStageBytes;
+    const Ring ring(work, args.source, reinterpret_cast<typename Ring::Buffers*>(rings)[warp], tile.expert, first_row,
+                    end_step);
+    const int first_chunk = first_step / kChunkSteps;
+
+    Simt::await_earlier_kernels();
+    engine.start();
+    FERRULE_NO_UNROLL
+    for (int stage = 0; stage < kStages; ++stage) ring.start(simt, stage, first_chunk + stage);
 
     Sums sums;
     FERRULE_UNROLL
     for (int i = 0; i < kTokens / 2; ++i) sums[i] = simt::result_without(tile.expert);
-    int stage = 0;
     FERRULE_NO_UNROLL
     for (int chunk = first_chunk; chunk * kChunkSteps < end_step; ++chunk) {
-      Simt::await_copies<kStages - 1>();
-      Simt::sub_group_barrier();
-FERRULE_NO_UNROLL
+      const int stage = (chunk - first_chunk) & 1;
+      ring.await(stage, (chunk - first_chunk) >> 1 & 1);
+      FERRULE_NO_UNROLL
       for (int step = 0; step < kChunkSteps; ++step) {
         const Fragments fragments = fragments_of<Format>(ring, stage, chunk, step);
         if (step + 1 == kChunkSteps) {
@@ -73,13 +78,22 @@ FERRULE_NO_UNROLL
         }
         engine.multiply(sums, fragments, chunk * kChunkSteps + step - first_step);
       }
-      stage = stage + 1 == kStages ? 0 : stage + 1;
     }
-    store(sums, header, first_row + Simt::lane() / 4 * 2);
+    store(sums, header, first_row);
   }
 
-  /// A thread has two adjacent rows, for two of every 8 tokens.
-  FERRULE_INLINE void store(const Sums& sums, const FusedHeader<kTokens>& header, int64_t row) const {
+  /// A thread has rows `lane / 4` and 8 more, for two of every 8 tokens. It trades one for a neighbour of the other.
+  FERRULE_INLINE void store(Sums& sums, const FusedHeader<kTokens>& header, int64_t first_row) const {
+    const bool odd = Simt::lane() / 4 % 2 != 0;
+    FERRULE_UNROLL
+    for (int i = 0; i < kTokens / 4; ++i) {
+      float& upper = sums[i / 2 * 4 + i % 2];
+      float& lower = sums[i / 2 * 4 + i % 2 + 2];
+      const float traded = Simt::shuffle_xor(odd ? upper : lower, 4);
+      upper = odd ? traded : upper;
+      lower = odd ? lower : traded;
+    }
+    const int64_t row = first_row + Simt::lane() / 4 + (odd ? 7 : 0);
     if (row >= args.work.rows) return;
     const auto for_each_token = [&](const auto& put) FERRULE_INLINE_LAMBDA {
       FERRULE_UNROLL
@@ -99,10 +113,14 @@ FERRULE_NO_UNROLL
       }
     };
     if (args.out.dtype == DType::kFloat32) {
-      for_each_token([&](uint8_t* target, float a, float b) FERRULE_INLINE_LAMBDA { put_two(reinterpret_cast<float*>(target) + row, make_float2(a, b), a, b); });
+      for_each_token([&](uint8_t* target, float a, float b) FERRULE_INLINE_LAMBDA {
+        put_two(reinterpret_cast<float*>(target) + row, make_float2(a, b), a, b);
+      });
     } else {
-      for_each_token([&](uint8_t* target, float a, float b) FERRULE_INLINE_LAMBDA { const uint32_t both = args.out.dtype == DType::kFloat16 ? round_pair<Half>(a, b) : round_pair<BFloat16>(a, b);
-        put_two(reinterpret_cast<uint16_t*>(target) + row, both, static_cast<uint16_t>(both), static_cast<uint16_t>(both >> 16));
+      for_each_token([&](uint8_t* target, float a, float b) FERRULE_INLINE_LAMBDA {
+        const uint32_t both = args.out.dtype == DType::kFloat16 ? round_pair<Half>(a, b) : round_pair<BFloat16>(a, b);
+        put_two(reinterpret_cast<uint16_t*>(target) + row, both, static_cast<uint16_t>(both),
+                static_cast<uint16_t>(both >> 16));
       });
     }
   }
@@ -112,7 +130,8 @@ template <int kTokens>
 FusedKernel fused_kernel(QuantType type) {
   return formats::visit_format(type, []<class Format>(Format) {
     using Product = FusedProduct<Format, kTokens>;
-    return FusedKernel{sizeof(FusedHeader<kTokens>), Product::Ring::kBytes, Product::launch};
+    return FusedKernel{sizeof(FusedHeader<kTokens>), Product::Ring::kPitch, sizeof(typename Product::Ring::Buffers),
+                       Product::launch};
   });
 }
 

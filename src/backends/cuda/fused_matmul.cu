@@ -1,23 +1,21 @@
 // The launches of the fused product: sort the pairs, arrange the tokens, multiply, and add up the splits.
-#include "backends/cuda/tiled_products.h"
-
 #include "backends/cuda/fused_layout.h"
 #include "backends/cuda/prepare_tokens.cuh"
+#include "backends/cuda/tiled_products.h"
 #include "backends/simt/memory.h"
 #include "kernel/define.h"
 
 namespace ferrule::cuda {
 
-int tune(const char* name, int usual) { const char* v = getenv(name); return v && *v ? atoi(v) : usual; }
-
 /// A thread moves a quarter of each of a token's four slices.
 struct ArrangedTokens {
   static constexpr int kLeastTokens = 8;
-static constexpr int kStepWarps = 1;
+  static constexpr int kStepWarps = 1;
 
   static FERRULE_HOST_INLINE int octet_bytes() { return kOctetBytes; }
 
-  static FERRULE_INLINE void write(const Simt& simt, uint8_t* to, const uint8_t* row, DType dtype, int first, int width) {
+  static FERRULE_INLINE void write(const Simt& simt, uint8_t* to, const uint8_t* row, DType dtype, int first,
+                                   int width) {
     const int quarter = Simt::lane() % 4;
     first += 8 * quarter;
     const auto has_slice = [&](int slice) { return row != nullptr && first + 32 * slice < width; };
@@ -30,12 +28,14 @@ static constexpr int kStepWarps = 1;
     } else {
       FERRULE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        if (has_slice(i)) slices[i] = simt::as_operand(simt::load_floats<8>(simt, row, dtype, first + 32 * i)).pieces[0];
+        if (has_slice(i))
+          slices[i] = simt::as_operand(simt::load_floats<8>(simt, row, dtype, first + 32 * i)).pieces[0];
       }
     }
     to += Simt::lane() / 4 * 16;
     FERRULE_UNROLL
-    for (int i = 0; i < 4; ++i) Simt::store16(to + (4 * quarter + i) * kMatrixBytes, {slices[0][i], slices[1][i], slices[2][i], slices[3][i]});
+    for (int i = 0; i < 4; ++i)
+      Simt::store16(to + (4 * quarter + i) * kMatrixBytes, {slices[0][i], slices[1][i], slices[2][i], slices[3][i]});
   }
 };
 
@@ -81,27 +81,33 @@ struct FusedPlan {
   Rows sums;  // Of the splits. They have no address yet.
 
   FusedPlan(const MatmulArgs& args, const DeviceFacts& device)
-      : tile_size(tune("FT_TILE", busy_share(args) <= 64 ? 64 : 128)),
+      : tile_size(busy_share(args) <= 64 ? 64 : 128),
         kernel((tile_size == 64 ? fused_kernel<64> : fused_kernel<128>)(args.weight.type)),
         launches(args, tile_size, stage_bytes()) {
-    // Large work-groups halve the traffic in tokens. Small ones need fewer splits, and two can share a core.
-    warps = tune("FT_WARPS", args.out.width > 8 * kTileRows ? 16 : 8);
+    // Large work-groups halve the traffic in tokens. Two small ones can share a core.
+    warps = args.out.width > 8 * kTileRows ? 16 : 8;
     if (local_bytes() > device.limits.local_bytes) warps = 8;
     int core_groups = warps == 8 ? 2 : 1;
-    const auto fitting_stages = [&] { return ((device.limits.local_bytes + kReservedBytes) / core_groups - kReservedBytes - local_bytes()) / stage_bytes(); };
+    const auto fitting_stages = [&] {
+      return ((device.limits.local_bytes + kReservedBytes) / core_groups - kReservedBytes - local_bytes()) /
+             stage_bytes();
+    };
     if (device.has_wgmma) {
       if (fitting_stages() < 2) core_groups = 1;
       token_stages = min_of(fitting_stages(), kMaxTokenStages);
     }
     row_tiles = ceil_div(args.out.width, warps * kTileRows);
     if (!args.has_experts) choose_splits(row_tiles * launches.tiles(), int64_t{device.limits.cores} * core_groups);
-    if (splits > 1) sums = Rows::dense(nullptr, DType::kFloat32, splits * args.out.count, round_up(args.out.width, AddSplits::kRun));
+    if (splits > 1)
+      sums = Rows::dense(nullptr, DType::kFloat32, splits * args.out.count, round_up(args.out.width, AddSplits::kRun));
   }
 
   int stage_bytes() const { return tile_size / 8 * kOctetBytes; }
   int split_steps(int count) const { return round_up(ceil_div(launches.steps(), count), kSplitValues / kStepValues); }
-  /// `LocalBlock` reads a little past a block.
-  int local_bytes() const { return kernel.header_bytes + token_stages * stage_bytes() + warps * kernel.warp_ring_bytes + 16; }
+
+  int local_bytes() const {
+    return kernel.header_bytes + token_stages * stage_bytes() + warps * kernel.warp_ring_bytes;
+  }
 
  private:
   /// Splits rows where that fills the chip better. Each costs a few steps, for its start and its sums.
@@ -109,7 +115,9 @@ struct FusedPlan {
     constexpr int kMaxSplits = 16;
     constexpr int kMaxWaves = 3;  // Bounds the memory for sums too.
     const int overhead = 2 + tile_size / 32;
-    const auto cost = [&](int count) { return ceil_div(groups * count, places) * (split_steps(count) + overhead) + (count > 1 ? overhead : 0); };
+    const auto cost = [&](int count) {
+      return ceil_div(groups * count, places) * (split_steps(count) + overhead) + (count > 1 ? overhead : 0);
+    };
     for (int count = 2; count <= kMaxSplits && groups * count <= kMaxWaves * places; ++count) {
       if (cost(count) < cost(splits)) splits = count;
     }
@@ -120,22 +128,27 @@ void multiply_fused(const MatmulArgs& args, const Queue& queue) {
   const FusedPlan plan(args, facts(queue.device));
   Rows sums = plan.sums;
   sums.data = queue.scratch + plan.launches.scratch_bytes();
+  const auto source = WeightSource::of(args, plan.kernel.stage_pitch, kTileRows, queue);
   const Rows& out = sums.exists() ? sums : args.out;
   plan.launches.for_each<Simt>(queue, [&](const TileWork& work) {
     PrepareTokens<ArrangedTokens>::launch({}, args, work, queue);
-    plan.kernel.launch({work, Divisor::of(plan.row_tiles), Divisor::of(plan.splits), plan.split_steps(plan.splits), plan.token_stages, out, out.width % 2 == 0 && out.aligned_to(2 * size_of(out.dtype))},
-                       {work.tiles * plan.splits * plan.row_tiles, plan.warps * Simt::kLanes, plan.local_bytes()}, queue);
+    plan.kernel.launch(
+        {source, work, Divisor::of(plan.row_tiles), Divisor::of(plan.splits), plan.split_steps(plan.splits),
+         plan.token_stages, out, out.width % 2 == 0 && out.aligned_to(2 * size_of(out.dtype))},
+        {work.tiles * plan.splits * plan.row_tiles, plan.warps * Simt::kLanes, plan.local_bytes()}, queue);
   });
   if (!sums.exists()) return;
   const int64_t runs = args.out.count * ceil_div(args.out.width, AddSplits::kRun);
-  Simt::launch(queue, {ceil_div(runs, AddSplits::kMaxThreads), AddSplits::kMaxThreads}, AddSplits{sums, plan.splits, args.out});
+  Simt::launch(queue, {ceil_div(runs, AddSplits::kMaxThreads), AddSplits::kMaxThreads},
+               AddSplits{sums, plan.splits, args.out});
 }
 
 }  // namespace
 
 Kernel fused_matmul(const MatmulArgs& args, const Queue& queue) {
   const FusedPlan plan(args, facts(queue.device));
-return make_kernel<multiply_fused>("fused_matmul", plan.launches.scratch_bytes() + plan.sums.count * plan.sums.row_bytes());
+  return make_kernel<multiply_fused>("fused_matmul",
+                                     plan.launches.scratch_bytes() + plan.sums.count * plan.sums.row_bytes());
 }
 
 }  // namespace ferrule::cuda

@@ -3,8 +3,8 @@
 // One product sums one slice of 16 rows, of which a thread supplies two words. Most formats can decode just those.
 // Otherwise a thread decodes a whole slice, and the codes change threads through local memory, as the scales always do.
 //
-// A warp has one stage, for weights and tokens alike, and other warps cover its wait. A core's loads return in order, so
-// a longer queue would only put off the first product.
+// A warp has one stage, for weights and tokens alike, and other warps cover its wait. A longer queue, and prefetching
+// to L2, both measured slower.
 #pragma once
 
 #include "backends/cuda/narrow_layout.h"
@@ -19,7 +19,8 @@ FERRULE_INLINE Array<float, 4> biased_product(const uint32_t* rows, const uint32
   Array<uint32_t, 4> sums;
   const auto start = bit_cast<uint32_t>(float{kRoundingBias});
   if constexpr (kGroupSize == 32) {
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, "
+        "%10};"
         : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
         : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(tokens[0]), "r"(tokens[1]), "r"(start));
   } else {
@@ -37,26 +38,30 @@ struct NarrowProduct {
   static constexpr int kSliceGroups = formats::kSliceSize / Format::kGroupSize;
   static constexpr int kGroups = 4 * kSliceGroups;  // In a step.
   static constexpr int kOctetBytes = narrow_octet_bytes(Format::kGroupSize);
-static constexpr int kMaxThreads = 512;
-static constexpr bool kStartsEarly = true;
-using Ring = WeightRing<Format, 1, kTiles>;
-static constexpr int kChunkSteps = Ring::kChunk / kStepValues;
-static constexpr int kChunkTokenBytes = kChunkSteps * kOctets * kOctetBytes;
+  // 24 warps on a core have 80 registers each, which do for the simplest steps.
+  static constexpr int kMaxThreads = Format::kSplitsByWords && kSliceGroups * kOctets == 1 ? 768 : 512;
+  static constexpr bool kStartsEarly = true;
+  using Ring = WeightRing<Format, 1, kNarrowRows>;
+  static constexpr int kChunkSteps = Ring::kChunk / kStepValues;
+  static constexpr int kChunkTokenBytes = kChunkSteps * kOctets * kOctetBytes;
 
-/// A warp's local memory.
-struct alignas(16) Buffers {
-  uint8_t tokens[kChunkTokenBytes];
-  uint8_t weights[Ring::kBytes];
-  float scales[Format::kHasOffset ? 2 : 1][kNarrowRows][kGroups];  // And offsets.
-  uint32_t codes[Format::kSplitsByWords ? 1 : kTileRows][kStepValues / 4 + 4];  // Padded to put 8 rows on different banks.
-};
-using Sums = Array<Array<float, 4>, kTiles * kOctets>;
-/// A thread's part of the first operand, for each slice of a step.
-using Codes = Array<Array<uint32_t, 4>, 4>;
+  /// A warp's local memory.
+  struct Buffers {
+    typename Ring::Buffers weights;
+    uint8_t tokens[kChunkTokenBytes];
+    float scales[Format::kHasOffset ? 2 : 1][kNarrowRows][kGroups];  // And offsets.
+    uint32_t codes[Format::kSplitsByWords ? 1 : kTileRows]
+                  [kStepValues / 4 + 4];  // Padded to put 8 rows on different banks.
+  };
+  using Sums = Array<Array<float, 4>, kTiles * kOctets>;
+  /// A thread's part of the first operand, for each slice of a step.
+  using Codes = Array<Array<uint32_t, 4>, 4>;
 
   NarrowArgs args;
 
-  static void launch(const NarrowArgs& args, const simt::Grid& grid, const Queue& queue) { Simt::launch(queue, grid, NarrowProduct{args}); }
+  static void launch(const NarrowArgs& args, const simt::Grid& grid, const Queue& queue) {
+    Simt::launch(queue, grid, NarrowProduct{args});
+  }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     const TileWork& work = args.work;
@@ -67,149 +72,154 @@ using Codes = Array<Array<uint32_t, 4>, 4>;
     const simt::PairTile tile = work.tile(tile_index);
     if (tile.count == 0) return;
 
-    const int warp = __shfl_sync(0xffffffffU, Simt::sub_group(), 0);  // Lets the compiler keep it in a uniform register.
+    const int warp =
+        __shfl_sync(0xffffffffU, Simt::sub_group(), 0);  // Lets the compiler keep it in a uniform register.
     const int warps = Simt::threads() / Simt::kLanes;
     const int steps = tile.expert < 0 ? 0 : work.steps;
-Buffers& buffers = reinterpret_cast<Buffers*>(Simt::local())[warp];
-const Ring ring(work, buffers.weights, work.matrix(tile), first_row, steps);
-const uint8_t* tokens = work.prepared + int64_t{tile_index} * work.steps * kOctets * kOctetBytes;
-// Each warp asks for a few rows, as far as all the warps go in some turns.
-const auto prefetch = [&](int chunk, int turns) FERRULE_INLINE_LAMBDA { ring.prefetch(Simt::lane() * warps + warp, chunk - warp, turns * warps * Ring::kChunkBytes); };
-const auto start = [&](int chunk) FERRULE_INLINE_LAMBDA {
-  if (chunk * kChunkSteps >= steps) return;
-  FERRULE_UNROLL
-  for (int at = 0; at < kChunkTokenBytes; at += 16 * Simt::kLanes) {
-    const int own = at + 16 * Simt::lane();
-    if (at + 16 * Simt::kLanes <= kChunkTokenBytes || own < kChunkTokenBytes) Simt::copy_async(buffers.tokens + own, tokens + int64_t{chunk} * kChunkTokenBytes + own);
-  }
-  ring.start(simt, 0, chunk);
-};
-prefetch(warp, args.prefetch_bytes % 10);
-Simt::await_earlier_kernels();
+    Buffers& buffers = reinterpret_cast<Buffers*>(Simt::local())[warp];
+    const Ring ring(work, args.source, buffers.weights, tile.expert, first_row, steps);
+    const uint8_t* tokens = work.prepared + int64_t{tile_index} * work.steps * kOctets * kOctetBytes;
 
-Sums sums{};
-FERRULE_NO_UNROLL
-for (int chunk = warp; chunk * kChunkSteps < steps; chunk += warps) {
-  start(chunk);
-  if (args.prefetch_bytes >= 10) prefetch(chunk + warps, 1);
-  Simt::await_copies<0>();
-  Simt::sub_group_barrier();
-  FERRULE_UNROLL
-  for (int step = 0; step < kChunkSteps; ++step) {
-    multiply_step(sums, buffers, ring, chunk, step);
-    Simt::sub_group_barrier();
-  }
-}
-store(sums, reinterpret_cast<float*>(&buffers), tile, first_row);
-}
+    Simt::await_earlier_kernels();
 
-static FERRULE_INLINE void share_scales(Buffers& buffers, const Ring& ring, int chunk, int step) {
-  const int slice = 4 * step + Simt::lane() % 4;
-  FERRULE_UNROLL
-  for (int i = 0; i < 2 * kTiles; ++i) {
-    const auto scalings = ring.scalings(ring.block(0, chunk, slice, i / 2, i % 2), chunk, slice);
-    FERRULE_UNROLL
-    for (int group = 0; group < kSliceGroups; ++group) {
-      const int column = Simt::lane() % 4 * kSliceGroups + group;
-      buffers.scales[0][8 * i + Simt::lane() / 4][column] = scalings[group].scale;
-      if constexpr (Format::kHasOffset) buffers.scales[1][8 * i + Simt::lane() / 4][column] = scalings[group].offset;
-    }
-  }
-  Simt::sub_group_barrier();
-}
+    Sums sums{};
+    FERRULE_NO_UNROLL
+    for (int chunk = warp, parity = 0; chunk * kChunkSteps < steps; chunk += warps, parity ^= 1) {
+      ring.template start<kChunkTokenBytes>(simt, 0, chunk, buffers.tokens, tokens + int64_t{chunk} * kChunkTokenBytes);
 
-static FERRULE_INLINE Codes codes_of(Buffers& buffers, const Ring& ring, int chunk, int step, int part) {
-  const int quarter = Simt::lane() % 4;
-  Codes codes;
-  if constexpr (Format::kSplitsByWords) {
-    FERRULE_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const int slice = 4 * step + i / 2;
-      const auto own = Format::codes(simt::WordBlock<Simt, Format>{ring.block(0, chunk, slice, part, i % 2), quarter}, slice % Format::kSlices);
-      codes[i / 2][i % 2] = own[0];
-      codes[i / 2][i % 2 + 2] = own[4];
-    }
-  } else {
-    Simt::sub_group_barrier();
-    FERRULE_UNROLL
-    for (int odd = 0; odd < 2; ++odd) {
-      const auto own = Format::codes(ring.block(0, chunk, 4 * step + quarter, part, odd), (4 * step + quarter) % Format::kSlices);
-      uint32_t* to = &buffers.codes[Simt::lane() / 4 + 8 * odd][8 * quarter];
-      Simt::store16(to, {own[0], own[1], own[2], own[3]});
-      Simt::store16(to + 4, {own[4], own[5], own[6], own[7]});
-    }
-    Simt::sub_group_barrier();
-    const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(&buffers.codes[Simt::lane() % 16][Simt::lane() / 16 * 4]));
-    FERRULE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(codes[i][0]), "=r"(codes[i][1]), "=r"(codes[i][2]), "=r"(codes[i][3]) : "r"(address + i * formats::kSliceSize) : "memory");
-    }
-  }
-  return codes;
-}
-
-/// A thread's sums are of places `lane / 4` and 8 more in each tile, and of two adjacent tokens in each octet.
-static FERRULE_INLINE void multiply_step(Sums& sums, Buffers& buffers, const Ring& ring, int chunk, int step) {
-  share_scales(buffers, ring, chunk, step);
-  Array<Codes, kTiles> codes;
-  FERRULE_UNROLL
-  for (int part = 0; part < kTiles; ++part) codes[part] = codes_of(buffers, ring, chunk, step, part);
-
-  FERRULE_UNROLL
-  for (int turn = 0; turn < kGroups * kOctets * kTiles; ++turn) {
-    const int group = turn / (kOctets * kTiles);
-    const int octet = turn / kTiles % kOctets;
-    const int part = turn % kTiles;
-    const uint8_t* bytes = buffers.tokens + (step * kOctets + octet) * kOctetBytes;
-    const int word = group * 8 / kGroups;
-    const simt::Bytes16 tokens = Simt::load16(bytes + 16 * (word / 4 * Simt::kLanes + Simt::lane()));
-    const auto terms = bit_cast<Array<float, 4>>(Simt::load16(bytes + kOctetCodeBytes + 16 * (4 * group + Simt::lane() % 4)));
-    const auto scaling = [&](int which, int odd) FERRULE_INLINE_LAMBDA {
-      return bit_cast<float>(Simt::load16(&buffers.scales[which][part * kTileRows + 8 * odd + Simt::lane() / 4][group & ~3])[group & 3]);
-    };
-    const auto biased = biased_product<Format::kGroupSize>(&codes[part][group / kSliceGroups][group % kSliceGroups * 2], &tokens[word % 4]);
-    FERRULE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const float scale = scaling(0, i / 2);
-      float product;
-      if constexpr (Format::kHasOffset) {
-        product = Simt::fma(scaling(1, i / 2), terms[2 + i % 2], Simt::fma(biased[i], scale, scale * -kRoundingBias));
-      } else {
-        product = (biased[i] - terms[2 + i % 2]) * scale;
+      ring.await(0, parity);
+      FERRULE_UNROLL
+      for (int step = 0; step < kChunkSteps; ++step) {
+        multiply_step(sums, buffers, ring, chunk, step);
+        Simt::sub_group_barrier();
       }
-      // The token's scale comes last: it may be huge, and then only a huge result overflows.
-      float& sum = sums[part * kOctets + octet][i];
-      sum = Simt::fma(product, terms[i % 2], sum);
+    }
+    store(sums, reinterpret_cast<float*>(buffers.tokens), tile, first_row);
+  }
+
+  static FERRULE_INLINE void share_scales(Buffers& buffers, const Ring& ring, int chunk, int step) {
+    const int slice = 4 * step + Simt::lane() % 4;
+    FERRULE_UNROLL
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const auto scalings = ring.scalings(ring.block(0, chunk, slice, i), chunk, slice);
+      FERRULE_UNROLL
+      for (int group = 0; group < kSliceGroups; ++group) {
+        const int column = Simt::lane() % 4 * kSliceGroups + group;
+        buffers.scales[0][8 * i + Simt::lane() / 4][column] = scalings[group].scale;
+        if constexpr (Format::kHasOffset) buffers.scales[1][8 * i + Simt::lane() / 4][column] = scalings[group].offset;
+      }
+    }
+    Simt::sub_group_barrier();
+  }
+
+  static FERRULE_INLINE Codes codes_of(Buffers& buffers, const Ring& ring, int chunk, int step, int part) {
+    const int quarter = Simt::lane() % 4;
+    Codes codes;
+    if constexpr (Format::kSplitsByWords) {
+      FERRULE_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const int slice = 4 * step + i / 2;
+        const auto own =
+            Format::codes(simt::WordBlock<Simt, Format>{ring.block(0, chunk, slice, 2 * part + i % 2), quarter},
+                          slice % Format::kSlices);
+        codes[i / 2][i % 2] = own[0];
+        codes[i / 2][i % 2 + 2] = own[4];
+      }
+    } else {
+      Simt::sub_group_barrier();
+      FERRULE_UNROLL
+      for (int odd = 0; odd < 2; ++odd) {
+        const auto own = Format::codes(ring.block(0, chunk, 4 * step + quarter, 2 * part + odd),
+                                       (4 * step + quarter) % Format::kSlices);
+        uint32_t* to = &buffers.codes[Simt::lane() / 4 + 8 * odd][8 * quarter];
+        Simt::store16(to, {own[0], own[1], own[2], own[3]});
+        Simt::store16(to + 4, {own[4], own[5], own[6], own[7]});
+      }
+      Simt::sub_group_barrier();
+      const auto address =
+          static_cast<uint32_t>(__cvta_generic_to_shared(&buffers.codes[Simt::lane() % 16][Simt::lane() / 16 * 4]));
+      FERRULE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(codes[i][0]), "=r"(codes[i][1]), "=r"(codes[i][2]), "=r"(codes[i][3])
+                     : "r"(address + i * formats::kSliceSize)
+                     : "memory");
+      }
+    }
+    return codes;
+  }
+
+  /// A thread's sums are of rows `lane / 4` and 8 more in each tile, and of two adjacent tokens in each octet.
+  static FERRULE_INLINE void multiply_step(Sums& sums, Buffers& buffers, const Ring& ring, int chunk, int step) {
+    share_scales(buffers, ring, chunk, step);
+    Array<Codes, kTiles> codes;
+    FERRULE_UNROLL
+    for (int part = 0; part < kTiles; ++part) codes[part] = codes_of(buffers, ring, chunk, step, part);
+
+    FERRULE_UNROLL
+    for (int turn = 0; turn < kGroups * kOctets * kTiles; ++turn) {
+      const int group = turn / (kOctets * kTiles);
+      const int octet = turn / kTiles % kOctets;
+      const int part = turn % kTiles;
+      const uint8_t* bytes = buffers.tokens + (step * kOctets + octet) * kOctetBytes;
+      const int word = group * 8 / kGroups;
+      const simt::Bytes16 tokens = Simt::load16(bytes + 16 * (word / 4 * Simt::kLanes + Simt::lane()));
+      const auto terms =
+          bit_cast<Array<float, 4>>(Simt::load16(bytes + kOctetCodeBytes + 16 * (4 * group + Simt::lane() % 4)));
+      const auto scaling = [&](int which, int odd) FERRULE_INLINE_LAMBDA {
+        return bit_cast<float>(
+            Simt::load16(&buffers.scales[which][part * kTileRows + 8 * odd + Simt::lane() / 4][group & ~3])[group & 3]);
+      };
+      const auto biased = biased_product<Format::kGroupSize>(
+          &codes[part][group / kSliceGroups][group % kSliceGroups * 2], &tokens[word % 4]);
+      FERRULE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const float scale = scaling(0, i / 2);
+        float product;
+        if constexpr (Format::kHasOffset) {
+          product = Simt::fma(scaling(1, i / 2), terms[2 + i % 2], Simt::fma(biased[i], scale, scale * -kRoundingBias));
+        } else {
+          product = (biased[i] - terms[2 + i % 2]) * scale;
+        }
+        // The token's scale comes last: it may be huge, and then only a huge result overflows.
+        float& sum = sums[part * kOctets + octet][i];
+        sum = Simt::fma(product, terms[i % 2], sum);
+      }
     }
   }
-}
 
-/// Adds up the warps' sums, which each leaves in its own buffers.
-FERRULE_INLINE void store(const Sums& sums, float* own, const simt::PairTile& tile, int64_t first_row) const {
-  static_assert(kTokens * kNarrowRows * sizeof(float) <= sizeof(Buffers));
-  FERRULE_UNROLL
-  for (int i = 0; i < kTiles * kOctets * 4; ++i) {
-    const int token = i / 4 % kOctets * 8 + Simt::lane() % 4 * 2 + i % 2;
-    own[token * kNarrowRows + i / (4 * kOctets) * kTileRows + Simt::lane() / 4 * 2 + i / 2 % 2] = sums[i / 4][i % 4];
+  /// Adds up the warps' sums, which each leaves in its own buffers.
+  FERRULE_INLINE void store(const Sums& sums, float* own, const simt::PairTile& tile, int64_t first_row) const {
+    static_assert(kTokens * kNarrowRows * sizeof(float) <= kChunkTokenBytes);
+    FERRULE_UNROLL
+    for (int i = 0; i < kTiles * kOctets * 4; ++i) {
+      const int token = i / 4 % kOctets * 8 + Simt::lane() % 4 * 2 + i % 2;
+      own[token * kNarrowRows + i / (4 * kOctets) * kTileRows + i / 2 % 2 * 8 + Simt::lane() / 4] = sums[i / 4][i % 4];
+    }
+    Simt::barrier();
+    const int warps = Simt::threads() / Simt::kLanes;
+    const int64_t row = first_row + Simt::lane();
+    for (int token = Simt::sub_group(); token < tile.count && row < args.work.rows; token += warps) {
+      float total = simt::result_without(tile.expert);
+      for (int warp = 0; warp < warps; ++warp)
+        total += reinterpret_cast<const float*>(
+            reinterpret_cast<Buffers*>(Simt::local())[warp].tokens)[token * kNarrowRows + Simt::lane()];
+      store_float(args.out.row(args.work.routes.pair(tile.first + token)), args.out.dtype, row, total);
+    }
   }
-  Simt::barrier();
-  const int warps = Simt::threads() / Simt::kLanes;
-  const int64_t row = first_row + Simt::lane();
-  for (int token = Simt::sub_group(); token < tile.count && row < args.work.rows; token += warps) {
-    float total = simt::result_without(tile.expert);
-    for (int warp = 0; warp < warps; ++warp) total += reinterpret_cast<const float*>(Simt::local() + warp * sizeof(Buffers))[token * kNarrowRows + Simt::lane()];
-    store_float(args.out.row(args.work.routes.pair(tile.first + token)), args.out.dtype, row, total);
-  }
-}
 };
 
 template <int kTokens>
 NarrowKernel narrow_kernel(QuantType type) {
   return formats::visit_format(type, []<class Format>(Format) {
     using Product = NarrowProduct<Format, kTokens>;
-    return NarrowKernel{Format::kGroupSize, Format::kHasOffset ? 0 : kRoundingBias, Format::kHasOffset ? 1 : Format::kCodeBias,
-                        Product::kMaxThreads / Simt::kLanes, sizeof(typename Product::Buffers), Product::launch};
+    return NarrowKernel{Format::kGroupSize,
+                        Format::kHasOffset ? 0 : kRoundingBias,
+                        Format::kHasOffset ? 1 : Format::kCodeBias,
+                        Product::kMaxThreads / Simt::kLanes,
+                        Product::Ring::kPitch,
+                        sizeof(typename Product::Buffers),
+                        Product::launch};
   });
 }
 

@@ -14,12 +14,15 @@ namespace ferrule::cuda {
 inline constexpr int kNarrowRows = 2 * kTileRows;
 inline constexpr int kOctetCodeBytes = 8 * kStepValues;
 
-FERRULE_HOST_INLINE constexpr int narrow_octet_bytes(int group_size) { return kOctetCodeBytes + kStepValues / group_size * 64; }
+FERRULE_HOST_INLINE constexpr int narrow_octet_bytes(int group_size) {
+  return kOctetCodeBytes + kStepValues / group_size * 64;
+}
 
 struct NarrowArgs {
+  WeightSource source;
   TileWork work;
   Divisor row_groups;
-  int prefetch_bytes;
+
   Rows out;
 };
 
@@ -29,7 +32,8 @@ struct NarrowKernel {
   /// A term is `term_base + term_factor * the sum of the group's codes`.
   float term_base;
   float term_factor;
-  int max_warps;
+  int core_warps;  // That it has registers for.
+  int stage_pitch;
   int warp_bytes;
   void (*launch)(const NarrowArgs& args, const simt::Grid& grid, const Queue& queue);
 };

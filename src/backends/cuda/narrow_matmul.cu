@@ -4,8 +4,8 @@
 #include "backends/cuda/tiled_products.h"
 #include "backends/simt/floats.h"
 #include "formats/format.h"
-#include "kernel/int8_activations.h"
 #include "kernel/define.h"
+#include "kernel/int8_activations.h"
 
 namespace ferrule::cuda {
 
@@ -19,7 +19,8 @@ struct Int8Tokens {
 
   FERRULE_HOST_INLINE int octet_bytes() const { return narrow_octet_bytes(group_size); }
 
-  FERRULE_INLINE void write(const Simt& simt, uint8_t* to, const uint8_t* row, DType dtype, int first, int width) const {
+  FERRULE_INLINE void write(const Simt& simt, uint8_t* to, const uint8_t* row, DType dtype, int first,
+                            int width) const {
     const int token = Simt::lane() / 4;
     const int quarter = Simt::lane() % 4;
     const int slice = Simt::sub_group();
@@ -38,10 +39,12 @@ struct Int8Tokens {
     for (int half = 0; half < 2; ++half) {
       uint32_t codes = 0;
       FERRULE_UNROLL
-      for (int i = 0; i < 4; ++i) codes |= (bit_cast<uint32_t>(Simt::fma(values[4 * half + i], int8.inverse, kRoundingBias)) & 0xffU) << (8 * i);
+      for (int i = 0; i < 4; ++i)
+        codes |= (bit_cast<uint32_t>(Simt::fma(values[4 * half + i], int8.inverse, kRoundingBias)) & 0xffU) << (8 * i);
       sum = Simt::dot4(0x01010101U, codes, sum);
       const int word = 2 * quarter + half;
-      reinterpret_cast<uint32_t*>(to)[4 * (slice / 2 * Simt::kLanes + 4 * token + word % 4) + slice % 2 * 2 + word / 4] = codes;
+      reinterpret_cast<uint32_t*>(
+          to)[4 * (slice / 2 * Simt::kLanes + 4 * token + word % 4) + slice % 2 * 2 + word / 4] = codes;
     }
 
     const int sharers = group_size / 8;
@@ -56,7 +59,6 @@ struct Int8Tokens {
 };
 
 namespace {
-int tune2(const char* name, int usual) { const char* v = getenv(name); return v && *v ? atoi(v) : usual; }
 
 struct NarrowPlan {
   int tile_size;
@@ -70,27 +72,29 @@ struct NarrowPlan {
 
   /// As many as let all the work-groups run at once, but for those that would have nothing more to do.
   int warps(int64_t groups, const simt::Limits& limits) const {
-    const auto core_groups = static_cast<int>(min_of<int64_t>(ceil_div(groups, limits.cores), kernel.max_warps / 2));
-    const int room = (limits.local_bytes + kReservedBytes) / core_groups - kReservedBytes - kSlackBytes;
-    const int most = max_of(min_of(room / kernel.warp_bytes, kernel.max_warps / core_groups), 2);
+    constexpr int kLeastWarps = 2;
+    constexpr int kMostWarps = 16;
+    const auto core_groups =
+        static_cast<int>(min_of<int64_t>(ceil_div(groups, limits.cores), kernel.core_warps / kLeastWarps));
+    const int room = (limits.local_bytes + kReservedBytes) / core_groups - kReservedBytes;
+    const int most =
+        max_of(min_of(room / kernel.warp_bytes, min_of(kernel.core_warps / core_groups, kMostWarps)), kLeastWarps);
     const int chunks = launches.steps() * kStepValues / kSplitValues;
-    return tune2("FT_NW", ceil_div(chunks, ceil_div(chunks, most)));
+    return ceil_div(chunks, ceil_div(chunks, most));
   }
-
-  /// `LocalBlock` reads a little past a block.
-  static constexpr int kSlackBytes = 16;
 };
 
 void multiply_narrow(const MatmulArgs& args, const Queue& queue) {
   const NarrowPlan plan(args);
   const NarrowKernel& kernel = plan.kernel;
+  const auto source = WeightSource::of(args, kernel.stage_pitch, kNarrowRows, queue);
   const int64_t row_groups = ceil_div(args.out.width, kNarrowRows);
   plan.launches.for_each<Simt>(queue, [&](const TileWork& work) {
     PrepareTokens<Int8Tokens>::launch({kernel.group_size, kernel.term_base, kernel.term_factor}, args, work, queue);
     const int warps = plan.warps(work.tiles * row_groups, Simt::limits(queue));
-    
-    kernel.launch({work, Divisor::of(row_groups), tune2("FT_NP", 11), args.out},
-                  {work.tiles * row_groups, warps * Simt::kLanes, warps * kernel.warp_bytes + NarrowPlan::kSlackBytes}, queue);
+
+    kernel.launch({source, work, Divisor::of(row_groups), args.out},
+                  {work.tiles * row_groups, warps * Simt::kLanes, warps * kernel.warp_bytes}, queue);
   });
 }
 

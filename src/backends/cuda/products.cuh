@@ -2,26 +2,28 @@
 #pragma once
 
 #include "backends/cuda/cublas.h"
-#include "backends/cuda/tiled_products.h"
 #include "backends/cuda/tensor_cores.cuh"
+#include "backends/cuda/tiled_products.h"
 #include "backends/cuda/token_tiles.h"
 
 namespace ferrule::cuda {
 
 struct Products {
-  /// The fused kernel reads a matrix once, and pays for two more launches.
+  /// The others read a matrix once, and pay for more launches.
   static bool prefers_matvec(const MatmulArgs& args) {
     constexpr int64_t kLaunchesInBytes = 8 << 20;
     const int64_t matrix_bytes = args.out.width * args.weight.bytes.width;
     if (formats::is_float_type(args.weight.type)) return args.out.count <= 8 * args.experts;
-    if (getenv("FT_MATVEC")) return atoi(getenv("FT_MATVEC")) >= args.out.count;
-    if (args.has_experts) return 2 * args.out.count <= args.experts || args.out.count * matrix_bytes <= 2 * kLaunchesInBytes;
+
+    if (args.has_experts)
+      return args.out.count <= args.experts || args.out.count * matrix_bytes <= 2 * kLaunchesInBytes;
     return args.out.count == 1 || (args.out.count <= 16 && args.out.count * matrix_bytes <= kLaunchesInBytes);
   }
 
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {
     if (suits_cublas(args)) {
-      return make_kernel<decode_for_cublas>("cublas_matmul", is_operand(args.weight) ? 0 : band_rows(args) * args.x.row_bytes());
+      return make_kernel<decode_for_cublas>("cublas_matmul",
+                                            is_operand(args.weight) ? 0 : band_rows(args) * args.x.row_bytes());
     }
     if (formats::is_float_type(args.weight.type) || args.x.width > simt::kMaxIndexedWidth) {
       return simt::Matmul<Simt>::kernel<tensor_core_product>("tensor_core_matmul", args);
@@ -31,16 +33,18 @@ struct Products {
 
  private:
   static bool is_plain(const Rows& rows) {
-    return rows.levels == 1 && rows.in_whole_pieces() && rows.pitches[0] >= rows.row_bytes() && rows.pitches[0] < INT32_MAX && rows.count < INT32_MAX;
+    return rows.levels == 1 && rows.in_whole_pieces() && rows.pitches[0] >= rows.row_bytes() &&
+           rows.pitches[0] < INT32_MAX && rows.count < INT32_MAX;
   }
 
   static bool is_operand(const WeightRows& weight) { return weight.type == QuantType::kBF16 && is_plain(weight.bytes); }
 
   static bool suits_cublas(const MatmulArgs& args) {
     // From here on, its faster product makes up for writing the decoded weight to memory.
-    const int64_t kLeastTokens = getenv("FT_VENDOR") ? atoi(getenv("FT_VENDOR")) : 1024;
+    constexpr int64_t kLeastTokens = 640;
     return !args.has_experts && args.x.dtype == DType::kBFloat16 && is_plain(args.x) && is_plain(args.out) &&
-           (args.x.count >= kLeastTokens || formats::is_float_type(args.weight.type)) && band_rows(args) > 0 && has_cublas();
+           (args.x.count >= kLeastTokens || formats::is_float_type(args.weight.type)) && band_rows(args) > 0 &&
+           has_cublas();
   }
 
   static int64_t band_rows(const MatmulArgs& args) {

@@ -14,11 +14,9 @@ struct Simt {
 
   /// The best of those tried on an H100. More rows in flight only lengthen the queue ahead of the tokens' loads.
   struct MatvecTuning {
-    
     static constexpr int kStages = 2;
     static constexpr int kCoreThreads = 1024;
     static constexpr int kPrefetchRows = 2;
-    
   };
 
   int64_t first_group;
@@ -112,7 +110,7 @@ struct Simt {
   }
 
   static FERRULE_INLINE uint32_t local_atomic_add(uint32_t* word, uint32_t value) { return atomicAdd(word, value); }
-static FERRULE_INLINE void atomic_max(uint32_t* address, uint32_t value) { atomicMax(address, value); }
+  static FERRULE_INLINE void atomic_max(uint32_t* address, uint32_t value) { atomicMax(address, value); }
   static FERRULE_INLINE void atomic_xor(uint32_t* address, uint32_t bits) { atomicXor(address, bits); }
 
   static simt::Limits limits(const Queue& queue) { return facts(queue.device).limits; }

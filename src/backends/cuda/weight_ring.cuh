@@ -1,15 +1,14 @@
-// A warp's weight rows, in tiles of 16, on their way through local memory.
+// A warp's weight rows, and any bytes that go with them, on their way through local memory.
 #pragma once
 
-#include "backends/cuda/simt_layer.cuh"
+#include "backends/cuda/bulk_copy.cuh"
 #include "backends/cuda/token_tiles.h"
 #include "backends/simt/staging.h"
 
 namespace ferrule::cuda {
 
-template <class Format, int kStages, int kTiles = 1>
+template <class Format, int kStages, int kRows>
 class WeightRing {
-  static constexpr int kRows = kTiles * kTileRows;
   static constexpr int kCopiers = 16;  // For each of two rows.
   static constexpr int kGroups = formats::kSliceSize / Format::kGroupSize;
   static constexpr int bytes_of(int values) { return values / Format::kBlockSize * Format::kBlockBytes; }
@@ -22,86 +21,123 @@ class WeightRing {
   static constexpr int kPieces = ceil_div(kChunkBytes + 16 - Format::kAlignment, 16);
   static constexpr int kPitch = 16 * (kPieces | 1);  // An odd number of pieces puts 8 rows on different banks.
   static constexpr int kStageBytes = kRows * kPitch;
-  static constexpr int kBytes = kStages * kStageBytes;
 
-  /// Holds no data until `start`.
-  FERRULE_INLINE WeightRing(const TileWork& work, uint8_t* local, const uint8_t* matrix, int64_t first_row, int end_step)
-      : work_(work), local_(local), first_(matrix + first_row * pitch()),
-        rows_(static_cast<int>(min_of<int64_t>(work.rows - first_row, kRows))),
-        end_(min_of(end_step / (kChunk / kStepValues) * kChunkBytes, row_bytes())) {
-    // In a dense matrix, the bytes around a row are the matrix's own, but for those before the first and after the last.
-    const bool dense = pitch() == row_bytes();
-    safe_from_ = work.whole_pieces || (dense && first_row > 0) ? 0 : (dense ? 16 : INT32_MAX);
-    safe_to_ = work.whole_pieces || first_row + kRows + 1 < work.rows ? INT32_MAX : row_bytes() - 32;
+  /// `LocalBlock` may read a little past the stages.
+  struct alignas(128) Buffers {
+    uint8_t stages[kStages][kStageBytes];
+    Arrival arrivals[kStages];
+  };
+
+  FERRULE_INLINE WeightRing(const TileWork& work, const WeightSource& source, Buffers& buffers, int expert,
+                            int64_t first_row, int end_step)
+      : work_(work),
+        source_(source),
+        buffers_(buffers),
+        matrix_(max_of(expert, 0)),
+        first_row_(first_row),
+        end_chunk_(end_step / (kChunk / kStepValues)) {
+    if (Simt::lane() < kStages) buffers.arrivals[Simt::lane()].reset();
+    Simt::sub_group_barrier();
   }
 
-  /// Asks L2 for some bytes of a row, if there is one of that number.
-  FERRULE_INLINE void prefetch(int row, int chunk, int bytes) const {
-    const int at = chunk * kChunkBytes;
-    if (row < rows_) Simt::prefetch(first_ + row * pitch() + at, min_of(bytes, end_ - at));
-  }
-
-  /// Rows 2i and 2i + 1 of a tile go to places i and i + 8, and so to one thread, which can store their results together.
-  FERRULE_INLINE void start(const Simt& simt, int stage, int chunk) const {
-    const int at = chunk * kChunkBytes;
-    const int size = min_of(end_ - at, kChunkBytes);
-    const int copier = Simt::lane() % kCopiers;
-    const int odd = Simt::lane() / kCopiers;
-    uint8_t* to = local_ + stage * kStageBytes + 8 * odd * kPitch;
-    const uint8_t* from = first_ + odd * pitch() + at;
-    if (size > 0 && rows_ == kRows && at >= safe_from_ && at + size <= safe_to_) {
-      const int skew = work_.whole_pieces ? at % 16 : 16 - Format::kAlignment;
-      if (16 * copier < size + skew) copy_pieces(to + 16 * copier, from + 16 * copier);
-    } else if (size > 0) {
+  /// `kExtraBytes` more come with the chunk.
+  template <int kExtraBytes = 0>
+  FERRULE_INLINE void start(const Simt& simt, int stage, int chunk, uint8_t* extra_to = nullptr,
+                            const uint8_t* extra = nullptr) const {
+    if (source_.has_map) {
+      if (chunk >= end_chunk_ || Simt::lane() != 0) return;
+      Arrival& arrival = buffers_.arrivals[stage];
+      arrival.expect(kStageBytes + kExtraBytes);
+      arrival.copy_box(buffers_.stages[stage], source_.map, chunk * kChunkBytes & ~15, static_cast<int>(first_row_),
+                       matrix_);
+      if constexpr (kExtraBytes > 0) arrival.copy(extra_to, extra, kExtraBytes);
+      return;
+    }
+    if (chunk < end_chunk_) {
       FERRULE_NO_UNROLL
-      for (int row = odd; row < rows_; row += 2, from += 2 * pitch()) {
-        const bool is_inner = pitch() == row_bytes() && row > 0 && row + 1 < rows_;
-        simt::stage<Format, kCopiers, kPieces>(simt, copier, to + place_of(row / 2) * kPitch, from, size, work_.whole_pieces || is_inner);
-      }
+      for (int at = 16 * Simt::lane(); at < kExtraBytes; at += 16 * Simt::kLanes)
+        Simt::copy_async(extra_to + at, extra + at);
+      copy_rows(simt, buffers_.stages[stage], chunk * kChunkBytes);
     }
     Simt::commit_copies();
   }
 
-/// The block that has a chunk's slice, in the row at place `lane / 4 + 8 * odd` of a tile.
-FERRULE_INLINE Block block(int stage, int chunk, int slice, int tile, int odd) const {
-  const int row = tile * kTileRows + Simt::lane() / 4 * 2 + odd;
-  const uint32_t address = simt::low_bits(first_) + row * static_cast<uint32_t>(pitch()) + chunk * kChunkBytes;
-  return {{}, local_ + stage * kStageBytes + (tile * kTileRows + Simt::lane() / 4 + 8 * odd) * kPitch,
-          simt::skew_of<Format>(address) + slice / Format::kSlices * Format::kBlockBytes};
-}
-
-/// Zeros past the row's end, where stale bytes might hold an infinite scale.
-FERRULE_INLINE Array<formats::Scaling<Block>, kGroups> scalings(const Block& block, int chunk, int slice) const {
-  const bool in_row = Format::kBlockSize == kSplitValues || chunk * kChunk + slice * formats::kSliceSize < work_.width;
-  Array<formats::Scaling<Block>, kGroups> all;
-  FERRULE_UNROLL
-  for (int group = 0; group < kGroups; ++group) {
-    const auto scaling = Format::scaling(block, slice % Format::kSlices * kGroups + group);
-    all[group] = {in_row ? scaling.scale : 0.0F, in_row ? scaling.offset : 0.0F};
+  /// Waits for the oldest stage, when every stage has been started. `parity` is that of its earlier uses.
+  FERRULE_INLINE void await(int stage, int parity) const {
+    if (source_.has_map) return buffers_.arrivals[stage].await(parity);
+    Simt::await_copies<kStages - 1>();
+    Simt::sub_group_barrier();
   }
-  return all;
-}
+
+  /// The block that has a chunk's slice, in row `8 * octet + lane / 4`.
+  FERRULE_INLINE Block block(int stage, int chunk, int slice, int octet) const {
+    // Rows of an even length have the same skew 8 rows on, and saying so saves registers.
+    constexpr int kRowsDiffer = Format::kAlignment == 1 ? 8 : 0;
+    const uint32_t address = low_address_ +
+                             (kRowsDiffer * (octet % 2) + Simt::lane() / 4) * static_cast<uint32_t>(pitch()) +
+                             chunk * (kChunkBytes % 16);
+    return {{},
+            buffers_.stages[stage] + (8 * octet + Simt::lane() / 4) * kPitch,
+            simt::skew_of<Format>(address) + slice / Format::kSlices * Format::kBlockBytes};
+  }
+
+  /// Zeros past the row's end, where stale bytes might hold an infinite scale.
+  FERRULE_INLINE Array<formats::Scaling<Block>, kGroups> scalings(const Block& block, int chunk, int slice) const {
+    const bool in_row =
+        Format::kBlockSize == kSplitValues || chunk * kChunk + slice * formats::kSliceSize < work_.width;
+    Array<formats::Scaling<Block>, kGroups> all;
+    FERRULE_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      const auto scaling = Format::scaling(block, slice % Format::kSlices * kGroups + group);
+      all[group] = {in_row ? scaling.scale : 0.0F, in_row ? scaling.offset : 0.0F};
+    }
+    return all;
+  }
 
  private:
   FERRULE_INLINE int64_t pitch() const { return work_.weight.pitches[0]; }
   FERRULE_INLINE int row_bytes() const { return static_cast<int>(work_.weight.width); }
-  static FERRULE_INLINE int place_of(int row_pair) { return row_pair / 8 * kTileRows + row_pair % 8; }
+  FERRULE_INLINE const uint8_t* first_bytes() const {
+    return work_.weight.row(matrix_ * work_.rows) + first_row_ * pitch();
+  }
 
-  FERRULE_INLINE void copy_pieces(uint8_t* to, const uint8_t* from) const {
-    constexpr uintptr_t kSkewBits = Format::kAlignment == 16 ? 0 : 15;
-    FERRULE_UNROLL
-    for (int i = 0; i < kRows / 2; ++i, from += 2 * pitch()) {
-      Simt::copy_async(to + place_of(i) * kPitch, reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) & ~kSkewBits));
+  /// Half of the warp takes each row.
+  FERRULE_INLINE void copy_rows(const Simt& simt, uint8_t* to, int at) const {
+    const int size = min_of(row_bytes() - at, kChunkBytes);
+    if (size <= 0) return;
+    const int copier = Simt::lane() % kCopiers;
+    const int odd = Simt::lane() / kCopiers;
+    const uint8_t* from = first_bytes() + odd * pitch() + at;
+    to += odd * kPitch;
+    // In a dense matrix, the bytes around a row are the matrix's own, but for those before the first and after the
+    // last.
+    const bool dense = pitch() == row_bytes();
+    const int64_t rows_left = work_.rows - first_row_;
+    const bool inside =
+        dense && (first_row_ > 0 || at >= 16) && (rows_left > kRows + 1 || at + size + 32 <= row_bytes());
+    if (rows_left >= kRows && (work_.whole_pieces || inside)) {
+      if (16 * copier >= size + (work_.whole_pieces ? at % 16 : 16 - Format::kAlignment)) return;
+      from += 16 * copier;
+      FERRULE_UNROLL
+      for (int row = 0; row < kRows; row += 2, from += 2 * pitch()) {
+        Simt::copy_async(to + row * kPitch + 16 * copier, from - simt::skew_of<Format>(simt::low_bits(from)));
+      }
+      return;
+    }
+    FERRULE_NO_UNROLL
+    for (int row = odd; row < min_of<int64_t>(rows_left, kRows); row += 2, from += 2 * pitch(), to += 2 * kPitch) {
+      const bool is_inner = dense && first_row_ + row > 0 && row + 1 < rows_left;
+      simt::stage<Format, kCopiers, kPieces>(simt, copier, to, from, size, work_.whole_pieces || is_inner);
     }
   }
 
   const TileWork& work_;
-  uint8_t* local_;
-  const uint8_t* first_;
-  int rows_;
-  int end_;        // Of the work-group's part of a row.
-  int safe_from_;  // A copy within these bytes of the rows may take whole pieces.
-  int safe_to_;
+  const WeightSource& source_;
+  Buffers& buffers_;
+  int matrix_;
+  int64_t first_row_;
+  int end_chunk_;
+  uint32_t low_address_ = simt::low_bits(first_bytes());
 };
 
 }  // namespace ferrule::cuda

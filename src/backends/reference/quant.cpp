@@ -59,7 +59,8 @@ void run(const QuantizeArgs& args, const Queue& /*queue*/) {
 void run(const MatmulArgs& args, const Queue& /*queue*/) {
   check_expert_ids(args);
   std::map<int64_t, std::vector<int64_t>> pairs_of;
-  for (int64_t pair = 0; pair < args.out.count; ++pair) pairs_of[args.has_experts ? args.expert_ids[pair] : 0].push_back(pair);
+  for (int64_t pair = 0; pair < args.out.count; ++pair)
+    pairs_of[args.has_experts ? args.expert_ids[pair] : 0].push_back(pair);
   for (const auto& [expert, pairs] : pairs_of) {
     for (int64_t row = 0; row < args.out.width; ++row) {
       const std::vector<float> weights = expert < 0 ? std::vector<float>{} : weight_row(args.matrix(expert), row);

@@ -24,7 +24,7 @@ struct FloatMatvec {
     const int64_t item = global_thread(simt) / Simt::kLanes;
     const int64_t row = divide(item, args.out.count);
     const int64_t pair = item - row * args.out.count;
-const int64_t expert = args.has_experts ? expert_of(args.expert_ids, pair, args.experts) : 0;
+    const int64_t expert = args.has_experts ? expert_of(args.expert_ids, pair, args.experts) : 0;
     const int64_t width = row < args.out.width && expert >= 0 ? args.x.width : 0;
     const uint8_t* weight_row = args.weight.bytes.row(max_of<int64_t>(expert, 0) * args.out.width + row);
     const uint8_t* x_row = args.x.row(divide(pair, args.pairs_per_token));

@@ -115,7 +115,8 @@ FERRULE_INLINE Stored<BFloat16, 8> as_operand(Array<float, 8> values) {
   return Stored<BFloat16, 8>::round(values);
 }
 
-template <int kCount> FERRULE_INLINE Array<float, kCount> filled(float value) {
+template <int kCount>
+FERRULE_INLINE Array<float, kCount> filled(float value) {
   Array<float, kCount> values;
   FERRULE_UNROLL
   for (int i = 0; i < kCount; ++i) values[i] = value;

@@ -56,9 +56,9 @@ struct Kernels {
 
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {
     const bool can_sort = args.experts > 0 && args.experts <= Routes::kMaxExperts;
-const bool can_index = args.x.width <= kMaxIndexedWidth;
-if (!can_sort && !can_index) return {};
-if (!can_index || (can_sort && !Products::prefers_matvec(args))) return Products::choose(args, queue);
+    const bool can_index = args.x.width <= kMaxIndexedWidth;
+    if (!can_sort && !can_index) return {};
+    if (!can_index || (can_sort && !Products::prefers_matvec(args))) return Products::choose(args, queue);
     if (formats::is_float_type(args.weight.type)) return make_kernel<FloatMatvec<Simt>::run>("float_matvec");
     return formats::visit_format(args.weight.type,
                                  []<class Format>(Format) { return make_kernel<Matvec<Simt, Format>::run>("matvec"); });

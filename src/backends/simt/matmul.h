@@ -21,7 +21,7 @@ struct MakeOperand {
   void launch(const Queue& queue) const { Simt::launch(queue, thread_per_run(rows, from.width, kRun), *this); }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
-const RowRun run = row_run<kRun>(simt, from.width);
+    const RowRun run = row_run<kRun>(simt, from.width);
     if (run.row >= rows) return;
     const auto values = load_floats<kRun>(simt, from.row(first_row + run.row), from.dtype, run.first, run.count);
     as_operand(values).store(simt, to + run.row * round_up(from.width, kRun) + run.first);
@@ -51,7 +51,8 @@ class Matmul {
   template <Product kProduct>
   static Kernel kernel(const char* name, const MatmulArgs& args) {
     const Bands bands(args);
-    return make_kernel<run<kProduct>>(name, bands.routes_bytes + (bands.tokens + bands.experts * bands.columns) * bands.width * sizeof(BFloat16));
+    return make_kernel<run<kProduct>>(
+        name, bands.routes_bytes + (bands.tokens + bands.experts * bands.columns) * bands.width * sizeof(BFloat16));
   }
 
  private:
@@ -90,16 +91,20 @@ class Matmul {
     BFloat16* weight = x + bands.tokens * bands.width;
     for (int64_t token = 0; token < args.x.count; token += bands.tokens) {
       const int64_t tokens = min_of(bands.tokens, args.x.count - token);
-      const Routes routes = Routes::of(args, token * args.pairs_per_token, tokens * args.pairs_per_token, kRoutedTile, queue.scratch);
+      const Routes routes =
+          Routes::of(args, token * args.pairs_per_token, tokens * args.pairs_per_token, kRoutedTile, queue.scratch);
       Route<Simt>::launch(args, routes, queue);
       MakeOperand<Simt>{args.x, token, tokens, x}.launch(queue);
       for (int64_t expert = 0; expert < args.experts; expert += bands.experts) {
         const int64_t experts = min_of(bands.experts, args.experts - expert);
         for (int64_t column = 0; column < rows; column += bands.columns) {
           const int64_t columns = min_of(bands.columns, rows - column);
-          if (token == 0 || !has_one_band) decode_operand<Simt>(args.weight, expert * rows + column, experts * columns, weight, queue);
-          const TileProductArgs product{{x, tokens}, {weight, columns}, bands.width, args.out, routes.first_pair, column, routes, args.pairs_per_token, expert, experts};
-kProduct(product, queue);
+          if (token == 0 || !has_one_band)
+            decode_operand<Simt>(args.weight, expert * rows + column, experts * columns, weight, queue);
+          const TileProductArgs product{
+              {x, tokens}, {weight, columns},    bands.width, args.out, routes.first_pair, column,
+              routes,      args.pairs_per_token, expert,      experts};
+          kProduct(product, queue);
         }
       }
     }

@@ -1,5 +1,5 @@
-// A token times block-quantised weights, at the speed of memory and in one launch. Several tokens, or a token's experts,
-// go to work-groups of their own.
+// A token times block-quantised weights, at the speed of memory and in one launch. Several tokens, or a token's
+// experts, go to work-groups of their own.
 //
 // A thread rounds one slice of the token to int8 and keeps it in registers. Its sub-group then streams that segment
 // of the work-group's rows through a ring of local buffers, with no barrier between sub-groups until the final sum.
@@ -42,7 +42,8 @@ struct MatvecWork {
     // As many work-groups as run at once, where the rows allow: each must round the token for itself.
     const int core_groups = max_of(min_of(Simt::MatvecTuning::kCoreThreads / Simt::kLanes, fitting) / sub_groups, 1);
     const int64_t pair_groups = max_of<int64_t>(int64_t{limits.cores} * core_groups / pairs.value, 1);
-    team_rows = static_cast<int>(min_of<int64_t>(round_up(ceil_div(args.out.width, pair_groups * teams), kStepRows), kMaxTeamRows));
+    team_rows = static_cast<int>(
+        min_of<int64_t>(round_up(ceil_div(args.out.width, pair_groups * teams), kStepRows), kMaxTeamRows));
     return {ceil_div(args.out.width, teams * team_rows) * pairs.value, sub_groups * Simt::kLanes,
             sub_groups * (ring_bytes + team_rows * kSumBytes) + slack_bytes};
   }
@@ -63,8 +64,9 @@ struct Matvec : MatvecWork {
   static void run(const MatmulArgs& args, const Queue& queue) {
     const int64_t launch_pairs = max_of<int64_t>((Divisor::kLimit - 1) / args.out.width, 1);
     for (int64_t first = 0; first < args.out.count; first += launch_pairs) {
-      Matvec kernel{{args, first, Divisor::of(min_of(launch_pairs, args.out.count - first)), static_cast<int>(args.weight.bytes.width),
-                     static_cast<int>(args.x.width), args.weight.bytes.in_whole_pieces()}};
+      Matvec kernel{{args, first, Divisor::of(min_of(launch_pairs, args.out.count - first)),
+                     static_cast<int>(args.weight.bytes.width), static_cast<int>(args.x.width),
+                     args.weight.bytes.in_whole_pieces()}};
       const Grid grid = kernel.template divide<Simt>(Simt::limits(queue), kRingBytes, Stretch::kSlackBytes);
       Simt::launch(queue, grid, kernel);
     }
@@ -79,10 +81,16 @@ struct Matvec : MatvecWork {
 
   /// Worked out at each use, since keeping them would take registers from the loop.
   FERRULE_INLINE uint32_t band(const Simt& simt) const { return pairs.divide(static_cast<uint32_t>(simt.group())); }
-  FERRULE_INLINE int64_t pair(const Simt& simt) const { return first_pair + (static_cast<uint32_t>(simt.group()) - band(simt) * pairs.value); }
+  FERRULE_INLINE int64_t pair(const Simt& simt) const {
+    return first_pair + (static_cast<uint32_t>(simt.group()) - band(simt) * pairs.value);
+  }
   FERRULE_INLINE int team(const Simt& simt) const { return simt.sub_group() * team_reciprocal >> 16; }
-  FERRULE_INLINE int64_t first_row(const Simt& simt) const { return (int64_t{band(simt)} * teams + team(simt)) * team_rows; }
-  FERRULE_INLINE int64_t expert(const Simt& simt) const { return args.has_experts ? expert_of(args.expert_ids, pair(simt), args.experts) : 0; }
+  FERRULE_INLINE int64_t first_row(const Simt& simt) const {
+    return (int64_t{band(simt)} * teams + team(simt)) * team_rows;
+  }
+  FERRULE_INLINE int64_t expert(const Simt& simt) const {
+    return args.has_experts ? expert_of(args.expert_ids, pair(simt), args.experts) : 0;
+  }
   FERRULE_INLINE int64_t pitch() const { return args.weight.bytes.pitches[0]; }
 
   FERRULE_INLINE Share share_of(const Simt& simt) const {
@@ -126,14 +134,16 @@ struct Matvec : MatvecWork {
     const int ring_at = simt.sub_group() * kRingBytes;
     const int size = min_of(row_bytes - segment * Stretch::kBytes, Stretch::kBytes);
     const uint8_t* first_bytes = share.bytes + segment * Stretch::kBytes;
-    const uint8_t* token = args.x.row(args.pairs_per_token == 1 ? pair(simt) : ferrule::divide(pair(simt), args.pairs_per_token));
+    const uint8_t* token =
+        args.x.row(args.pairs_per_token == 1 ? pair(simt) : ferrule::divide(pair(simt), args.pairs_per_token));
 
     int copied_row = simt.lane() / kCopiers;
     const uint8_t* copied_bytes = first_bytes + copied_row * pitch();
     uint8_t* copy_target = simt.local() + ring_at + copied_row * Stretch::kLocalBytes;
     const auto start_step = [&](int stage_at) FERRULE_INLINE_LAMBDA {
       if (copied_row < share.rows) {
-        stage<Format, kCopiers, Stretch::kPieces>(simt, simt.lane() % kCopiers, copy_target + stage_at, copied_bytes, size, share.may_round_out);
+        stage<Format, kCopiers, Stretch::kPieces>(simt, simt.lane() % kCopiers, copy_target + stage_at, copied_bytes,
+                                                  size, share.may_round_out);
       }
       simt.commit_copies();
       copied_row += kStepRows;
@@ -159,7 +169,8 @@ struct Matvec : MatvecWork {
       if (has_slice) {
         FERRULE_UNROLL
         for (int i = 0; i < kStepRows; ++i, address += static_cast<uint32_t>(pitch())) {
-          products[i] = slice.times(simt, Stretch::block(simt, ring_at + stage_at + i * Stretch::kLocalBytes, address), simt.lane() % Format::kSlices);
+          products[i] = slice.times(simt, Stretch::block(simt, ring_at + stage_at + i * Stretch::kLocalBytes, address),
+                                    simt.lane() % Format::kSlices);
         }
       }
       simt.sub_group_barrier();
@@ -168,7 +179,8 @@ struct Matvec : MatvecWork {
 
       // Each half of the sub-group sums one row, which saves shuffles.
       const bool upper = simt.lane() >= kCopiers;
-      const float own = (upper ? products[1] : products[0]) + simt.shuffle_xor(upper ? products[0] : products[1], kCopiers);
+      const float own =
+          (upper ? products[1] : products[0]) + simt.shuffle_xor(upper ? products[0] : products[1], kCopiers);
       const float sum = sum_over_lanes(simt, own, kCopiers);
       float& kept = sums[row + simt.lane() / kCopiers];
       if (simt.lane() % kCopiers == 0) kept = is_first ? sum : kept + sum;

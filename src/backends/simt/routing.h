@@ -58,7 +58,8 @@ struct Routes {
   }
 
   FERRULE_INLINE PairTile tile(int index) const {
-    return tiles != nullptr ? tiles[index] : PairTile{0, index * tile_size, min_of(tile_size, pairs - index * tile_size)};
+    return tiles != nullptr ? tiles[index]
+                            : PairTile{0, index * tile_size, min_of(tile_size, pairs - index * tile_size)};
   }
 
   FERRULE_INLINE int64_t pair(int slot) const { return first_pair + (order != nullptr ? order[slot] : slot); }
@@ -76,7 +77,8 @@ struct Route {
   static void launch(const MatmulArgs& args, const Routes& routes, const Queue& queue) {
     if (!args.has_experts) return;
     const auto experts = static_cast<int>(args.experts);
-    Simt::launch(queue, {1, min_of(kMaxThreads, Simt::limits(queue).max_threads), (experts + 4) * 4}, Route{routes, args.expert_ids, experts});
+    Simt::launch(queue, {1, min_of(kMaxThreads, Simt::limits(queue).max_threads), (experts + 4) * 4},
+                 Route{routes, args.expert_ids, experts});
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
@@ -92,7 +94,9 @@ struct Route {
       for_each(0, ceil_div(routes.pairs, kAtOnce), [&](int run) FERRULE_INLINE_LAMBDA {
         int chosen[kAtOnce];
         FERRULE_UNROLL
-        for (int i = 0; i < kAtOnce; ++i) chosen[i] = static_cast<int>(expert_of(ids, routes.first_pair + min_of(run * kAtOnce + i, routes.pairs - 1), experts));
+        for (int i = 0; i < kAtOnce; ++i)
+          chosen[i] = static_cast<int>(
+              expert_of(ids, routes.first_pair + min_of(run * kAtOnce + i, routes.pairs - 1), experts));
         FERRULE_UNROLL
         for (int i = 0; i < kAtOnce; ++i) {
           if (run * kAtOnce + i < routes.pairs) visit(run * kAtOnce + i, simt.local_atomic_add(counts + chosen[i], 1));
@@ -108,7 +112,8 @@ struct Route {
       if (count == 0) return;
       const auto first = static_cast<int>(simt.local_atomic_add(taken, count));
       PairTile* tile = routes.tiles + simt.local_atomic_add(taken + 1, ceil_div(count, routes.tile_size));
-      for (int done = 0; done < count; done += routes.tile_size) *tile++ = {expert, first + done, min_of(routes.tile_size, count - done)};
+      for (int done = 0; done < count; done += routes.tile_size)
+        *tile++ = {expert, first + done, min_of(routes.tile_size, count - done)};
       counts[expert] = first;
     });
     for_each_pair([&](int pair, uint32_t slot) FERRULE_INLINE_LAMBDA { routes.order[slot] = pair; });

@@ -25,10 +25,11 @@ FERRULE_INLINE int skew_of(uint32_t address) {
   return Format::kAlignment == 16 ? 0 : static_cast<int>(address % 16);
 }
 
-/// Starts the copy of `size` bytes, in at most `kPieces` pieces, shared among `kCopiers` lanes. With `may_round_out`, the
-/// bytes up to the nearest 16-byte boundaries belong to the tensor too. Nothing else is read.
+/// Starts the copy of `size` bytes, in at most `kPieces` pieces, shared among `kCopiers` lanes. With `may_round_out`,
+/// the bytes up to the nearest 16-byte boundaries belong to the tensor too. Nothing else is read.
 template <class Format, int kCopiers, int kPieces, class Simt>
-FERRULE_INLINE void stage(const Simt& simt, int copier, uint8_t* local, const uint8_t* bytes, int size, bool may_round_out) {
+FERRULE_INLINE void stage(const Simt& simt, int copier, uint8_t* local, const uint8_t* bytes, int size,
+                          bool may_round_out) {
   using Unit = std::conditional_t<Format::kAlignment == 1, uint8_t, uint16_t>;
   const int start = skew_of<Format>(low_bits(bytes));
   const int end = start + size;
@@ -38,16 +39,20 @@ FERRULE_INLINE void stage(const Simt& simt, int copier, uint8_t* local, const ui
     for (int at = 0; at < 16 * kPieces; at += 16 * kCopiers) {
       if (at < end - 16 * copier) simt.copy_async(local + 16 * copier + at, aligned + 16 * copier + at);
     }
-    } else {
-FERRULE_NO_UNROLL
-  for (int at = 16 * copier; at < end; at += 16 * kCopiers) {
-    if (at >= start && at + 16 <= end) {
-      simt.copy_async(local + at, aligned + at);
-      continue;
+  } else {
+    FERRULE_NO_UNROLL
+    for (int at = 16 * copier; at < end; at += 16 * kCopiers) {
+      if (at >= start && at + 16 <= end) {
+        simt.copy_async(local + at, aligned + at);
+        continue;
+      }
+      FERRULE_UNROLL
+      for (int i = at; i < at + 16; i += sizeof(Unit)) {
+        if (i >= start && i < end) *reinterpret_cast<Unit*>(local + i) = *reinterpret_cast<const Unit*>(aligned + i);
+      }
     }
-    FERRULE_UNROLL
-    for (int i = at; i < at + 16; i += sizeof(Unit)) {
-      if (i >= start && i < end) *reinterpret_cast<Unit*>(local + i) = *reinterpret_cast<const Unit*>(aligned + i); } } } }
+  }
+}
 
 /// The `Block` of format.h over local memory. It may read up to 8 bytes past the block, and ignores them.
 template <class Simt, class Format>
@@ -67,7 +72,7 @@ struct LocalBlock : formats::ScalarWords {
     }
   }
   FERRULE_INLINE uint32_t byte(int at) const { return local[start + at]; }
-FERRULE_INLINE float half(int at) const { return low_half(*reinterpret_cast<const uint16_t*>(local + start + at)); }
+  FERRULE_INLINE float half(int at) const { return low_half(*reinterpret_cast<const uint16_t*>(local + start + at)); }
 
   template <int kCount>
   FERRULE_INLINE Array<uint32_t, kCount> read(int at, int shift) const {

@@ -51,32 +51,42 @@ struct TileProduct {
 
   static_assert(kTokens >= kRoutedTile);
 
-static FERRULE_HOST_INLINE int64_t pair_tiles(const TileProductArgs& args) { return args.routes.tiles != nullptr ? args.routes.tile_count : ceil_div(args.x.rows, kTokens); }
+  static FERRULE_HOST_INLINE int64_t pair_tiles(const TileProductArgs& args) {
+    return args.routes.tiles != nullptr ? args.routes.tile_count : ceil_div(args.x.rows, kTokens);
+  }
 
-static int64_t groups(const TileProductArgs& args) { return pair_tiles(args) * ceil_div(args.weight.rows, kRows); }
+  static int64_t groups(const TileProductArgs& args) { return pair_tiles(args) * ceil_div(args.weight.rows, kRows); }
 
   static void launch(const TileProductArgs& args, const Queue& queue) {
     Simt::launch(queue, {groups(args), kMaxThreads, kLocalBytes}, TileProduct{args});
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
-const int64_t row_tile = divide(simt.group(), pair_tiles(args));
-const int64_t first_row = row_tile * kRows;
-const auto index = static_cast<int>(simt.group() - row_tile * pair_tiles(args));
-const PairTile pairs = args.routes.tiles != nullptr ? args.routes.tiles[index] : PairTile{0, index * kTokens, min_of(kTokens, static_cast<int>(args.x.rows) - index * kTokens)};
-// Pairs with no expert are served with the first band.
-const int64_t matrix = max_of(pairs.expert, 0) - args.first_expert;
-if (pairs.count == 0 || matrix < 0 || matrix >= args.experts) return;
-const int64_t width = pairs.expert < 0 ? 0 : args.width;
+    const int64_t row_tile = divide(simt.group(), pair_tiles(args));
+    const int64_t first_row = row_tile * kRows;
+    const auto index = static_cast<int>(simt.group() - row_tile * pair_tiles(args));
+    const PairTile pairs =
+        args.routes.tiles != nullptr
+            ? args.routes.tiles[index]
+            : PairTile{0, index * kTokens, min_of(kTokens, static_cast<int>(args.x.rows) - index * kTokens)};
+    // Pairs with no expert are served with the first band.
+    const int64_t matrix = max_of(pairs.expert, 0) - args.first_expert;
+    if (pairs.count == 0 || matrix < 0 || matrix >= args.experts) return;
+    const int64_t width = pairs.expert < 0 ? 0 : args.width;
 
-const auto x_rows = rows_to_copy<kTokens>(simt, [&](int row) FERRULE_INLINE_LAMBDA { return divide(pair_at(pairs, min_of(row, pairs.count - 1)), args.pairs_per_token); });
-const auto weight_rows = rows_to_copy<kRows>(simt, [&](int row) FERRULE_INLINE_LAMBDA { return matrix * args.weight.rows + min_of(first_row + row, args.weight.rows - 1); });
+    const auto x_rows = rows_to_copy<kTokens>(simt, [&](int row) FERRULE_INLINE_LAMBDA {
+      return divide(pair_at(pairs, min_of(row, pairs.count - 1)), args.pairs_per_token);
+    });
+    const auto weight_rows = rows_to_copy<kRows>(simt, [&](int row) FERRULE_INLINE_LAMBDA {
+      return matrix * args.weight.rows + min_of(first_row + row, args.weight.rows - 1);
+    });
     const int token_share = simt.sub_group() / Engine::kAcross * Engine::kTokens;
     const int row_share = simt.sub_group() % Engine::kAcross * Engine::kRows;
 
     auto* ring = reinterpret_cast<BFloat16*>(simt.local());
     const auto start_tile = [&](int stage, int64_t depth) FERRULE_INLINE_LAMBDA {
-      if (depth < width) { BFloat16* tile = ring + stage * kStageValues;
+      if (depth < width) {
+        BFloat16* tile = ring + stage * kStageValues;
         copy_rows(simt, tile, args.x, x_rows, depth);
         copy_rows(simt, tile + kTokens * kPitch, args.weight, weight_rows, depth);
       }
@@ -103,49 +113,54 @@ const auto weight_rows = rows_to_copy<kRows>(simt, [&](int row) FERRULE_INLINE_L
     store_share(simt, sums, pairs, token_share, first_row + row_share);
   }
 
-/// Counted from `first_pair`.
-FERRULE_INLINE int pair_at(const PairTile& pairs, int place) const {
-  return args.routes.order != nullptr ? args.routes.order[pairs.first + place] : pairs.first + place;
-}
+  /// Counted from `first_pair`.
+  FERRULE_INLINE int pair_at(const PairTile& pairs, int place) const {
+    return args.routes.order != nullptr ? args.routes.order[pairs.first + place] : pairs.first + place;
+  }
 
-static constexpr int kRowPieces = Engine::kDepth / 8;
+  static constexpr int kRowPieces = Engine::kDepth / 8;
 
-/// The operand's rows of which a thread copies a piece. Past the last, `row_at` repeats that one.
-template <int kCount, class RowAt>
-static FERRULE_INLINE auto rows_to_copy(const Simt& simt, const RowAt& row_at) {
-  static_assert(kCount * kRowPieces % kMaxThreads == 0);
-  Array<int, kCount * kRowPieces / kMaxThreads> rows;
-  FERRULE_UNROLL
-  for (int round = 0; round < kCount * kRowPieces / kMaxThreads; ++round) rows[round] = static_cast<int>(row_at((round * kMaxThreads + simt.thread()) / kRowPieces));
-  return rows;
-}
+  /// The operand's rows of which a thread copies a piece. Past the last, `row_at` repeats that one.
+  template <int kCount, class RowAt>
+  static FERRULE_INLINE auto rows_to_copy(const Simt& simt, const RowAt& row_at) {
+    static_assert(kCount * kRowPieces % kMaxThreads == 0);
+    Array<int, kCount * kRowPieces / kMaxThreads> rows;
+    FERRULE_UNROLL
+    for (int round = 0; round < kCount * kRowPieces / kMaxThreads; ++round)
+      rows[round] = static_cast<int>(row_at((round * kMaxThreads + simt.thread()) / kRowPieces));
+    return rows;
+  }
 
-/// Past the operand's width come zeros.
-template <int kRounds>
-FERRULE_INLINE void copy_rows(const Simt& simt, BFloat16* tile, const Operand& operand, const Array<int, kRounds>& rows, int64_t depth) const {
-  FERRULE_UNROLL
-  for (int round = 0; round < kRounds; ++round) {
-    const int piece = round * kMaxThreads + simt.thread();
-    const int column = piece % kRowPieces * 8;
-    BFloat16* to = tile + piece / kRowPieces * kPitch + column;
-    if (depth + column < args.width) {
-      simt.copy_async(to, operand.values + rows[round] * args.width + depth + column);
-    } else {
-      simt.store16(to, Bytes16{});
+  /// Past the operand's width come zeros.
+  template <int kRounds>
+  FERRULE_INLINE void copy_rows(const Simt& simt, BFloat16* tile, const Operand& operand,
+                                const Array<int, kRounds>& rows, int64_t depth) const {
+    FERRULE_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      const int piece = round * kMaxThreads + simt.thread();
+      const int column = piece % kRowPieces * 8;
+      BFloat16* to = tile + piece / kRowPieces * kPitch + column;
+      if (depth + column < args.width) {
+        simt.copy_async(to, operand.values + rows[round] * args.width + depth + column);
+      } else {
+        simt.store16(to, Bytes16{});
+      }
     }
   }
-}
 
-FERRULE_INLINE void store_share(const Simt& simt, const float* sums, const PairTile& pairs, int first_place, int64_t first_row) const {
-  constexpr int kRun = 8;
-  for (int at = simt.lane() * kRun; at < Engine::kTokens * Engine::kRows; at += Simt::kLanes * kRun) {
-    const int place = first_place + at / Engine::kRows;
-    const int64_t row = first_row + at % Engine::kRows;
-    if (place >= pairs.count || row >= args.weight.rows) continue;
-    const auto values = pairs.expert < 0 ? filled<kRun>(result_without(pairs.expert)) : Stored<float, kRun>::load(simt, sums + at).values();
-    store_floats(simt, args.out.row(args.first_pair + pair_at(pairs, place)), args.out.dtype, args.first_column + row, values, args.weight.rows - row);
+  FERRULE_INLINE void store_share(const Simt& simt, const float* sums, const PairTile& pairs, int first_place,
+                                  int64_t first_row) const {
+    constexpr int kRun = 8;
+    for (int at = simt.lane() * kRun; at < Engine::kTokens * Engine::kRows; at += Simt::kLanes * kRun) {
+      const int place = first_place + at / Engine::kRows;
+      const int64_t row = first_row + at % Engine::kRows;
+      if (place >= pairs.count || row >= args.weight.rows) continue;
+      const auto values = pairs.expert < 0 ? filled<kRun>(result_without(pairs.expert))
+                                           : Stored<float, kRun>::load(simt, sums + at).values();
+      store_floats(simt, args.out.row(args.first_pair + pair_at(pairs, place)), args.out.dtype, args.first_column + row,
+                   values, args.weight.rows - row);
+    }
   }
-}
 };
 
 }  // namespace ferrule::simt

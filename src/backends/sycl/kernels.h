@@ -10,9 +10,9 @@ namespace ferrule::intel {
 template <int kLanes>
 struct Products {
   /// Up to here, reading a matrix again for each token costs less than decoding it to memory.
-static bool prefers_matvec(const MatmulArgs& args) { return args.out.count <= 8 * args.experts; }
+  static bool prefers_matvec(const MatmulArgs& args) { return args.out.count <= 8 * args.experts; }
 
-static Kernel choose(const MatmulArgs& args, const Queue& queue) {
+  static Kernel choose(const MatmulArgs& args, const Queue& queue) {
     using Matmul = simt::Matmul<Simt<kLanes>>;
     const int columns = facts(queue).xmx_columns;
     if (columns == 16) return Matmul::template kernel<xmx_product<16>>("xmx_matmul", args);

@@ -15,11 +15,9 @@ struct Simt {
 
   /// Copies are not asynchronous here, so one stage is enough, and other threads hide their latency.
   struct MatvecTuning {
-    
     static constexpr int kStages = 1;
     static constexpr int kCoreThreads = 1024;
     static constexpr int kPrefetchRows = 0;
-    
   };
 
   sycl::nd_item<1> item;
@@ -80,9 +78,11 @@ struct Simt {
     return fp8_code(a) | fp8_code(b) << 8 | fp8_code(c) << 16 | fp8_code(d) << 24;
   }
   static FERRULE_INLINE uint32_t local_atomic_add(uint32_t* word, uint32_t value) {
-return sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::work_group, sycl::access::address_space::local_space>(*word).fetch_add(value);
-}
-static FERRULE_INLINE void atomic_max(uint32_t* address, uint32_t value) { Atomic(*address).fetch_max(value); }
+    return sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::work_group,
+                            sycl::access::address_space::local_space>(*word)
+        .fetch_add(value);
+  }
+  static FERRULE_INLINE void atomic_max(uint32_t* address, uint32_t value) { Atomic(*address).fetch_max(value); }
   static FERRULE_INLINE void atomic_xor(uint32_t* address, uint32_t bits) { Atomic(*address).fetch_xor(bits); }
 
   static simt::Limits limits(const Queue& queue) { return facts(queue).limits; }

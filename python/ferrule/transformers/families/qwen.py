@@ -3,7 +3,11 @@ from typing import Any
 from ferrule.transformers.families.family import LAYER_MODULES, Family, GgufForm, decoder_config
 from ferrule.transformers.settings import Settings
 
-_MOE_MODULES = LAYER_MODULES | {"ffn_gate_inp": "mlp.gate"} | {f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down")}
+_MOE_MODULES = (
+    LAYER_MODULES
+    | {"ffn_gate_inp": "mlp.gate"}
+    | {f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down")}
+)
 
 
 def _moe_config(settings: Settings) -> dict[str, Any]:
@@ -17,6 +21,7 @@ def _moe_config(settings: Settings) -> dict[str, Any]:
         "moe_intermediate_size": settings.count("expert_feed_forward_length", config["intermediate_size"] // chosen),
         "norm_topk_prob": True,
     }
+
 
 QWEN2 = Family("qwen2", ("qwen2",), "Qwen2", gguf=GgufForm("qwen2", decoder_config))
 QWEN3 = Family("qwen3", ("qwen3",), "Qwen3", gguf=GgufForm("qwen3", decoder_config))

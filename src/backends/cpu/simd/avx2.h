@@ -73,10 +73,14 @@ struct Avx2 : Vectors<8> {
     return bit_cast<Ints>(rounded);
   }
 
-  static FERRULE_INLINE Words load_bytes(const uint8_t* bytes) { return bit_cast<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_unaligned<int64_t>(bytes)))); }
-static FERRULE_INLINE Words pick_bytes(Words table, Words picks) { return bit_cast<Words>(_mm256_shuffle_epi8(raw(table), raw(picks))); }
+  static FERRULE_INLINE Words load_bytes(const uint8_t* bytes) {
+    return bit_cast<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_unaligned<int64_t>(bytes))));
+  }
+  static FERRULE_INLINE Words pick_bytes(Words table, Words picks) {
+    return bit_cast<Words>(_mm256_shuffle_epi8(raw(table), raw(picks)));
+  }
 
-static FERRULE_INLINE Floats low_half(Words words) { return _mm256_cvtph_ps(narrow(words & 0xffffU)); }
+  static FERRULE_INLINE Floats low_half(Words words) { return _mm256_cvtph_ps(narrow(words & 0xffffU)); }
 
   static FERRULE_INLINE Words lookup(const uint32_t* table, Words indices) {
     return bit_cast<Words>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), raw(indices), 4));

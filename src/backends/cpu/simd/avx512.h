@@ -68,10 +68,14 @@ struct Avx512 : Vectors<16> {
     return bit_cast<Ints>(rounded);
   }
 
-  static FERRULE_INLINE Words load_bytes(const uint8_t* bytes) { return bit_cast<Words>(_mm512_cvtepu8_epi32(load_unaligned<__m128i>(bytes))); }
-static FERRULE_INLINE Words pick_bytes(Words table, Words picks) { return bit_cast<Words>(_mm512_shuffle_epi8(raw(table), raw(picks))); }
+  static FERRULE_INLINE Words load_bytes(const uint8_t* bytes) {
+    return bit_cast<Words>(_mm512_cvtepu8_epi32(load_unaligned<__m128i>(bytes)));
+  }
+  static FERRULE_INLINE Words pick_bytes(Words table, Words picks) {
+    return bit_cast<Words>(_mm512_shuffle_epi8(raw(table), raw(picks)));
+  }
 
-static FERRULE_INLINE Floats low_half(Words words) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(raw(words))); }
+  static FERRULE_INLINE Floats low_half(Words words) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(raw(words))); }
 
   static FERRULE_INLINE Words lookup(const uint32_t* table, Words indices) {
     return bit_cast<Words>(_mm512_i32gather_epi32(raw(indices), table, 4));

@@ -50,9 +50,11 @@ struct Neon : Portable {
     return rounded;
   }
 
-  static FERRULE_INLINE Words pick_bytes(Words table, Words picks) { return bit_cast<Words>(vqtbl1q_u8(bit_cast<uint8x16_t>(table), bit_cast<uint8x16_t>(picks))); }
+  static FERRULE_INLINE Words pick_bytes(Words table, Words picks) {
+    return bit_cast<Words>(vqtbl1q_u8(bit_cast<uint8x16_t>(table), bit_cast<uint8x16_t>(picks)));
+  }
 
-static FERRULE_INLINE Floats low_half(Words words) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(words))); }
+  static FERRULE_INLINE Floats low_half(Words words) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(words))); }
 
   static FERRULE_INLINE Array<Words, 4> transpose(const uint8_t* const* rows, int64_t at) {
     const uint32x4x2_t even = vzipq_u32(load_unaligned<Words>(rows[0] + at), load_unaligned<Words>(rows[2] + at));

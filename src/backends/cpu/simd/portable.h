@@ -60,13 +60,15 @@ struct Portable : Vectors<4> {
   }
 
   static FERRULE_INLINE Words load_bytes(const uint8_t* bytes) { return Words{bytes[0], bytes[1], bytes[2], bytes[3]}; }
-static FERRULE_INLINE Words pick_bytes(Words table, Words picks) { const auto choices = bit_cast<Array<uint8_t, 16>>(table);
-auto bytes = bit_cast<Array<uint8_t, 16>>(picks);
-FERRULE_NO_UNROLL
-for (uint8_t& byte : bytes.items) byte = choices[byte];
-return bit_cast<Words>(bytes); }
+  static FERRULE_INLINE Words pick_bytes(Words table, Words picks) {
+    const auto choices = bit_cast<Array<uint8_t, 16>>(table);
+    auto bytes = bit_cast<Array<uint8_t, 16>>(picks);
+    FERRULE_NO_UNROLL
+    for (uint8_t& byte : bytes.items) byte = choices[byte];
+    return bit_cast<Words>(bytes);
+  }
 
-static FERRULE_INLINE Floats low_half(Words words) {
+  static FERRULE_INLINE Floats low_half(Words words) {
     const Words rest = words & 0x7fffU;
     const Words normal = (rest << 13) + (rest >= 0x7c00U ? splat((255U - 31U) << 23) : splat((127U - 15U) << 23));
     const auto subnormal = bit_cast<Words>(to_floats(bit_cast<Ints>(rest)) * 0x1p-24F);

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <optional>
+
+#include "kernel/backend.h"
+
+namespace ferrule::cuda {
+
+/// The driver's description of matrices of bytes, from which the copy engine cuts boxes.
+struct alignas(64) TensorMap {
+  uint8_t opaque[128];
+};
+
+/// Nothing if the device has no such engine, or the weight's strides do not suit it.
+std::optional<TensorMap> map_weight(const MatmulArgs& args, int box_bytes, int box_rows, const Queue& queue);
+
+}  // namespace ferrule::cuda
