@@ -64,10 +64,10 @@ def quantized_matmul(
 def quantized_moe(
     x: Tensor, weight: Tensor | PackedWeight, qtype: QuantTypeLike, expert_ids: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
-    """`[T, k, N]`: each token times the matrices of its experts, from `weight [E, N, row_bytes]` by `expert_ids [T, k]`.
+    """`[T, k, N]`: each token times its experts' matrices, from `weight [E, N, row_bytes]` by `expert_ids [T, k]`.
 
-    `x` is `[T, K]`, or `[T, k, K]` with a row for each expert. A negative id gives zeros. One past the last expert raises
-    on the CPU, and gives NaN on a GPU.
+    `x` is `[T, K]`, or `[T, k, K]` with a row for each expert. A negative id gives zeros. One past the last expert
+    raises on the CPU, and gives NaN on a GPU.
     """
     arguments = x, *unwrap("quantized_moe", weight, qtype), expert_ids
     if out is not None:

@@ -63,7 +63,7 @@ class Matmul {
   }
 
   static void prepare(const Prepared& prepared, int64_t token, const void* values, DType dtype) {
-    round_token<Simd, Coding>(prepared, token, values, dtype, Format::kCodeBias);
+    round_token<Simd, Coding>(prepared, token, values, dtype, kCentreOf<Format>);
   }
 
   static void multiply(const Batch& batch, int64_t begin, int64_t end) {

@@ -21,8 +21,8 @@ class Matvec {
   using Floats = typename Simd::Floats;
   static constexpr int kVectors = kPanelRows / Simd::kLanes;
   static constexpr int kPanelBlockBytes = kPanelRows * Format::kBlockBytes;
-  // A core reads several distant streams a third faster than one.
-  static constexpr int kStreams = 4;
+  // A core reads several distant streams a third faster than one, while their blocks fit L1.
+  static constexpr int kStreams = kPanelBlockBytes > 2500 ? 2 : 4;
   // A block's first slice may need its last byte, so the latency of memory comes on top of a whole block.
   static constexpr int kPrefetchBytes = kPanelBlockBytes + 1536;
 

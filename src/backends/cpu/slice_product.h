@@ -23,6 +23,8 @@ struct WeightSlice {
       const auto scaling = Format::scaling(block, (slice * kSliceSize + run * Coding::kRun) / Format::kGroupSize);
       scales[run][vector] = scaling.scale;
       if constexpr (Coding::kHasOffset) offsets[run][vector] = scaling.offset;
+      if constexpr (kCentreOf<Format> != Format::kCodeBias)
+        offsets[run][vector] = Simd::fma(scaling.scale, Simd::splat(float{kCentreOf<Format>}), scaling.offset);
     }
   }
 };

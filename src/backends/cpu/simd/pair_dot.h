@@ -20,7 +20,7 @@ struct PairDot {
   /// must fit, and each half takes half of the run.
   template <class Format>
   static constexpr int run_length() {
-    constexpr int kLargest = max_of(Format::kCodeBias, Format::kMaxCode - Format::kCodeBias) * 127;
+    constexpr int kLargest = max_of(kCentreOf<Format>, Format::kMaxCode - kCentreOf<Format>) * 127;
     static_assert(Format::kSignedCodes || kLargest * 8 <= INT16_MAX, "describe such wide codes as signed");
     return Format::kSignedCodes || kLargest * 16 <= INT16_MAX ? Format::kGroupSize : 16;
   }
