@@ -71,16 +71,19 @@ def test_layers_keep_their_class_their_outputs_and_their_pickles(architecture):
     assert relative_error(got, expected) < 1e-5
 
 
-@pytest.mark.parametrize("architecture", ["qwen3moe", "qwen3_next", "deepseek_v2", "deepseek_v3"])
+@pytest.mark.filterwarnings("ignore:Ferrule runs")
+@pytest.mark.parametrize("architecture", ["qwen3moe", "qwen3_next", "qwen3_5_moe_text", "deepseek_v2", "deepseek_v3"])
 def test_experts_are_quantised(device, architecture):
-    stock = stock_model(architecture, num_experts_per_tok=4).to(
-        device
-    )  # With all chosen, no rounding changes a choice.
+    stock = stock_model(architecture).to(device)
     model = ferrule.accelerate(copy.deepcopy(stock), quantize="q8_0")
-    with ferrule.trace() as calls:
-        assert relative_error(logits(model), logits(stock)) < 0.06
+    for name, parameter in stock.named_parameters():
+        if parameter.dim() >= 2 and parameter.shape[-1] % 32 == 0 and not name.endswith(".gate.weight"):
+            parameter.data = ferrule.dequantize(ferrule.quantize(parameter.data, "q8_0"), "q8_0")
+    # The formulas round no activation, which in a random model could change the choice of experts.
+    with ferrule.trace() as calls, ferrule.use_backend("native"):
+        assert relative_error(logits(model), logits(stock)) < 1e-4
     assert "quantized_moe" in {call.op for call in calls}
-    other = ferrule.accelerate(stock_model(architecture, num_experts_per_tok=4).to(device), quantize="q8_0")
+    other = ferrule.accelerate(stock_model(architecture).to(device), quantize="q8_0")
     other.load_state_dict(model.state_dict())
     assert_same(logits(other), logits(model))
 
