@@ -215,6 +215,15 @@ const Case kNan("quantized_matmul: a NaN stays in its row", [](Rig& rig) {
   }
 });
 
+const Case kNoWorkspace("quantized_matmul: a GPU needs no workspace for 16 tokens", [](Rig& rig) {
+  const Placed ones = place(rig, unit_q8(4096, 256));
+  const Tensor x = rig.input(kFloat16, {16, 256}, Values(int64_t{16} * 256, 1));
+  const Tensor out = rig.output(kFloat16, {16, 4096});
+  const Rig::Op multiply = [&](const Context& context) { return quantized_matmul(context, out, x, ones.weight); };
+  expect_ok(rig.on_host() ? rig.attempt(multiply) : multiply(rig.context()));
+  expect_equal(out.values(), Values(int64_t{16} * 4096, 256));
+});
+
 const Case kEmpty("quantized_matmul: empty tensors", [](Rig& rig) {
   expect_equal(product(rig, rig.output(kFloat32, {0, 128}), place(rig, unit_q8(5, 128)).weight).values(), {});
   expect_equal(product(rig, rig.output(kFloat32, {2, 128}), place(rig, unit_q8(0, 128)).weight).values(), {});

@@ -22,8 +22,9 @@ struct Queue {
   int device = 0;
   void* stream = nullptr;
   const Threads* threads = nullptr;
-  uint8_t* scratch = nullptr;  // The `scratch_bytes` that the kernel asked for, with any contents.
-  bool host_tensors = false;   // A GPU back end was asked to run CPU tensors.
+  uint8_t* scratch = nullptr;       // The `scratch_bytes` that the kernel asked for, with any contents.
+  bool host_tensors = false;        // A GPU back end was asked to run CPU tensors.
+  size_t scratch_limit = SIZE_MAX;  // The most that the caller can give.
 };
 
 struct Kernel {

@@ -57,7 +57,12 @@ WeightRows Call::in_readable_layout(const WeightRows& weight) {
 
 Step Call::prepare(const Target& target, int args_kind, const void* args) {
   if (!status_) return {};
-  Step step{target.backend->choose(args_kind, args, target.queue), target.queue, {}};
+  Step step{{}, target.queue, {}};
+  if (context_.allocator == nullptr && context_.workspace_query == nullptr) {
+    const size_t room = context_.workspace.size();
+    step.queue.scratch_limit = room - min_of(workspace_taken_ + kScratchAlignment - 1, room);
+  }
+  step.kernel = target.backend->choose(args_kind, args, step.queue);
   if (step.kernel.run == nullptr) {
     status_ = {StatusCode::kNoKernel, text("the ", target.name, " back end has no kernel for these arguments")};
   }

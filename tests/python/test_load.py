@@ -27,6 +27,8 @@ def test_gguf_gives_the_stock_logits(device, tmp_path, architecture, overrides, 
     stock = stock_model(architecture, **overrides)
     model, _ = ferrule.load(write_gguf(tmp_path / "m.gguf", stock, architecture, qtype), device=device, dtype="float32")
     assert type(model) is type(stock)
+    if architecture == "qwen3moe" and device == "cuda":
+        error = max(error, 0.01)  # Tensor cores take even F32 experts as bf16.
     assert relative_error(logits(model), logits(stock)) < error
     assert isinstance(model.lm_head.weight, ferrule.PackedWeight) == (qtype != QuantType.F32)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == stock.config.tie_word_embeddings

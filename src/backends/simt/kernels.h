@@ -12,6 +12,9 @@ namespace ferrule::simt {
 /// `Products::choose(args, queue)` gives the back end's kernel on matrix units, unless it `prefers_matvec(args)`.
 template <class Simt, class Products>
 struct Kernels {
+  /// Callers may count on it: up to here a product runs with no workspace, if more slowly.
+  static constexpr int kTokensWithoutWorkspace = 16;
+
   static Kernel choose(const CopyArgs& /*args*/, const Queue& /*queue*/) {
     return make_kernel<Copy<Simt>::run>("copy");
   }
@@ -58,7 +61,11 @@ struct Kernels {
     const bool can_sort = args.experts > 0 && args.experts <= Routes::kMaxExperts;
     const bool can_index = args.x.width <= kMaxIndexedWidth;
     if (!can_sort && !can_index) return {};
-    if (!can_index || (can_sort && !Products::prefers_matvec(args))) return Products::choose(args, queue);
+    if (!can_index || (can_sort && !Products::prefers_matvec(args))) {
+      const Kernel kernel = Products::choose(args, queue);
+      if (!can_index || args.out.count > kTokensWithoutWorkspace || kernel.scratch_bytes <= queue.scratch_limit)
+        return kernel;
+    }
     if (formats::is_float_type(args.weight.type)) return make_kernel<FloatMatvec<Simt>::run>("float_matvec");
     return formats::visit_format(args.weight.type,
                                  []<class Format>(Format) { return make_kernel<Matvec<Simt, Format>::run>("matvec"); });

@@ -81,7 +81,11 @@ struct LocalBlock : formats::ScalarWords {
     const auto* aligned = reinterpret_cast<const uint32_t*>(local + (start & ~3) + (at & ~3)) + (first_bit >> 5);
     Array<uint32_t, kCount> result;
     FERRULE_UNROLL
-    for (int i = 0; i < kCount; ++i) result[i] = Simt::funnel_shift(aligned[i], aligned[i + 1], first_bit & 31);
+    for (int i = 0; i < kCount; ++i) {
+      // The word before the first would give only bits that are ignored, and may lie outside the buffer.
+      const uint32_t low = aligned[i == 0 && first_bit < 0 ? 1 : i];
+      result[i] = Simt::funnel_shift(low, aligned[i + 1], first_bit & 31);
+    }
     return result;
   }
 };
