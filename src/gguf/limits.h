@@ -1,4 +1,4 @@
-// What the reader refuses, however large the file is. Together these keep a header under 400 MiB of memory.
+// What the reader refuses, however large the file is. Together these bound its memory.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +7,8 @@ namespace ferrule::gguf {
 
 /// Real files nest arrays at most twice. The limit keeps a corrupt one from exhausting the stack.
 inline constexpr int kMaxNesting = 16;
-/// A parsed value takes 32 bytes. The largest vocabularies need about 1.5 million.
-inline constexpr std::uint64_t kMaxValues = 1 << 23;
+/// A parsed value takes 32 bytes. The largest vocabularies need about a million.
+inline constexpr std::uint64_t kMaxValues = 1 << 22;
 inline constexpr std::uint64_t kMaxKeys = 1 << 16;
 /// The format's own limit for keys.
 inline constexpr std::uint64_t kMaxNameBytes = 65535;

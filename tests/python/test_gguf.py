@@ -139,7 +139,7 @@ def one_key(value_type, value):
         (header(keys=1) + struct.pack("<Q", 2**16), "name of 65536 bytes"),
         (header(tensors=1) + struct.pack("<Q", 2**16), "name of 65536 bytes"),
         (one_key(8, struct.pack("<Q", 2**31)), "more than 64 MiB of text"),
-        (one_key(9, struct.pack("<IQ", 0, 2**31)), "more than 8388608 metadata values"),
+        (one_key(9, struct.pack("<IQ", 0, 2**31)), "more than 4194304 metadata values"),
         (header(keys=1) + named(b"split.count") + struct.pack("<II", 4, 10**6), "shards; the limit is 99999"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

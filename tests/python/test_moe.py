@@ -89,3 +89,10 @@ def test_1024_experts_and_65536_tokens_in_a_graph(cuda, qtype):
     assert torch.equal(out, first)
     expected = torch.einsum("tk,tcnk->tcn", x[::257].float(), ferrule.dequantize(weight[ids[::257].long()], qtype))
     assert relative_error(out[::257], expected) < 0.005
+
+
+def test_more_tokens_than_one_pass_of_the_cpu_holds():
+    weight = ferrule.quantize(torch.randn(7, 16, 2048), "q8_0")
+    x, ids = torch.randn(101, 2048).bfloat16().repeat(450, 1), torch.randint(-1, 7, (101 * 450, 2))
+    y = ferrule.quantized_moe(x, weight, "q8_0", ids)
+    assert relative_error(y[::97], expected_moe(x[::97], ferrule.dequantize(weight, "q8_0"), ids[::97])) < 0.01

@@ -72,4 +72,4 @@ def new_layer(stock_class: Any, norms_branches: bool) -> FusedLayer:
 
 
 def fuse_layer(layer: Any, norms_branches: bool) -> None:
-    layer.__class__ = _fused_class(type(layer), norms_branches)
+    layer.__class__ = _fused_class(layer.__class__, norms_branches)
