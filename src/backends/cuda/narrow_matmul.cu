@@ -70,17 +70,20 @@ struct NarrowPlan {
         kernel((tile_size == 8 ? narrow_kernel<8> : narrow_kernel<16>)(args.weight.type)),
         launches(args, tile_size, tile_size / 8 * narrow_octet_bytes(kernel.group_size)) {}
 
-  /// As many as let all the work-groups run at once, but for those that would have nothing more to do.
-  int warps(int64_t groups, const simt::Limits& limits) const {
+  /// As many warps as let all the work-groups run at once, but for those that would have nothing more to do.
+  simt::Grid grid(int64_t groups, const simt::Limits& limits) const {
     constexpr int kLeastWarps = 2;
     constexpr int kMostWarps = 16;
     const auto core_groups =
         static_cast<int>(min_of<int64_t>(ceil_div(groups, limits.cores), kernel.core_warps / kLeastWarps));
-    const int room = (limits.local_bytes + kReservedBytes) / core_groups - kReservedBytes;
+    const auto room = [&](int sharers) { return (limits.local_bytes + kReservedBytes) / sharers - kReservedBytes; };
     const int most =
-        max_of(min_of(room / kernel.warp_bytes, min_of(kernel.core_warps / core_groups, kMostWarps)), kLeastWarps);
+        max_of(min_of(room(core_groups) / kernel.warp_bytes, min_of(kernel.core_warps / core_groups, kMostWarps)),
+               kLeastWarps);
     const int chunks = launches.steps() * kStepValues / kSplitValues;
-    return ceil_div(chunks, ceil_div(chunks, most));
+    const int warps = ceil_div(chunks, ceil_div(chunks, most));
+    // A core with room for one more would take it while others stand empty, since they finish the last kernel later.
+    return {groups, warps * Simt::kLanes, max_of(warps * kernel.warp_bytes, room(core_groups + 1) + kReservedBytes)};
   }
 };
 
@@ -91,10 +94,9 @@ void multiply_narrow(const MatmulArgs& args, const Queue& queue) {
   const int64_t row_groups = ceil_div(args.out.width, kNarrowRows);
   plan.launches.for_each<Simt>(queue, [&](const TileWork& work) {
     PrepareTokens<Int8Tokens>::launch({kernel.group_size, kernel.term_base, kernel.term_factor}, args, work, queue);
-    const int warps = plan.warps(work.tiles * row_groups, Simt::limits(queue));
 
     kernel.launch({source, work, Divisor::of(row_groups), args.out},
-                  {work.tiles * row_groups, warps * Simt::kLanes, warps * kernel.warp_bytes}, queue);
+                  plan.grid(work.tiles * row_groups, Simt::limits(queue)), queue);
   });
 }
 
