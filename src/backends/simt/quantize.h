@@ -8,6 +8,7 @@ namespace ferrule::simt {
 template <class Simt, class Format>
 struct Quantize {
   static constexpr int kMaxThreads = kUsualThreads;
+  static constexpr bool kWantsRegisters = true;
   QuantizeArgs args;
 
   /// Reads through the cache: a copy of a block's 256 values would not fit in registers.
