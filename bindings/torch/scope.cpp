@@ -76,11 +76,29 @@ Scope::Scope(const char* op, const Tensor& on_device, bool has_native_form) : op
   }
   if (!native) context_.backend = chosen.backend;
   if (chosen.on_call != nullptr) context_.tracer = this;
+  if (chosen.recorder != nullptr) join(*chosen.recorder);
+}
+
+void Scope::join(Recorder& recorder) {
+  constexpr size_t kSharedBytes = 1 << 20;
+  const Device device = device_of(on_device_);
+  if (device.type == DeviceType::kOther) return;  // It has no kernels to record.
+  if (recorder.temporaries.empty()) {
+    recorder.workspace = {static_cast<std::byte*>(allocate(kSharedBytes)), kSharedBytes};
+    recorder.device = device;
+  }
+  if (device != recorder.device) {
+    throw std::runtime_error(
+        text(op_, ": a recording must stay on one device, got ", recorder.device, " and ", device));
+  }
+  context_.recording = &recorder.recording;
+  context_.workspace = recorder.workspace;
 }
 
 void* Scope::allocate(size_t bytes) {
-  return temporaries_.emplace_back(pytorch::allocate(on_device_, {static_cast<int64_t>(bytes)}, ScalarType::Byte))
-      .data_ptr();
+  Recorder* recorder = settings().recorder;
+  auto& keeper = recorder != nullptr ? recorder->temporaries : temporaries_;
+  return keeper.emplace_back(pytorch::allocate(on_device_, {static_cast<int64_t>(bytes)}, ScalarType::Byte)).data_ptr();
 }
 
 void Scope::on_call(const char* op, const char* backend, const char* kernel) {

@@ -5,7 +5,7 @@
 #include <array>
 #include <vector>
 
-#include "bindings/torch/tensors.h"
+#include "bindings/torch/recorder.h"
 #include "ferrule/context.h"
 
 namespace ferrule::pytorch {
@@ -26,6 +26,7 @@ class Scope final : Allocator, Tracer {
   }
 
  private:
+  void join(Recorder& recorder);
   void* allocate(std::size_t bytes) override;
   void on_call(const char* op, const char* backend, const char* kernel) override;
   bool only_checks() const { return context_.workspace_query != nullptr; }

@@ -4,12 +4,15 @@
 
 namespace ferrule::pytorch {
 
-/// What `use_backend` and `trace` have set on this thread.
+struct Recorder;
+
+/// What `use_backend`, `trace` and `record` have set on this thread.
 struct Settings {
   using OnCall = void (*)(const char* op, const char* backend, const char* kernel);
 
   std::string backend;
   OnCall on_call = nullptr;
+  Recorder* recorder = nullptr;
 };
 
 Settings& settings();

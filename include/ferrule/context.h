@@ -64,6 +64,7 @@ class FERRULE_API Recording {
   Recording& operator=(Recording&&) noexcept;
 
   /// Runs the calls in order on the context's stream and threads, with no argument checks or choice of kernels.
+  /// On CUDA, the second and later replays launch one graph.
   Status replay(const Context& context) const;
 
  private:

@@ -1,13 +1,18 @@
 """Fused LLM-inference kernels with one numerical contract on every device."""
 
 from ferrule import _fake, compat, native  # noqa: F401 - `_fake` and `native` register kernels
+from ferrule.dense import linear
+from ferrule.elementwise import geglu, multiply_add, swiglu
 from ferrule.fp8 import add_rms_norm_fp8_, concat_quantize_fp8, quantize_fp8, rms_norm_fp8
 from ferrule.gguf import GgufFile, GgufTensor, read_gguf
+from ferrule.grouped_attention import attention, rope, rope_write_cache
 from ferrule.models import accelerate, load
+from ferrule.moe import moe_combine, moe_route
 from ferrule.norm import add_rms_norm, add_rms_norm_, gated_rms_norm, rms_norm
 from ferrule.packed import PackedWeight, pack
 from ferrule.quant import dequantize, quantize, quantized_embedding, quantized_matmul, quantized_moe
 from ferrule.quant_type import QuantType
+from ferrule.recording import Recording, record
 from ferrule.runtime import Call, backends, trace, use_backend
 
 __version__ = "0.1.0"
@@ -18,16 +23,23 @@ __all__ = [
     "GgufTensor",
     "PackedWeight",
     "QuantType",
+    "Recording",
     "accelerate",
     "add_rms_norm",
     "add_rms_norm_",
     "add_rms_norm_fp8_",
+    "attention",
     "backends",
     "compat",
     "concat_quantize_fp8",
     "dequantize",
     "gated_rms_norm",
+    "geglu",
+    "linear",
     "load",
+    "moe_combine",
+    "moe_route",
+    "multiply_add",
     "pack",
     "quantize",
     "quantize_fp8",
@@ -35,8 +47,12 @@ __all__ = [
     "quantized_matmul",
     "quantized_moe",
     "read_gguf",
+    "record",
     "rms_norm",
     "rms_norm_fp8",
+    "rope",
+    "rope_write_cache",
+    "swiglu",
     "trace",
     "use_backend",
 ]

@@ -23,6 +23,15 @@ _OPS_WITH_NO_RESULT = (
     "quantized_matmul_into",
     "quantized_moe_into",
     "quantized_embedding_into",
+    "linear_into",
+    "rope_into",
+    "rope_write_cache_into",
+    "attention_into",
+    "swiglu_into",
+    "geglu_into",
+    "multiply_add_into",
+    "moe_route_into",
+    "moe_combine_into",
 )
 
 for _name in _OPS_WITH_NO_RESULT:
@@ -46,7 +55,11 @@ def _add_rms_norm(
 
 
 @register_fake("ferrule::gated_rms_norm")
-def _gated_rms_norm(x: Tensor, *options: Any) -> Tensor:
+@register_fake("ferrule::attention")
+@register_fake("ferrule::swiglu")
+@register_fake("ferrule::geglu")
+@register_fake("ferrule::multiply_add")
+def _like_first(x: Tensor, *options: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
@@ -97,3 +110,29 @@ def _quantized_embedding(ids: Tensor, weight: Tensor, qtype: int, layout: int, d
 @register_fake("ferrule::pack")
 def _pack(weight: Tensor, qtype: int, layout: int, to_layout: int) -> Tensor:
     return weight.new_empty(weight.shape)
+
+
+@register_fake("ferrule::linear")
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty([*x.shape[:-1], weight.shape[0]])
+
+
+@register_fake("ferrule::rope")
+def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape)
+
+
+@register_fake("ferrule::rope_write_cache")
+def _rope_write_cache(key_cache: Tensor, value_cache: Tensor, q: Tensor, *others: Tensor) -> Tensor:
+    return q.new_empty(q.shape)
+
+
+@register_fake("ferrule::moe_route")
+def _moe_route(logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    shape = [*logits.shape[:-1], top_k]
+    return logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int64)
+
+
+@register_fake("ferrule::moe_combine")
+def _moe_combine(results: Tensor, weights: Tensor) -> Tensor:
+    return results.new_empty([*results.shape[:-2], results.shape[-1]])

@@ -42,7 +42,8 @@ class _WithoutBackward(torch.autograd.Function):
 
 def call_with_grad(op: Callable[..., Any], *arguments: Any) -> Any:
     """`op(*arguments)`, with results that are part of the autograd graph."""
-    return _WithoutBackward.apply(op, *arguments)
+    # As views, since the compiler refuses a tensor that comes twice.
+    return _WithoutBackward.apply(op, *(a.view_as(a) if isinstance(a, Tensor) else a for a in arguments))
 
 
 def write_with_grad(into: Callable[..., None], outs: Sequence[Tensor], *arguments: Any) -> None:
@@ -65,3 +66,17 @@ def write(into: Callable[..., None], out: Tensor, *arguments: Any) -> Tensor:
     else:
         into(out, *arguments)
     return out
+
+
+def write_pair(into: Callable[..., None], outs: tuple[Tensor, Tensor], *arguments: Any) -> tuple[Tensor, Tensor]:
+    """Likewise for two results."""
+    if needs_grad(*outs, *arguments):
+        write_with_grad(into, outs, *arguments)
+    else:
+        into(*outs, *arguments)
+    return outs
+
+
+def call(op: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs the form of an op that returns new tensors."""
+    return call_with_grad(op, *arguments) if needs_grad(*arguments) else op(*arguments)

@@ -1,6 +1,6 @@
 """Weights in the layout that their device runs fastest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ferrule.runtime import runs_on_cpu_backend
 # The values of ferrule::WeightLayout.
 GGUF_ORDER = 0
 INTERLEAVED = 1
+_PANEL_ROWS = 16
 
 
 class PackedWeight:
@@ -22,6 +23,7 @@ class PackedWeight:
         self._data = data
         self._type_id = qtype
         self._layout = layout
+        self._whole: PackedWeight | None = None  # Of which it is some rows.
 
     @property
     def qtype(self) -> QuantType:
@@ -79,6 +81,31 @@ def pack(weight: Tensor | PackedWeight, qtype: QuantTypeLike) -> PackedWeight:
     interleaves = data.device.type == "cpu" and QuantType(wanted).block_size > 1 and runs_on_cpu_backend()
     to_layout = INTERLEAVED if interleaves else GGUF_ORDER
     return PackedWeight(ops.pack.default(data.detach(), wanted, layout, to_layout).view(torch.uint8), wanted, to_layout)
+
+
+def join(matrices: Sequence[PackedWeight]) -> Sequence[PackedWeight]:
+    """The same matrices as parts of one copy, or as they are if they cannot be multiplied together."""
+    forms = {(each._type_id, each._layout, each.device, each._data.shape[1:]) for each in matrices}
+    if len(forms) > 1 or any(len(each._data) % _PANEL_ROWS for each in matrices):
+        return matrices
+    whole = PackedWeight(torch.cat([each._data for each in matrices]), matrices[0]._type_id, matrices[0]._layout)
+    parts = [
+        PackedWeight(rows, whole._type_id, whole._layout)
+        for rows in whole._data.split([len(each._data) for each in matrices])
+    ]
+    for part in parts:
+        part._whole = whole
+    return parts
+
+
+def whole_of(parts: Sequence[PackedWeight]) -> PackedWeight | None:
+    """The matrix that `join` made of exactly these, in this order."""
+    whole, offset = parts[0]._whole, 0
+    for part in parts:
+        if part._whole is not whole or part._data.storage_offset() != offset:
+            return None
+        offset += part.nbytes
+    return whole if whole is not None and offset == whole.nbytes else None
 
 
 # Stored pickles name this function, so it must stay here. It runs nothing but checks and a copy.

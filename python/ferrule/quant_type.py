@@ -3,6 +3,8 @@
 from enum import IntEnum
 from numbers import Integral
 
+import torch
+
 from ferrule._library import query
 
 _INFO = {info["id"]: info for info in query("quant_types")}
@@ -88,3 +90,6 @@ def width_of(row_bytes: int, qtype: int) -> int:
 
 def row_bytes_of(width: int, qtype: int) -> int:
     return width // _INFO[qtype]["block_size"] * _INFO[qtype]["block_bytes"]
+
+
+FLOAT_TYPES = {torch.float32: QuantType.F32, torch.float16: QuantType.F16, torch.bfloat16: QuantType.BF16}

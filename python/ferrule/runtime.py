@@ -32,6 +32,7 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.backend = ""
         self.traces: list[list[Call]] = []
+        self.is_recording = False
 
 
 _state = _ThreadState()
@@ -103,14 +104,14 @@ def runs_on_cpu_backend() -> bool:
     return torch.compiler.is_compiling() or _state.backend.partition(":")[0] in ("", "cpu")
 
 
-def record(call: Call) -> None:
+def report(call: Call) -> None:
     for calls in _state.traces:
         calls.append(call)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p)
 def _on_call(op: bytes, backend: bytes, kernel: bytes) -> None:
-    record(Call(op.decode(), backend.decode(), kernel.decode()))
+    report(Call(op.decode(), backend.decode(), kernel.decode()))
 
 
 @contextmanager
@@ -127,6 +128,37 @@ def trace() -> Iterator[list[Call]]:
         functions.ferrule_py_set_tracer(_on_call if outer else None)
 
 
+def is_recording() -> bool:
+    return _state.is_recording
+
+
+@contextmanager
+def recording_into(recorder: int) -> Iterator[None]:
+    _state.is_recording = True
+    functions.ferrule_py_set_recorder(ctypes.c_void_p(recorder))
+    try:
+        yield
+    finally:
+        _state.is_recording = False
+        functions.ferrule_py_set_recorder(None)
+
+
+_BACKEND_OF_DEVICE = {"cpu": b"cpu", "cuda": b"cuda", "xpu": b"sycl"}
+_has_kernels: dict[str, bool] = {}
+
+
+def has_kernels(device_type: str) -> bool:
+    """Whether a compiled back end serves that kind of device."""
+    if device_type not in _has_kernels:
+        name = _BACKEND_OF_DEVICE.get(device_type)
+        _has_kernels[device_type] = name is not None and bool(query("backend", name)["variants"])
+    return _has_kernels[device_type]
+
+
+# What `torch.compiler.assume_constant_result` does, without its import of the compiler.
+has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 @contextmanager
 def untraced_cpu_backend() -> Iterator[None]:
     """For the steps of a fallback that borrow the CPU's kernels."""
@@ -141,8 +173,7 @@ def untraced_cpu_backend() -> Iterator[None]:
 def choose_device(device: torch.device | str | None) -> torch.device:
     """The device that was asked for, if it can be used. By default, a GPU that has Ferrule's kernels, or the CPU."""
     if device is None or device == "auto":
-        gpus = [(torch.cuda, "cuda", b"cuda"), (torch.xpu, "xpu", b"sycl")]
-        usable = (kind for runtime, kind, name in gpus if runtime.is_available() and query("backend", name)["variants"])
+        usable = (kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_available() and has_kernels(kind))
         return torch.device(next(usable, "cpu"))
     try:
         return torch.empty(0, device=device).device

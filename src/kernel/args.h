@@ -4,6 +4,8 @@
 #include <cstddef>
 
 #include "ferrule/quant_type.h"
+#include "kernel/attention_args.h"
+#include "kernel/moe_args.h"
 #include "kernel/norm_args.h"
 
 namespace ferrule {
@@ -42,19 +44,6 @@ struct WeightRows {
   WeightLayout layout;
 };
 
-/// Row numbers, or none.
-struct Indices {
-  const void* data = nullptr;
-  DType dtype = DType::kInt64;
-
-  /// Without indices, position i stands for row i.
-  FERRULE_INLINE int64_t operator[](int64_t position) const {
-    if (data == nullptr) return position;
-    return dtype == DType::kInt32 ? static_cast<const int32_t*>(data)[position]
-                                  : static_cast<const int64_t*>(data)[position];
-  }
-};
-
 /// out[i] = the values of weight row ids[i].
 struct DequantizeArgs {
   Rows out;
@@ -77,6 +66,7 @@ struct MatmulArgs {
   Indices expert_ids = {};
   int64_t experts = 1;
   int64_t pairs_per_token = 1;
+  bool may_round = true;  // Its operands. Only float weights come without.
 
   FERRULE_HOST_INLINE WeightRows matrix(int64_t expert) const {
     WeightRows one = weight;
@@ -108,6 +98,6 @@ struct ReadProbeArgs {
 
 /// A struct's position in this list is its number in `Backend::choose`.
 using AllArgs = TypeList<CopyArgs, NormArgs, GateArgs, Fp8Args, NormFp8Args, DequantizeArgs, QuantizeArgs, MatmulArgs,
-                         RepackArgs, FillArgs, ReadProbeArgs>;
+                         RepackArgs, FillArgs, ReadProbeArgs, RopeArgs, AttentionArgs, TopExpertsArgs, CombineArgs>;
 
 }  // namespace ferrule

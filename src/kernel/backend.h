@@ -10,7 +10,7 @@
 namespace ferrule {
 
 /// Raise this with any change to this file or to an argument struct: the loader refuses a module of another version.
-inline constexpr int kModuleVersion = 2;
+inline constexpr int kModuleVersion = 3;
 
 inline constexpr size_t kScratchAlignment = 256;
 
@@ -33,6 +33,19 @@ struct Kernel {
   size_t scratch_bytes = 0;
 };
 
+/// Many launches as one.
+struct GraphApi {
+  /// Launches kernels on the stream, and says whether it succeeded.
+  using Work = bool (*)(const void* state, void* stream);
+
+  /// Null if the work cannot be made a graph.
+  void* (*capture)(int device, Work work, const void* state);
+  /// The caller is making a graph of its own, which cannot launch another.
+  bool (*is_capturing)(const Queue& queue);
+  ErrorText (*launch)(void* graph, const Queue& queue);
+  void (*release)(void* graph);
+};
+
 /// One build of a back end's kernels: an instruction set, or a sub-group width.
 struct Backend {
   const char* variant;
@@ -40,6 +53,7 @@ struct Backend {
   /// Why it cannot run there, or null.
   ErrorText (*problem)(const Queue& queue);
   Kernel (*choose)(int args_kind, const void* args, const Queue& queue);
+  const GraphApi* graphs = nullptr;
 };
 
 /// Device memory, for programs with no framework to manage it. Copies wait for the default stream.

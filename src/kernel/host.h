@@ -27,6 +27,24 @@ inline void check_expert_ids(const MatmulArgs& args) {
   }
 }
 
+inline void check_slots(const RopeArgs& args) {
+  for (int64_t token = 0; args.v.exists() && token < args.cos.count; ++token) {
+    if (args.slots[token] >= args.capacity) {
+      throw std::out_of_range(
+          text("slots must be below ", args.capacity, ", got ", args.slots[token], " at position ", token));
+    }
+  }
+}
+
+inline void check_lengths(const AttentionArgs& args) {
+  for (int64_t sequence = 0; sequence * args.sequence_tokens < args.tokens; ++sequence) {
+    if (!args.fits(sequence)) {
+      throw std::out_of_range(
+          text("seq_lens must be in [0, ", args.capacity, "], got ", args.length(sequence), " at position ", sequence));
+    }
+  }
+}
+
 inline ErrorText runs_anywhere(const Queue& /*queue*/) { return nullptr; }
 
 }  // namespace ferrule

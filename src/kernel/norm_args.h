@@ -37,13 +37,20 @@ auto visit_norm(const NormArgs& args, const Visit& visit) {
   });
 }
 
-/// out = activation(gate) * factor
+enum class Curve : uint8_t { kNone, kSilu, kSigmoid, kGelu };
+
+/// out = curve(gate) * factor + addend
 struct GateArgs {
   Rows out;
   Rows gate;
-  bool activates;
-  Activation activation;
+  Curve curve;
   Rows factor;
+  Rows addend = {};
+
+  const char* name() const {
+    if (curve != Curve::kNone) return factor.exists() ? "glu" : "activation";
+    return addend.exists() ? "multiply_add" : "multiply";
+  }
 };
 
 enum class ScaleStep : uint8_t {

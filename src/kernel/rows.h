@@ -86,4 +86,17 @@ struct Rows {
   }
 };
 
+/// Row numbers, or none.
+struct Indices {
+  const void* data = nullptr;
+  DType dtype = DType::kInt64;
+
+  /// Without indices, position i stands for row i.
+  FERRULE_INLINE int64_t operator[](int64_t position) const {
+    if (data == nullptr) return position;
+    return dtype == DType::kInt32 ? static_cast<const int32_t*>(data)[position]
+                                  : static_cast<const int64_t*>(data)[position];
+  }
+};
+
 }  // namespace ferrule

@@ -61,6 +61,17 @@ Check& Check::shape(const char* name, const TensorView& tensor, const Dims& expe
   return that(tensor.shape() == expected, name, " must have shape ", expected, ", got ", tensor.shape());
 }
 
+Check& Check::broadcasts(const char* name, const TensorView& tensor, const Dims& shape) {
+  bool fits = tensor.rank() <= shape.size();
+  for (int axis = -tensor.rank(); fits && axis < 0; ++axis)
+    fits = tensor.size(axis) == shape[axis] || tensor.size(axis) == 1;
+  return that(fits, name, " must broadcast to shape ", shape, ", got ", tensor.shape());
+}
+
+Check& Check::indices(const char* name, const TensorView& tensor) {
+  return this->tensor(name, tensor).dtype(name, tensor, {DType::kInt32, DType::kInt64});
+}
+
 Check& Check::divides(const char* name, int64_t size, int64_t width) {
   return that(size > 0 && width % size == 0, name, " must be a positive divisor of the row's ", width, " values, got ",
               size);

@@ -31,6 +31,9 @@ class Check {
   Check& dtype(const char* name, const TensorView& tensor, std::initializer_list<DType> allowed);
   Check& floating(const char* name, const TensorView& tensor);
   Check& shape(const char* name, const TensorView& tensor, const Dims& expected);
+  Check& broadcasts(const char* name, const TensorView& tensor, const Dims& shape);
+  /// A tensor of int32 or int64.
+  Check& indices(const char* name, const TensorView& tensor);
   /// `size` cuts a row of `width` into whole groups.
   Check& divides(const char* name, std::int64_t size, std::int64_t width);
   /// The dtype and shape of `model`.

@@ -33,9 +33,9 @@ void check_options(Check& check, const GatedNormOptions& options, int64_t width)
 Status run_split(Call& call, const NormArgs& norm, const Rows& gate, Activation activation) {
   const Rows activated = call.temporary(norm.x.dtype, gate.count, gate.width);
   call.set_route("split");
-  call.run_first(GateArgs{activated, gate, true, activation, {}});
+  call.run_first(GateArgs{activated, gate, activation == Activation::kSilu ? Curve::kSilu : Curve::kSigmoid, {}});
   call.run_first(norm);
-  return call.run(GateArgs{norm.out, activated, false, activation, norm.out});
+  return call.run(GateArgs{norm.out, activated, Curve::kNone, norm.out});
 }
 
 }  // namespace

@@ -36,8 +36,7 @@ Status quantize(const Context& context, const TensorView& out, const TensorView&
   Rows converted = call.output(out, {.alignment = info.block_bytes});
   converted.dtype = info.dtype;
   converted.width = width;
-  const QuantType source = std::ranges::find(quant_types(), values.dtype(), &QuantTypeInfo::dtype)->type;
-  return call.run(DequantizeArgs{converted, stored_rows(call, {values, source}), {}});
+  return call.run(DequantizeArgs{converted, stored_rows(call, as_weight(values)), {}});
 }
 
 Status quantized_matmul(const Context& context, const TensorView& out, const TensorView& x, const Weight& weight) {
@@ -62,7 +61,7 @@ Status quantized_moe(const Context& context, const TensorView& out, const Tensor
   check.tensor("x", x).floating("x", x);
   check_weight(check, weight);
   check.that(weight.data.rank() == 3, "weight must have 3 dimensions, got shape ", weight.data.shape());
-  check.tensor("expert_ids", expert_ids).dtype("expert_ids", expert_ids, {DType::kInt32, DType::kInt64});
+  check.indices("expert_ids", expert_ids);
   check.that(expert_ids.rank() == 2, "expert_ids must have 2 dimensions, got shape ", expert_ids.shape());
   if (!check) return check.error();
   const int64_t tokens = expert_ids.size(0);
@@ -89,7 +88,7 @@ Status quantized_moe(const Context& context, const TensorView& out, const Tensor
 Status quantized_embedding(const Context& context, const TensorView& out, const TensorView& ids, const Weight& weight) {
   Check check("quantized_embedding");
   check_matrix(check, weight);
-  check.tensor("ids", ids).dtype("ids", ids, {DType::kInt32, DType::kInt64});
+  check.indices("ids", ids);
   if (!check) return check.error();
   Dims shape = ids.shape();
   shape.push_back(width_of(weight));

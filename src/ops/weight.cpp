@@ -50,6 +50,10 @@ void check_matrix(Check& check, const Weight& weight) {
   check.that(weight.data.rank() == 2, "weight must have 2 dimensions, got shape ", weight.data.shape());
 }
 
+Weight as_weight(const TensorView& values) {
+  return {values, std::ranges::find(quant_types(), values.dtype(), &QuantTypeInfo::dtype)->type};
+}
+
 int64_t width_of(const Weight& weight) {
   const QuantTypeInfo& info = *info_of(weight.type);
   return row_bytes_of(weight) / info.block_bytes * info.block_size;

@@ -17,6 +17,9 @@ void check_weight(Check& check, const Weight& weight);
 /// As `check_weight`, and that it has two dimensions.
 void check_matrix(Check& check, const Weight& weight);
 
+/// A float tensor as a weight of its own type.
+Weight as_weight(const TensorView& values);
+
 /// The values in a row of a checked weight.
 int64_t width_of(const Weight& weight);
 

@@ -1,5 +1,8 @@
 #include "runtime/call.h"
 
+#include <algorithm>
+#include <iterator>
+
 #include "base/text.h"
 #include "runtime/layout.h"
 
@@ -18,6 +21,12 @@ Call::Call(const Context& context, const char* op, Device device)
 Rows Call::input(const TensorView& tensor, RowNeeds needs) { return rows_of(tensor, needs, true); }
 
 Rows Call::output(const TensorView& tensor, RowNeeds needs) { return rows_of(tensor, needs, false); }
+
+Rows Call::updated(const TensorView& tensor) {
+  const Rows rows = input(tensor);
+  if (!rows_in_place(tensor)) after_.push_back(keep(target_, copy_args(tensor, rows.data, false)));
+  return rows;
+}
 
 const void* Call::contiguous_input(const TensorView& tensor) {
   return is_contiguous(tensor) ? tensor.data() : stage(tensor, true);
@@ -107,28 +116,31 @@ Status Call::run_nothing() {
 }
 
 void Call::record(Step main) {
-  auto& entries = context_.recording->calls_->entries;
-  for (Step& step : before_) entries.push_back({op_, std::move(step)});
-  entries.push_back({op_, std::move(main)});
-  for (Step& step : after_) entries.push_back({op_, std::move(step)});
+  Recording::Calls::Entry entry{op_, target_.name, kernel_names(main), std::move(before_)};
+  entry.steps.push_back(std::move(main));
+  std::ranges::move(after_, std::back_inserter(entry.steps));
+  context_.recording->calls_->append(std::move(entry), target_.backend->graphs);
 }
 
 Status Call::execute(const Step& main, const void* args) const {
   ErrorText failure = nullptr;
-  std::string names;
   const auto run_step = [&](const Step& step, const void* step_args) {
     if (failure == nullptr) failure = step.kernel.run(step_args, step.queue);
-    if (context_.tracer != nullptr) names += text(names.empty() ? "" : " + ", step.kernel.name);
   };
   for (const Step& step : before_) run_step(step, step.args.data());
   run_step(main, args);
   for (const Step& step : after_) run_step(step, step.args.data());
   if (failure != nullptr) return error({StatusCode::kFailed, failure});
-  if (context_.tracer != nullptr) {
-    if (route_ != nullptr) names = text(route_, ": ", names);
-    context_.tracer->on_call(op_, target_.name, text(names, " (", target_.backend->variant, ")").c_str());
-  }
+  if (context_.tracer != nullptr) context_.tracer->on_call(op_, target_.name, kernel_names(main).c_str());
   return {};
+}
+
+std::string Call::kernel_names(const Step& main) const {
+  std::string names = route_ != nullptr ? std::string(route_) + ": " : "";
+  for (const Step& step : before_) names.append(step.kernel.name).append(" + ");
+  names += main.kernel.name;
+  for (const Step& step : after_) names.append(" + ").append(step.kernel.name);
+  return names + " (" + target_.backend->variant + ")";
 }
 
 Status Call::error(const Status& cause) const { return {cause.code(), text(op_, ": ", cause.message())}; }

@@ -22,6 +22,8 @@ class Call {
 
   Rows input(const TensorView& tensor, RowNeeds needs = {});
   Rows output(const TensorView& tensor, RowNeeds needs = {});
+  /// An output of which the kernel writes only a part.
+  Rows updated(const TensorView& tensor);
   /// The address of the tensor's elements in row-major order.
   const void* contiguous_input(const TensorView& tensor);
   /// The weight in GGUF order, unless the back end reads the layout that it has.
@@ -63,6 +65,7 @@ class Call {
   uint8_t* take_workspace(size_t bytes);
   void record(Step main);
   Status execute(const Step& main, const void* args) const;
+  std::string kernel_names(const Step& main) const;
   Status error(const Status& cause) const;
 
   const Context& context_;

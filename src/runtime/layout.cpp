@@ -60,6 +60,13 @@ TensorView in_groups(const TensorView& tensor, int64_t groups) {
   return {tensor.data(), tensor.dtype(), shape, strides, tensor.device()};
 }
 
+TensorView broadcast(const TensorView& tensor, const Dims& shape) {
+  Dims strides = shape;
+  for (int axis = -shape.size(); axis < 0; ++axis)
+    strides[axis] = -axis <= tensor.rank() && tensor.size(axis) == shape[axis] ? tensor.stride(axis) : 0;
+  return {tensor.data(), tensor.dtype(), shape, strides, tensor.device()};
+}
+
 CopyArgs copy_args(const TensorView& tensor, uint8_t* dense, bool to_dense) {
   CopyArgs args{
       dense, static_cast<uint8_t*>(tensor.data()), to_dense, size_of(tensor.dtype()), 0, tensor.element_count(), {},

@@ -16,6 +16,9 @@ bool is_contiguous(const TensorView& tensor);
 /// [..., K] as [..., groups, K / groups].
 TensorView in_groups(const TensorView& tensor, int64_t groups);
 
+/// For a tensor that broadcasts to `shape`.
+TensorView broadcast(const TensorView& tensor, const Dims& shape);
+
 CopyArgs copy_args(const TensorView& tensor, uint8_t* dense, bool to_dense);
 
 }  // namespace ferrule

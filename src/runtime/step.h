@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mutex>
+#include <string>
 #include <vector>
 
 #include "ferrule/context.h"
@@ -21,9 +23,20 @@ struct Step {
 struct Recording::Calls {
   struct Entry {
     const char* op;
-    Step step;
+    const char* backend;
+    std::string kernels;
+    std::vector<Step> steps;
   };
+  void append(Entry entry, const GraphApi* graphs_of_entry);
+  Status run(const Context& context);
+  Status run_steps(void* stream, const Threads* threads) const;
+
   std::vector<Entry> entries;
+  std::mutex mutex;
+  const GraphApi* graphs = nullptr;  // Only if all entries are on one device that has them.
+  int device = 0;
+  int64_t replays = 0;
+  std::unique_ptr<void, void (*)(void*)> graph{nullptr, nullptr};
 };
 
 }  // namespace ferrule

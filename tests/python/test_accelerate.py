@@ -19,7 +19,9 @@ def test_keeps_the_results_and_the_checkpoint(device, architecture, tmp_path):
     assert ferrule.accelerate(ferrule.accelerate(model)) is model
     with ferrule.trace() as calls:
         assert relative_error(logits(model), logits(stock)) < 1e-5
-    assert len(calls) == sum("RMSNorm" in type(module).__name__ for module in stock.modules())
+    assert sum("norm" in call.op for call in calls) == sum(
+        "RMSNorm" in type(module).__name__ for module in stock.modules()
+    )
     assert sum(call.op == "add_rms_norm" for call in calls) == stock.config.num_hidden_layers
 
     assert list(model.state_dict()) == list(stock.state_dict())

@@ -23,6 +23,10 @@ def samples(device):
     def new(*shape):
         return torch.zeros(shape, dtype=torch.bfloat16, device=device)
 
+    heads = x.reshape(1, 3, 2, 32)
+    angles = x[:, :32], x[:, 32:]
+    writes = new(1, 2, 5, 32), new(1, 2, 5, 32), heads, heads, heads, *angles, torch.tensor([[4, -1, 0]], device=device)
+
     return {
         "rms_norm": (x, gain, 1e-6, 1.0),
         "rms_norm_into": (new(3, 64), x, None, 1e-6, 0.0),
@@ -49,6 +53,35 @@ def samples(device):
         "quantized_moe_into": (new(3, 2, 5), x, weight.view(4, 5, -1), 2, 0, ids.expand(3, 2) % 4),
         "quantized_embedding": (ids, weight, 2, 0, torch.bfloat16),
         "quantized_embedding_into": (new(1, 2, 64), ids, weight, 2, 0),
+        "linear": (x, x, gain[:3]),
+        "linear_into": (new(3, 3), x, x, None),
+        "swiglu": (x, x),
+        "swiglu_into": (new(3, 64), x, gain),
+        "geglu": (x, x),
+        "geglu_into": (new(3, 64), x, gain),
+        "multiply_add": (x, scale, None),
+        "multiply_add_into": (new(3, 64), x, None, gain),
+        "rope": (heads, heads, *angles),
+        "rope_into": (new(1, 3, 2, 32), new(1, 3, 2, 32), heads, heads, *angles),
+        "rope_write_cache": writes,
+        "rope_write_cache_into": (new(1, 3, 2, 32), *writes),
+        "attention": (heads, heads[:, :2], heads[:, 1:], None, None, None, True, None, None),
+        "attention_into": (
+            new(1, 3, 2, 32),
+            heads,
+            heads[:, :2],
+            heads[:, 1:],
+            ids[0, :1] - 1,
+            None,
+            0.1,
+            True,
+            2,
+            9.0,
+        ),
+        "moe_route": (x, 4, True),
+        "moe_route_into": (new(3, 4), new(3, 4).int(), x, False),
+        "moe_combine": (x, gain[:3]),
+        "moe_combine_into": (new(64), x, gain[:3]),
         "pack": (weight, 2, 0, int(device == "cpu")),
     }
 

@@ -8,10 +8,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import ferrule
-from ferrule.cli import bench, generate, info, inspect, verify
+from ferrule.cli import bench, compare, generate, info, inspect, verify
 from ferrule.cli.terminal import one_line
 
-_COMMANDS = {"generate": generate, "info": info, "inspect": inspect, "bench": bench, "verify": verify}
+_COMMANDS = {
+    "generate": generate,
+    "compare": compare,
+    "info": info,
+    "inspect": inspect,
+    "bench": bench,
+    "verify": verify,
+}
 _INTERRUPTED = 130
 
 

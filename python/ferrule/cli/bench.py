@@ -1,7 +1,6 @@
 """Time the kernels beside the memory's ceiling and beside their peers."""
 
 import argparse
-import importlib.util
 import json
 from contextlib import nullcontext
 
@@ -10,8 +9,8 @@ import torch
 import ferrule
 from ferrule.bench import call, fp8, matmul, moe, norm, plot, route
 from ferrule.bench.timing import Plan, Result, measure
-from ferrule.cli.arguments import add_device_arguments, positive
-from ferrule.cli.info import describe_machine
+from ferrule.cli.arguments import add_device_arguments, check_plot, positive
+from ferrule.cli.info import describe_hardware, describe_machine
 from ferrule.cli.terminal import ProgressLine, one_line, table
 from ferrule.quant_type import type_id
 from ferrule.runtime import choose_device
@@ -60,8 +59,7 @@ def _table(results: list[Result]) -> str:
 def run(options: argparse.Namespace) -> int:
     if options.plot and options.family not in ("matmul", "moe"):
         raise ValueError(f"--plot needs the family matmul or moe, got {options.family}")
-    if options.plot and importlib.util.find_spec("matplotlib") is None:
-        raise ImportError("--plot needs matplotlib")
+    check_plot(options.plot)
     device = choose_device(options.device or ("cpu" if options.backend else None))
     types = [ferrule.QuantType(type_id("--types", name)) for name in options.types or ()]
     plan = Plan(device, options.shape or [], types, options.batch or [], not options.no_peers, options.ggml)
@@ -81,13 +79,7 @@ def run(options: argparse.Namespace) -> int:
         rows = [result.as_json() for family in results.values() for result in family]
         print(json.dumps({"device": str(device), "machine": describe_machine(), "results": rows, "notes": plan.notes}))
     else:
-        machine = describe_machine()
-        hardware = (
-            torch.get_device_module(device).get_device_name(device)
-            if device.type in ("cuda", "xpu")
-            else machine["processor"]
-        )
-        print(one_line(f"{device}: {hardware}" + (f", {machine['threads']} threads" if device.type == "cpu" else "")))
+        print(one_line(describe_hardware(device)))
         print(*map(_table, results.values()), *map(one_line, plan.notes), sep="\n\n")
     if options.plot:
         plot.draw([result.as_json() for result in results[options.family]], options.plot)

@@ -5,46 +5,47 @@ import json
 import math
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 
 import ferrule
-from ferrule.cli.arguments import add_device_arguments, positive
+from ferrule.cli.arguments import add_device_arguments, add_model_arguments, positive
 from ferrule.cli.terminal import ProgressLine, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a Hub id, a checkpoint's folder, or a .gguf file")
+    add_model_arguments(parser)
     parser.add_argument("--prompt", required=True, help="the text, or - to read it from standard input")
     parser.add_argument("--max-new-tokens", type=positive, default=128, metavar="N", help="default: %(default)s")
-    parser.add_argument("--quantize", metavar="TYPE", help="quantise float matrices on load, such as to q8_0 or q4_0")
-    parser.add_argument("--gguf-file", metavar="NAME", help="a file within the Hub repository or the folder")
     add_device_arguments(parser)
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="of the activations")
     parser.add_argument("--raw", action="store_true", help="do not apply the model's chat template")
     parser.add_argument("--temperature", type=float, default=0.0, help="sample at this temperature (default: greedy)")
     parser.add_argument("--seed", type=int, help="for sampling")
 
 
+# The prompt, its prefill and a decode step. Tracing them all would slow a small model down.
+_TRACED_PUTS = 3
+
+
 class _Stream:
     """A streamer for `generate`: prints the text as it comes, and notes the times and the kernels."""
 
-    def __init__(self, tokenizer: Any, calls: list[ferrule.Call], prints: bool) -> None:
+    def __init__(self, tokenizer: Any, tracing: ExitStack, prints: bool) -> None:
         self._tokenizer = tokenizer
-        self._calls = calls
+        self._tracing = tracing
+        self.calls = tracing.enter_context(ferrule.trace())
         self._prints = prints
         self._shown: list[int] = []  # A token's text can depend on the one before it.
         self._pending: list[int] = []
         self.text = ""
         self.times: list[float] = []
-        self.kernels: set[ferrule.Call] = set()
 
     def put(self, ids: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
-        self.kernels.update(self._calls)
-        self._calls.clear()
+        if len(self.times) == _TRACED_PUTS:
+            self._tracing.close()
         if len(self.times) == 1:
             self._shown = ids.flatten().tolist()
         else:
@@ -113,8 +114,8 @@ def _generate(options: argparse.Namespace, prompt: str) -> dict[str, Any]:
     if not as_chat and not options.json:
         print(printable(prompt), end="", flush=True)
 
-    with torch.inference_mode(), ferrule.trace() as calls:
-        stream = _Stream(tokenizer, calls, prints=not options.json)
+    with torch.inference_mode(), ExitStack() as tracing:
+        stream = _Stream(tokenizer, tracing, prints=not options.json)
         output = model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
@@ -131,8 +132,9 @@ def _generate(options: argparse.Namespace, prompt: str) -> dict[str, Any]:
         "prefill_tokens_per_second": ids.shape[1] / (first - start),
         "decode_tokens_per_second": len(later) / (later[-1] - first) if later else None,
         "device": str(model.device),
-        "backend": "+".join(sorted({call.backend for call in stream.kernels})),
-        "kernels": sorted({call.kernel for call in stream.kernels}),
+        "backend": "+".join(sorted({call.backend for call in stream.calls})),
+        "kernels": sorted({call.kernel for call in stream.calls}),
+        "replays": any("replay: " in call.kernel for call in stream.calls),
     }
 
 
@@ -142,7 +144,7 @@ def _summary(result: dict[str, Any]) -> str:
     return (
         f"prefill: {result['prompt_tokens']} tokens at {result['prefill_tokens_per_second']:.1f} tokens/s | "
         f"decode: {result['new_tokens']} tokens at {'-' if rate is None else f'{rate:.1f}'} tokens/s | "
-        f"back end: {' '.join([result['backend'], *variants])}"
+        f"back end: {' '.join([result['backend'], *variants])}{', replayed' * result['replays']}"
     )
 
 

@@ -15,6 +15,13 @@ from ferrule.cli.terminal import table
 from ferrule.runtime import backend_infos
 
 
+def describe_hardware(device: torch.device) -> str:
+    if device.type in ("cuda", "xpu"):
+        return f"{device}: {torch.get_device_module(device).get_device_name(device)}"
+    machine = describe_machine()
+    return f"{device}: {machine['processor']}" + f", {machine['threads']} threads" * (device.type == "cpu")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It has none of its own."""
 

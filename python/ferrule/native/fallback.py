@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ferrule.runtime import Call, chosen_backend, record
+from ferrule.runtime import Call, chosen_backend, is_recording, report
 
 Formula = TypeVar("Formula", bound=Callable[..., str | None])
 
@@ -44,6 +44,8 @@ def fallback(op: str, schema: str) -> Callable[[Formula], Formula]:
 
     def register(formula: Formula) -> Formula:
         def run(reason: str, first: Tensor, *arguments: Any) -> str:
+            if is_recording():
+                return f"{op}: a call in PyTorch ops cannot be recorded: {reason}"
             try:
                 with torch.no_grad(), _full_precision(first.device.type):
                     call = _run_on_npu(op, first, *arguments)
@@ -52,7 +54,7 @@ def fallback(op: str, schema: str) -> Callable[[Formula], Formula]:
                         call = Call(op, "native", formula(first, *arguments) or "pytorch")
             except Exception as error:  # The stable ABI would drop its message.
                 return f"{op}: {error}"
-            record(call)
+            report(call)
             return ""
 
         _library.define(f"{op}(str reason, {schema}) -> str")

@@ -1,13 +1,16 @@
-"""The module that stands in for a layer's routed experts, over GGUF weights."""
-
-from collections.abc import Callable
+"""A layer's routed experts, over GGUF weights or float ones, and their router."""
 
 import torch
 from torch import Tensor, nn
 
+from ferrule.dense import linear
+from ferrule.moe import moe_combine, moe_route
 from ferrule.quant import quantized_moe
-from ferrule.quant_type import QuantType
+from ferrule.quant_type import FLOAT_TYPES, QuantType
+from ferrule.transformers.extension import Extension, is_watched, suits_kernels, vendor_wins_prefill
 from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix
+from ferrule.transformers.mlp import glu
+from ferrule.transformers.projections import FEW_TOKENS
 
 
 class ExpertMatrices(QuantizedMatrix):
@@ -29,15 +32,46 @@ class Experts(nn.Module):
 
     def __init__(self, stock: nn.Module) -> None:
         super().__init__()
-        self.act_fn: Callable[[Tensor], Tensor] = stock.act_fn  # type: ignore[assignment]
+        self.act_fn = stock.get_submodule("act_fn")
         gate, up = stock.get_parameter("gate_up_proj").detach().chunk(2, 1)
         for name, values in (("gate_proj", gate), ("up_proj", up), ("down_proj", stock.get_parameter("down_proj"))):
             self.add_module(name, nn.ParameterDict({"weight": nn.Parameter(values, requires_grad=False)}))
         self.train(stock.training)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        inner = self.act_fn(self.gate_proj(hidden_states, top_k_index)) * self.up_proj(hidden_states, top_k_index)
-        return (self.down_proj(inner, top_k_index) * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+        inner = glu(self.act_fn, self.gate_proj(hidden_states, top_k_index), self.up_proj(hidden_states, top_k_index))
+        return moe_combine(self.down_proj(inner, top_k_index), top_k_weights)
+
+
+class FloatExperts(Extension):
+    gate_up_proj: nn.Parameter
+    down_proj: nn.Parameter
+    act_fn: nn.Module
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        # With about one token for each expert, none of their bytes is read much more than once.
+        is_few = len(hidden_states) <= FEW_TOKENS or top_k_index.numel() <= 2 * len(self.down_proj)
+        # Expert parallelism comes as hooks, and gives ids past the table.
+        is_plain = suits_kernels(hidden_states) and self.down_proj.dtype == hidden_states.dtype and not is_watched(self)
+        if not is_plain or (vendor_wins_prefill(hidden_states) and not is_few):
+            return self.stock_class.forward(self, hidden_states, top_k_index, top_k_weights)
+        qtype = FLOAT_TYPES[hidden_states.dtype]
+        inner = glu(self.act_fn, *quantized_moe(hidden_states, self.gate_up_proj, qtype, top_k_index).chunk(2, -1))
+        return moe_combine(quantized_moe(inner, self.down_proj, qtype, top_k_index), top_k_weights)
+
+
+class FusedRouter(Extension):
+    """The softmax of the best experts, as in Qwen3."""
+
+    weight: nn.Parameter
+    top_k: int
+    norm_topk_prob: bool
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not suits_kernels(hidden_states):
+            return self.stock_class.forward(self, hidden_states)
+        logits = linear(hidden_states.reshape(-1, hidden_states.shape[-1]), self.weight)
+        return logits, *moe_route(logits, self.top_k, normalize=self.norm_topk_prob)
 
 
 def is_stock_experts(module: nn.Module) -> bool:
@@ -46,7 +80,7 @@ def is_stock_experts(module: nn.Module) -> bool:
         type(weight) is nn.Parameter and weight.dim() == 3 and weight.element_size() in (2, 4)
         for weight in parameters.values()
     )
-    return parameters.keys() == {"gate_up_proj", "down_proj"} and plain and hasattr(module, "act_fn")
+    return parameters.keys() == {"gate_up_proj", "down_proj"} and plain and "act_fn" in module._modules
 
 
 def quantize_experts(stock: nn.Module, qtype: QuantType, device: torch.device | None) -> Experts | None:

@@ -15,7 +15,7 @@ from ferrule.runtime import choose_device
 from ferrule.transformers.checkpoint import load_checkpoint
 from ferrule.transformers.gguf_model import Placement, build_model
 from ferrule.transformers.gguf_tokenizer import build_tokenizer, has_tokenizer
-from ferrule.transformers.replace import block_type, guard_saving
+from ferrule.transformers.replace import block_type, fuse_modules, guard_saving
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -37,7 +37,7 @@ def _download(repository: str, file_name: str) -> str:
     return hf_hub_download(repository, file_name)
 
 
-def _find_gguf(name: str, gguf_file: str | None) -> str | None:
+def find_gguf(name: str, gguf_file: str | None) -> str | None:
     """The path of the GGUF file that is meant, or None for a stock checkpoint."""
     if os.path.isdir(name):
         if gguf_file is not None:
@@ -64,7 +64,7 @@ def load(
     placement = Placement(
         target, _choose_dtype(dtype, target), None if quantize is None else block_type("load", quantize)
     )
-    path = _find_gguf(name, gguf_file)
+    path = find_gguf(name, gguf_file)
     file = None if path is None else read_gguf(path)
     try:
         if file is None:
@@ -78,5 +78,6 @@ def load(
         warnings.warn(f"{path} has no tokenizer, so load returns None for it", stacklevel=3)
     elif tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token  # Padded batches need one.
+    fuse_modules(model)
     guard_saving(model)
     return model, tokenizer

@@ -6,6 +6,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from ferrule.norm import add_rms_norm, gated_rms_norm, rms_norm
+from ferrule.transformers.extension import is_watched
 
 
 class _Norm(nn.Module):
@@ -55,11 +56,7 @@ def gate_activation(stock: nn.Module) -> Literal["silu", "sigmoid"] | None:
 
 def add_and_norm(norm: nn.Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     """`norm(total), total`, in one kernel unless somebody watches or has replaced the norm."""
-    hooks = nn.modules.module
-    watched = (
-        norm._forward_hooks or norm._forward_pre_hooks or hooks._global_forward_hooks or hooks._global_forward_pre_hooks
-    )
-    if type(norm) is RMSNorm and not watched and "forward" not in norm.__dict__ and x.dtype == residual.dtype:
+    if type(norm) is RMSNorm and not is_watched(norm) and x.dtype == residual.dtype:
         return add_rms_norm(x, residual, norm.weight, norm.eps, weight_offset=norm.weight_offset)
     total = residual + x
     return norm(total), total

@@ -6,18 +6,22 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from transformers import GenerationMixin
 
 from ferrule.models import Progress
-from ferrule.quant_type import QuantType, QuantTypeLike, type_id
-from ferrule.transformers.experts import is_stock_experts, quantize_experts
-from ferrule.transformers.families import FAMILIES, SUPPORTED
+from ferrule.quant_type import FLOAT_TYPES, QuantType, QuantTypeLike, type_id
+from ferrule.transformers.attention import FusedAttention
+from ferrule.transformers.experts import FloatExperts, FusedRouter, is_stock_experts, quantize_experts
+from ferrule.transformers.extension import extend
+from ferrule.transformers.families import FAMILIES, FAMILY_OF_MODULE, SUPPORTED
+from ferrule.transformers.generation import install_replay
 from ferrule.transformers.layers import fuse_layer
 from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in
+from ferrule.transformers.mlp import FusedMlp
 from ferrule.transformers.norms import GatedRMSNorm, RMSNorm, gate_activation
+from ferrule.transformers.projections import Projecting
 
 _MATRIX_CLASSES = {"Linear", "Embedding", *(name for family in FAMILIES for name in family.embedding_classes)}
-_MODELING_MODULES = {family.modeling_module: family for family in FAMILIES}
-_FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def _children(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
@@ -32,13 +36,13 @@ def _is_stock(module: nn.Module) -> bool:
     """Its class is PyTorch's or a supported family's own, with a weight of a dtype that the ops take."""
     home = type(module).__module__
     weight = getattr(module, "weight", None)
-    known = home in _MODELING_MODULES or home.startswith("torch.nn.modules.")
-    return known and type(weight) is nn.Parameter and weight.dtype in _FLOAT_DTYPES
+    known = home in FAMILY_OF_MODULE or home.startswith("torch.nn.modules.")
+    return known and type(weight) is nn.Parameter and weight.dtype in FLOAT_TYPES
 
 
 def _is_matrix(parent: nn.Module, name: str) -> bool:
     # An unknown parent may read its child's weight itself.
-    known_parent = any(kind.__module__ in _MODELING_MODULES for kind in type(parent).__mro__)
+    known_parent = any(kind.__module__ in FAMILY_OF_MODULE for kind in type(parent).__mro__)
     child = parent.get_submodule(name)
     # A router's choices would change with its rounding. It, and an image tower, also read their weights themselves.
     if name == "gate" or "Vision" in type(parent).__name__:
@@ -47,13 +51,13 @@ def _is_matrix(parent: nn.Module, name: str) -> bool:
 
 
 def _is_experts(module: nn.Module) -> bool:
-    return type(module).__module__ in _MODELING_MODULES and is_stock_experts(module)
+    return type(module).__module__ in FAMILY_OF_MODULE and is_stock_experts(module)
 
 
 def replace_norms(model: nn.Module) -> None:
     for parent, name in _children(model):
         stock = parent.get_submodule(name)
-        family = _MODELING_MODULES.get(type(stock).__module__)
+        family = FAMILY_OF_MODULE.get(type(stock).__module__)
         if family is None:
             continue
         kind = type(stock).__name__.removeprefix(family.class_prefix)
@@ -63,6 +67,32 @@ def replace_norms(model: nn.Module) -> None:
             parent.set_submodule(name, RMSNorm(stock, family.norm_offset))
         elif kind == "RMSNormGated" and _is_stock(stock) and gate_activation(stock) is not None:
             parent.set_submodule(name, GatedRMSNorm(stock))
+
+
+def _extension_of(module: nn.Module) -> Any:
+    family = FAMILY_OF_MODULE.get(type(module).__module__)
+    if family is None or "forward" in vars(module):
+        return None
+    kind = type(module).__name__.removeprefix(family.class_prefix)
+    if kind == "MLP":
+        return FusedMlp
+    if _is_experts(module):
+        return FloatExperts
+    if not family.replays:
+        return None
+    return {"Attention": FusedAttention, "TopKRouter": FusedRouter}.get(kind)
+
+
+def fuse_modules(model: nn.Module) -> None:
+    """The last step, once the matrices are as they will stay."""
+    for module in model.modules():
+        family = FAMILY_OF_MODULE.get(type(module).__module__)
+        if family is not None and family.replays and isinstance(module, GenerationMixin):
+            install_replay(module)
+        if (extension := _extension_of(module)) is not None:
+            extend(module, extension)
+        if isinstance(module, Projecting):
+            module.join_projections()
 
 
 def block_type(function: str, quantize: QuantTypeLike) -> QuantType:
@@ -123,11 +153,11 @@ def accelerate(model: nn.Module, quantize: QuantTypeLike | None) -> None:
         raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
     qtype = None if quantize is None else block_type("accelerate", quantize)
     replace_norms(model)
-    if qtype is None:
-        return
-    quantize_matrices(model, qtype, lambda *_: None)
+    if qtype is not None:
+        quantize_matrices(model, qtype, lambda *_: None)
+    fuse_modules(model)
     guard_saving(model)
-    if not is_quantized(model):
+    if qtype is not None and not is_quantized(model):
         warnings.warn(
             f"accelerate quantised nothing: it knows the matrices of {SUPPORTED} whose width fits a block", stacklevel=3
         )

@@ -1,13 +1,17 @@
 // The choice of kernel. Each instruction set compiles this once, in a file of its own.
 #pragma once
 
+#include "backends/cpu/decode_attention.h"
 #include "backends/cpu/dequantize.h"
 #include "backends/cpu/float_matmul.h"
 #include "backends/cpu/fp8.h"
 #include "backends/cpu/matmul.h"
 #include "backends/cpu/memory.h"
+#include "backends/cpu/moe.h"
+#include "backends/cpu/prefill_attention.h"
 #include "backends/cpu/quantize.h"
 #include "backends/cpu/repack.h"
+#include "backends/cpu/rope.h"
 #include "kernel/define.h"
 
 namespace ferrule::cpu {
@@ -29,9 +33,7 @@ struct Kernels {
   }
 
   static Kernel choose(const GateArgs& args, const Queue& /*queue*/) {
-    return visit_float_type(args.out.dtype, [&]<class T>(T) {
-      return make_kernel<gate<Simd, T>>(args.activates ? "activation" : "multiply");
-    });
+    return visit_float_type(args.out.dtype, [&]<class T>(T) { return make_kernel<gate<Simd, T>>(args.name()); });
   }
 
   static Kernel choose(const Fp8Args& args, const Queue& /*queue*/) {
@@ -60,6 +62,28 @@ struct Kernels {
     if (args.layout == args.weight.layout) return make_kernel<copy_rows>("copy_rows");
     return formats::visit_format(args.weight.type,
                                  []<class Format>(Format) { return make_kernel<repack<Simd, Format>>("repack"); });
+  }
+
+  static Kernel choose(const RopeArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.q.dtype, []<class T>(T) { return make_kernel<rope<Simd, T>>("rope"); });
+  }
+
+  static Kernel choose(const AttentionArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.q.dtype, [&]<class T>(T) {
+      if (PrefillAttention<Simd, T>::suits(args))
+        return make_kernel<PrefillAttention<Simd, T>::run>("prefill_attention");
+      using Decode = DecodeAttention<Simd, T>;
+      return make_kernel<Decode::run>("decode_attention", Decode::split_of(args).bytes(args.out.count));
+    });
+  }
+
+  static Kernel choose(const TopExpertsArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.logits.dtype,
+                            []<class T>(T) { return make_kernel<top_experts<Simd, T>>("top_experts"); });
+  }
+
+  static Kernel choose(const CombineArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.out.dtype, []<class T>(T) { return make_kernel<combine<Simd, T>>("combine"); });
   }
 
   static Kernel choose(const MatmulArgs& args, const Queue& /*queue*/) {

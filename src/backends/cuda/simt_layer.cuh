@@ -19,6 +19,11 @@ struct Simt {
     static constexpr int kPrefetchRows = 2;
   };
 
+  struct AttentionTuning {
+    static constexpr int kHeads = 4;
+    static constexpr int kKeys = 4;
+  };
+
   int64_t first_group;
 
   FERRULE_INLINE int64_t group() const { return first_group + blockIdx.x; }

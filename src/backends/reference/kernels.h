@@ -5,6 +5,12 @@
 
 namespace ferrule::reference {
 
+inline double element(const Rows& rows, int64_t row, int64_t i) { return load_float(rows.row(row), rows.dtype, i); }
+
+inline void set_element(const Rows& rows, int64_t row, int64_t i, double value) {
+  store_float(rows.row(row), rows.dtype, i, static_cast<float>(value));
+}
+
 void run(const CopyArgs& args, const Queue& queue);
 void run(const FillArgs& args, const Queue& queue);
 void run(const ReadProbeArgs& args, const Queue& queue);
@@ -16,5 +22,9 @@ void run(const DequantizeArgs& args, const Queue& queue);
 void run(const QuantizeArgs& args, const Queue& queue);
 void run(const MatmulArgs& args, const Queue& queue);
 void run(const RepackArgs& args, const Queue& queue);
+void run(const RopeArgs& args, const Queue& queue);
+void run(const AttentionArgs& args, const Queue& queue);
+void run(const TopExpertsArgs& args, const Queue& queue);
+void run(const CombineArgs& args, const Queue& queue);
 
 }  // namespace ferrule::reference

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <vector>
 
 #include "backends/reference/kernels.h"
@@ -7,14 +8,14 @@
 namespace ferrule::reference {
 namespace {
 
-double element(const Rows& rows, int64_t row, int64_t i) { return load_float(rows.row(row), rows.dtype, i); }
-
-void set_element(const Rows& rows, int64_t row, int64_t i, double value) {
-  store_float(rows.row(row), rows.dtype, i, static_cast<float>(value));
-}
-
 double activated(Activation activation, double gate) {
   return (activation == Activation::kSilu ? gate : 1) / (1 + std::exp(-gate));
+}
+
+double on_curve(Curve curve, double x) {
+  if (curve == Curve::kNone) return x;
+  if (curve != Curve::kGelu) return activated(curve == Curve::kSilu ? Activation::kSilu : Activation::kSigmoid, x);
+  return x * activated(Activation::kSigmoid, 2 * std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x));
 }
 
 // The sum with the residual is stored on the way.
@@ -67,7 +68,8 @@ void run(const GateArgs& args, const Queue& /*queue*/) {
     for (int64_t i = 0; i < args.out.width; ++i) {
       const double gate = element(args.gate, row, i);
       const double factor = args.factor.exists() ? element(args.factor, row, i) : 1;
-      set_element(args.out, row, i, (args.activates ? activated(args.activation, gate) : gate) * factor);
+      const double product = on_curve(args.curve, gate) * factor;
+      set_element(args.out, row, i, args.addend.exists() ? product + element(args.addend, row, i) : product);
     }
   }
 }

@@ -4,6 +4,7 @@
 #include "backends/simt/floats.h"
 #include "backends/simt/routing.h"
 #include "formats/all.h"
+#include "kernel/define.h"
 
 namespace ferrule::simt {
 
@@ -40,5 +41,81 @@ struct FloatMatvec {
     if (row < args.out.width && simt.lane() == 0) store_float(args.out.row(pair), args.out.dtype, row, sum);
   }
 };
+
+/// The same for aligned rows of one dtype, with several loads in flight, and a weight shared by `kTokens` tokens.
+template <class Simt, class T, int kTokens>
+struct AlignedMatvec {
+  using Piece = Stored<T, 16 / sizeof(T)>;
+  static constexpr int kMaxThreads = 128;
+  static constexpr bool kStartsEarly = true;
+  static constexpr bool kWantsRegisters = true;
+  static constexpr int kLoads = 4;
+  static constexpr int kStep = Simt::kLanes * Piece::kPerPiece;
+  // Fetched while the kernel before this one drains.
+  static constexpr int kPrefetchBytes = 4096;
+  MatmulArgs args;
+
+  static void run(const MatmulArgs& args, const Queue& queue) {
+    const int64_t items = ceil_div(args.out.count, kTokens) * args.out.width;
+    Simt::launch(queue, {ceil_div(items * Simt::kLanes, kMaxThreads), kMaxThreads}, AlignedMatvec{args});
+  }
+
+  FERRULE_INLINE void operator()(const Simt& simt) const {
+    const int64_t item = global_thread(simt) / Simt::kLanes;
+    const int64_t batches = ceil_div(args.out.count, kTokens);
+    const int64_t row = divide(item, batches);
+    const int64_t first_pair = (item - row * batches) * kTokens;
+    if (args.has_experts) simt.await_earlier_kernels();
+    const int64_t expert = args.has_experts ? expert_of(args.expert_ids, first_pair, args.experts) : 0;
+    const int width = row < args.out.width && expert >= 0 ? static_cast<int>(args.x.width) : 0;
+    const uint8_t* weights = args.weight.bytes.row(max_of<int64_t>(expert, 0) * args.out.width + row);
+    if (simt.lane() == 0) simt.prefetch(weights, min_of<int>(width * sizeof(T), int{kPrefetchBytes}));
+    const T* tokens[kTokens];
+    float sums[kTokens];
+    FERRULE_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      tokens[t] = args.x.row<T>(divide(min_of(first_pair + t, args.out.count - 1), args.pairs_per_token));
+      sums[t] = result_without(expert);
+    }
+    simt.await_earlier_kernels();
+
+    int at = simt.lane() * Piece::kPerPiece;
+    FERRULE_NO_UNROLL
+    for (; at + (kLoads - 1) * kStep < width; at += kLoads * kStep) add<kLoads>(simt, sums, weights, tokens, at);
+    FERRULE_NO_UNROLL
+    for (; at < width; at += kStep) add<1>(simt, sums, weights, tokens, at);
+    FERRULE_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      const float sum = sum_over_lanes(simt, sums[t]);
+      if (simt.lane() == 0 && row < args.out.width && first_pair + t < args.out.count)
+        args.out.row<T>(first_pair + t)[row] = round_to<T>(sum);
+    }
+  }
+
+  template <int kCount>
+  static FERRULE_INLINE void add(const Simt& simt, float* sums, const uint8_t* row, const T* const* tokens, int at) {
+    Piece weights[kCount];
+    FERRULE_UNROLL
+    for (int i = 0; i < kCount; ++i) weights[i] = Piece::load(simt, reinterpret_cast<const T*>(row) + at + i * kStep);
+    FERRULE_UNROLL
+    for (int i = 0; i < kCount * kTokens; ++i) {
+      const Piece values = Piece::load(simt, tokens[i % kTokens] + at + i / kTokens * kStep);
+      FERRULE_UNROLL
+      for (int k = 0; k < Piece::kPerPiece; ++k)
+        sums[i % kTokens] = simt.fma(weights[i / kTokens][k], values[k], sums[i % kTokens]);
+    }
+  }
+};
+
+template <class Simt>
+Kernel float_matvec(const MatmulArgs& args) {
+  if (formats::float_dtype(args.weight.type) != args.x.dtype || !args.x.in_whole_pieces() ||
+      !args.weight.bytes.in_whole_pieces() || args.x.width > INT32_MAX / 8)
+    return make_kernel<FloatMatvec<Simt>::run>("float_matvec");
+  return visit_float_type(args.x.dtype, [&]<class T>(T) {
+    return args.has_experts || args.out.count == 1 ? make_kernel<AlignedMatvec<Simt, T, 1>::run>("float_matvec")
+                                                   : make_kernel<AlignedMatvec<Simt, T, 4>::run>("float_matvec");
+  });
+}
 
 }  // namespace ferrule::simt

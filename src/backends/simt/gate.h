@@ -20,6 +20,18 @@ FERRULE_INLINE Pack activated(const Simt& simt, Activation activation, const Pac
 }
 
 template <class Simt>
+FERRULE_INLINE Pack on_curve(const Simt& simt, Curve curve, const Pack& x) {
+  if (curve == Curve::kNone) return x;
+  Pack gates = x;
+  if (curve == Curve::kGelu) {
+    FERRULE_UNROLL
+    for (float& gate : gates.items) gate = gelu_argument(gate);
+  }
+  const Pack sigmoids = activated(simt, Activation::kSigmoid, gates);
+  return curve == Curve::kSigmoid ? sigmoids : sigmoids * x;
+}
+
+template <class Simt>
 struct Gate {
   static constexpr int kMaxThreads = kUsualThreads;
   static constexpr bool kStartsEarly = true;
@@ -37,8 +49,9 @@ struct Gate {
       return load_floats<kPack>(simt, rows.row(run.row), rows.dtype, run.first, run.count);
     };
     Pack values = load(args.gate);
-    if (args.activates) values = activated(simt, args.activation, values);
+    values = on_curve(simt, args.curve, values);
     if (args.factor.exists()) values = values * load(args.factor);
+    if (args.addend.exists()) values = values + load(args.addend);
     store_floats(simt, args.out.row(run.row), args.out.dtype, run.first, values, run.count);
   }
 };

@@ -1,11 +1,14 @@
 // The choice of kernel, for every GPU back end.
 #pragma once
 
+#include "backends/simt/attention.h"
 #include "backends/simt/float_matvec.h"
 #include "backends/simt/matmul.h"
 #include "backends/simt/matvec.h"
+#include "backends/simt/moe.h"
 #include "backends/simt/norm.h"
 #include "backends/simt/quantize.h"
+#include "backends/simt/rope.h"
 
 namespace ferrule::simt {
 
@@ -38,7 +41,7 @@ struct Kernels {
   static Kernel choose(const Fp8Args& args, const Queue& queue) { return RowKernels<Simt>::choose(args, queue); }
 
   static Kernel choose(const GateArgs& args, const Queue& /*queue*/) {
-    return make_kernel<Gate<Simt>::run>(args.activates ? "activation" : "multiply");
+    return make_kernel<Gate<Simt>::run>(args.name());
   }
 
   static Kernel choose(const DequantizeArgs& args, const Queue& /*queue*/) {
@@ -57,7 +60,24 @@ struct Kernels {
     });
   }
 
+  static Kernel choose(const RopeArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<Rope<Simt>::run>("rope");
+  }
+
+  static Kernel choose(const AttentionArgs& args, const Queue& queue) { return attention_kernel<Simt>(args, queue); }
+
+  static Kernel choose(const TopExpertsArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<TopExperts<Simt>::run>("top_experts");
+  }
+
+  static Kernel choose(const CombineArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<Combine<Simt>::run>("combine");
+  }
+
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {
+    // Matrix units take bf16.
+    if (!args.may_round && (args.x.dtype != DType::kBFloat16 || args.weight.type != QuantType::kBF16))
+      return float_matvec<Simt>(args);
     const bool can_sort = args.experts > 0 && args.experts <= Routes::kMaxExperts;
     const bool can_index = args.x.width <= kMaxIndexedWidth;
     if (!can_sort && !can_index) return {};
@@ -66,7 +86,7 @@ struct Kernels {
       if (!can_index || args.out.count > kTokensWithoutWorkspace || kernel.scratch_bytes <= queue.scratch_limit)
         return kernel;
     }
-    if (formats::is_float_type(args.weight.type)) return make_kernel<FloatMatvec<Simt>::run>("float_matvec");
+    if (formats::is_float_type(args.weight.type)) return float_matvec<Simt>(args);
     return formats::visit_format(args.weight.type,
                                  []<class Format>(Format) { return make_kernel<Matvec<Simt, Format>::run>("matvec"); });
   }

@@ -11,6 +11,7 @@
 // The `Simt` class has:
 //
 //     kLanes                                    the width of a sub-group
+//     MatvecTuning, AttentionTuning             how much those kernels keep in flight
 //     group(), thread(), threads()              the work-group's number, and the place in it
 //     sub_group(), lane()
 //     local()                                   the work-group's local memory, 16-byte aligned

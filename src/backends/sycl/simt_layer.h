@@ -20,6 +20,12 @@ struct Simt {
     static constexpr int kPrefetchRows = 0;
   };
 
+  /// As much as fits Alchemist's registers.
+  struct AttentionTuning {
+    static constexpr int kHeads = 2;
+    static constexpr int kKeys = 1;
+  };
+
   sycl::nd_item<1> item;
   int64_t first_group;
   uint8_t* local_memory;

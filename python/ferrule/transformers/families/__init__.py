@@ -7,3 +7,4 @@ from ferrule.transformers.families.qwen import QWEN2, QWEN3, QWEN3_5, QWEN3_5_MO
 
 FAMILIES = (LLAMA, QWEN2, QWEN3, GEMMA3, GEMMA2, QWEN3_MOE, QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE, DEEPSEEK_V2, DEEPSEEK_V3)
 SUPPORTED = ", ".join(family.package for family in FAMILIES)
+FAMILY_OF_MODULE = {family.modeling_module: family for family in FAMILIES}

@@ -48,6 +48,13 @@ class Family:
     """The attention's and the MLP's results are normalised before they join the residual."""
     embedding_classes: tuple[str, ...] = ()
     gguf: GgufForm | None = None
+    replays: bool = False
+    """All its layers have Llama's attention, but for the differences below, so its decode step can be replayed."""
+    caps_scores: bool = False
+    norms_heads_first: bool = False
+    """Its norms of q and k see `[B, heads, S, D]`."""
+    turns_by_layer_type: bool = False
+    """Each type of layer has rotary frequencies of its own."""
 
     @property
     def modeling_module(self) -> str:

@@ -8,4 +8,4 @@ def _config(settings: Settings) -> dict[str, Any]:
     return decoder_config(settings) | {"mlp_bias": settings.has_tensor("blk.0.ffn_up.bias")}
 
 
-LLAMA = Family("llama", ("llama",), "Llama", gguf=GgufForm("llama", _config, interleaves_heads=True))
+LLAMA = Family("llama", ("llama",), "Llama", gguf=GgufForm("llama", _config, interleaves_heads=True), replays=True)

@@ -40,12 +40,17 @@ struct Vectors {
   static FERRULE_INLINE Words splat(uint32_t value) { return value + Words{}; }
   static FERRULE_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
-  /// Combines the lanes pairwise, in a fixed order.
-  template <class Vector, class Combine>
-  static FERRULE_INLINE auto reduce(Vector values, const Combine& combine) {
+  static FERRULE_INLINE Ints lane_numbers() {
     Ints lanes{};
     FERRULE_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    return lanes;
+  }
+
+  /// Combines the lanes pairwise, in a fixed order.
+  template <class Vector, class Combine>
+  static FERRULE_INLINE auto reduce(Vector values, const Combine& combine) {
+    const Ints lanes = lane_numbers();
     FERRULE_UNROLL
     for (int distance = kLanes / 2; distance > 0; distance /= 2) {
       values = combine(values, permute(values, lanes ^ distance));

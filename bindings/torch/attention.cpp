@@ -1,0 +1,82 @@
+#include "ferrule/attention.h"
+
+#include "bindings/torch/scope.h"
+
+namespace ferrule::pytorch {
+namespace {
+
+void rope_into(const Tensor& q_out, const Tensor& k_out, const Tensor& q, const Tensor& k, const Tensor& cos,
+               const Tensor& sin) {
+  const Scope scope("rope", q);
+  scope.finish(ferrule::rope(scope.context(), view(q_out), view(k_out), view(q), view(k), {view(cos), view(sin)}),
+               q_out, k_out, q, k, cos, sin);
+}
+
+std::tuple<Tensor, Tensor> rope(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin) {
+  const Tensor q_out = allocate(q, shape_of(q));
+  const Tensor k_out = allocate(k, shape_of(k));
+  rope_into(q_out, k_out, q, k, cos, sin);
+  return {q_out, k_out};
+}
+
+void rope_write_cache_into(const Tensor& out, const Tensor& keys, const Tensor& values, const Tensor& q,
+                           const Tensor& k, const Tensor& v, const Tensor& cos, const Tensor& sin,
+                           const Tensor& slots) {
+  const Scope scope("rope_write_cache", q);
+  scope.finish(ferrule::rope_write_cache(scope.context(), view(out), view(q), view(k), view(v), {view(cos), view(sin)},
+                                         {view(keys), view(values)}, view(slots)),
+               out, keys, values, q, k, v, cos, sin, slots);
+}
+
+Tensor rope_write_cache(const Tensor& keys, const Tensor& values, const Tensor& q, const Tensor& k, const Tensor& v,
+                        const Tensor& cos, const Tensor& sin, const Tensor& slots) {
+  Tensor out = allocate(q, shape_of(q));
+  rope_write_cache_into(out, keys, values, q, k, v, cos, sin, slots);
+  return out;
+}
+
+void attention_into(const Tensor& out, const Tensor& q, const Tensor& keys, const Tensor& values,
+                    const MaybeTensor& lengths, const MaybeTensor& mask, std::optional<double> scale, bool causal,
+                    std::optional<int64_t> window, std::optional<double> softcap) {
+  const AttentionOptions options{scale, causal, window, softcap, view(mask)};
+  const Scope scope("attention", q);
+  scope.finish(
+      ferrule::attention(scope.context(), view(out), view(q), {view(keys), view(values)}, view(lengths), options), out,
+      q, keys, values, lengths, mask, scale, causal, window, softcap);
+}
+
+Tensor attention(const Tensor& q, const Tensor& keys, const Tensor& values, const MaybeTensor& lengths,
+                 const MaybeTensor& mask, std::optional<double> scale, bool causal, std::optional<int64_t> window,
+                 std::optional<double> softcap) {
+  Tensor out = allocate(q, shape_of(q));
+  attention_into(out, q, keys, values, lengths, mask, scale, causal, window, softcap);
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
+  library.def("rope(Tensor q, Tensor k, Tensor cos, Tensor sin) -> (Tensor, Tensor)");
+  library.def("rope_into(Tensor(a!) q_out, Tensor(b!) k_out, Tensor q, Tensor k, Tensor cos, Tensor sin) -> ()");
+  const std::string writes =
+      "Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor "
+      "slots)";
+  library.def(("rope_write_cache(" + writes + " -> Tensor").c_str());
+  library.def(("rope_write_cache_into(Tensor(a!) out, " + writes + " -> ()").c_str());
+  const std::string attends =
+      "Tensor q, Tensor key_cache, Tensor value_cache, Tensor? seq_lens, Tensor? mask, float? scale, bool causal, int? "
+      "window, float? softcap)";
+  library.def(("attention(" + attends + " -> Tensor").c_str());
+  library.def(("attention_into(Tensor(a!) out, " + attends + " -> ()").c_str());
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
+  library.impl("rope", TORCH_BOX(&rope));
+  library.impl("rope_into", TORCH_BOX(&rope_into));
+  library.impl("rope_write_cache", TORCH_BOX(&rope_write_cache));
+  library.impl("rope_write_cache_into", TORCH_BOX(&rope_write_cache_into));
+  library.impl("attention", TORCH_BOX(&attention));
+  library.impl("attention_into", TORCH_BOX(&attention_into));
+}
+
+}  // namespace ferrule::pytorch

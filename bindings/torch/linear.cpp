@@ -1,0 +1,31 @@
+#include "ferrule/linear.h"
+
+#include "bindings/torch/scope.h"
+
+namespace ferrule::pytorch {
+namespace {
+
+void linear_into(const Tensor& out, const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
+  const Scope scope("linear", x);
+  scope.finish(ferrule::linear(scope.context(), view(out), view(x), view(weight), view(bias)), out, x, weight, bias);
+}
+
+Tensor linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
+  Tensor out = allocate(x, with_last_size(x, weight.dim() == 2 ? weight.size(0) : 0));
+  linear_into(out, x, weight, bias);
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
+  library.def("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor");
+  library.def("linear_into(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
+  library.impl("linear", TORCH_BOX(&linear));
+  library.impl("linear_into", TORCH_BOX(&linear_into));
+}
+
+}  // namespace ferrule::pytorch

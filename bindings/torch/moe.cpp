@@ -1,0 +1,53 @@
+#include "ferrule/moe.h"
+
+#include "base/text.h"
+#include "bindings/torch/scope.h"
+
+namespace ferrule::pytorch {
+namespace {
+
+void moe_route_into(const Tensor& weights, const Tensor& ids, const Tensor& logits, bool normalize) {
+  const Scope scope("moe_route", logits);
+  scope.finish(ferrule::moe_route(scope.context(), view(weights), view(ids), view(logits), normalize), weights, ids,
+               logits, normalize);
+}
+
+std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t top_k, bool normalize) {
+  if (top_k < 1 || top_k > last_size(logits)) {
+    throw std::invalid_argument(
+        text("moe_route: top_k must be from 1 to the ", last_size(logits), " experts, got ", top_k));
+  }
+  const Tensor weights = allocate(logits, with_last_size(logits, top_k));
+  const Tensor ids = allocate(logits, shape_of(weights), ScalarType::Long);
+  moe_route_into(weights, ids, logits, normalize);
+  return {weights, ids};
+}
+
+void moe_combine_into(const Tensor& out, const Tensor& results, const Tensor& weights) {
+  const Scope scope("moe_combine", results);
+  scope.finish(ferrule::moe_combine(scope.context(), view(out), view(results), view(weights)), out, results, weights);
+}
+
+Tensor moe_combine(const Tensor& results, const Tensor& weights) {
+  Tensor out = allocate(results, with_last_size(weights, last_size(results)));
+  moe_combine_into(out, results, weights);
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
+  library.def("moe_route(Tensor logits, int top_k, bool normalize) -> (Tensor, Tensor)");
+  library.def("moe_route_into(Tensor(a!) weights, Tensor(b!) ids, Tensor logits, bool normalize) -> ()");
+  library.def("moe_combine(Tensor results, Tensor weights) -> Tensor");
+  library.def("moe_combine_into(Tensor(a!) out, Tensor results, Tensor weights) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
+  library.impl("moe_route", TORCH_BOX(&moe_route));
+  library.impl("moe_route_into", TORCH_BOX(&moe_route_into));
+  library.impl("moe_combine", TORCH_BOX(&moe_combine));
+  library.impl("moe_combine_into", TORCH_BOX(&moe_combine_into));
+}
+
+}  // namespace ferrule::pytorch

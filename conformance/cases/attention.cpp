@@ -1,0 +1,181 @@
+#include "ferrule/attention.h"
+
+#include <algorithm>
+
+#include "conformance/rig.h"
+
+namespace ferrule::conformance {
+namespace {
+
+using enum DType;
+
+struct Problem {
+  DType dtype;
+  int64_t queries;
+  int64_t key_heads;
+  int64_t group;
+  int64_t size;
+  int64_t capacity;
+  Values lengths;
+  AttentionOptions options = {};
+  Values mask = {};  // For each token and slot.
+  Values q = {};
+  Values keys = {};
+  Values values = {};
+
+  int64_t sequences() const { return static_cast<int64_t>(lengths.size()); }
+  Dims query_shape() const { return {sequences(), queries, key_heads * group, size}; }
+  Dims cache_shape() const { return {sequences(), key_heads, capacity, size}; }
+
+  bool sees(int64_t token, int64_t key) const {
+    const auto length = static_cast<int64_t>(lengths[token / queries]);
+    const int64_t end = options.causal ? length - queries + token % queries + 1 : length;
+    return key < end && key >= end - options.window.value_or(end) &&
+           (mask.empty() || mask[token * capacity + key] != 0);
+  }
+
+  /// Slots that no query sees hold NaN.
+  Problem& fill(Rig& rig, double deviation = 1) {
+    q = rig.normal(count_of(query_shape()), dtype, deviation);
+    keys = rig.normal(count_of(cache_shape()), dtype);
+    values = rig.normal(count_of(cache_shape()), dtype);
+    for (int64_t slot = 0; slot < sequences() * key_heads * capacity; ++slot) {
+      bool is_seen = false;
+      for (int64_t i = 0; i < queries; ++i) is_seen |= sees(slot / capacity / key_heads * queries + i, slot % capacity);
+      for (int64_t i = 0; i < size && !is_seen; ++i) keys[slot * size + i] = values[slot * size + i] = NAN;
+    }
+    return *this;
+  }
+
+  Values expected() const {
+    Values result(q.size(), 0);
+    for (int64_t row = 0; row * size < count_of(query_shape()); ++row) {
+      const int64_t token = row / group / key_heads;
+      const int64_t first = (token / queries * key_heads + row / group % key_heads) * capacity;
+      double total = 0;
+      for (int64_t key = 0; key < capacity; ++key) {
+        if (!sees(token, key)) continue;
+        double score = 0;
+        for (int64_t i = 0; i < size; ++i) score += q[row * size + i] * keys[(first + key) * size + i];
+        score *= options.scale.value_or(1 / std::sqrt(size));
+        const double weight =
+            std::exp(options.softcap ? *options.softcap * std::tanh(score / *options.softcap) : score);
+        total += weight;
+        for (int64_t i = 0; i < size; ++i) result[row * size + i] += weight * values[(first + key) * size + i];
+      }
+      for (int64_t i = 0; i < size && total != 0; ++i) result[row * size + i] /= total;
+    }
+    return result;
+  }
+
+  Status attempt(Rig& rig, const Tensor& out, Layout layout = Layout::kDense) const {
+    const std::array in{rig.input(dtype, query_shape(), q, layout), rig.input(dtype, cache_shape(), keys, layout),
+                        rig.input(dtype, cache_shape(), values, layout),
+                        rig.input(rig.pick(std::array{kInt32, kInt64}), {sequences()}, lengths, layout),
+                        rig.input(kBool, {sequences(), queries, mask.empty() ? 0 : capacity}, mask, layout)};
+    AttentionOptions all = options;
+    if (!mask.empty()) all.mask = in[4];
+    return rig.attempt(
+        [&](const Context& context) { return attention(context, out, in[0], {in[1], in[2]}, in[3], all); });
+  }
+
+  Values check(Rig& rig, Layout layout = Layout::kDense, double slack = 2e-5) const {
+    rig.trying(dtype, " ", name_of(layout), ", q ", query_shape(), ", cache ", cache_shape());
+    const Tensor out = rig.output(dtype, query_shape(), layout);
+    expect_ok(attempt(rig, out, layout));
+    const Values wanted = expected();
+    expect_within(out.values(), wanted, [&](size_t i) { return wanted[i] == 0 ? 0 : ulp(wanted[i], dtype) + slack; });
+    return out.values();
+  }
+};
+
+const Case kSizes("attention: every head size, group and number of queries", [](Rig& rig) {
+  for (const int64_t size : {1, 8, 13, 64, 72, 128, 136, 256, 300, 512}) {
+    for (const auto& [queries, group] : {std::pair<int64_t, int64_t>{1, 1}, {1, 7}, {2, 3}, {19, 1}, {7, 5}}) {
+      Problem{rig.pick(kFloatTypes), queries, 1 + rig.below(2), group, size, 70, {70, 5, 0}}.fill(rig).check(rig);
+    }
+  }
+});
+
+const Case kLengths("attention: lengths around each tile and part", [](Rig& rig) {
+  for (const double length : {1, 31, 32, 33, 48, 49, 64, 65, 129, 1537, 4100}) {
+    for (const int64_t queries : {1, 9}) {
+      Problem{rig.pick(kFloatTypes), queries, 1, 4, 32, static_cast<int64_t>(length) + rig.below(3), {length}}
+          .fill(rig)
+          .check(rig);
+    }
+  }
+  Problem{kBFloat16, 1, 8, 4, 128, 40, Values(24, 37)}.fill(rig).check(rig);
+});
+
+const Case kOptions("attention: windows, masks, caps and scales, in every layout", [](Rig& rig) {
+  for (const Layout layout : kLayouts) {
+    for (int flags = 0; flags < 16; ++flags) {
+      Problem problem{rig.pick(kFloatTypes), flags % 2 == 0 ? 1 : 21, 2, 2, 16, 150, {150, 77}};
+      if ((flags & 2) != 0) problem.options.window = rig.pick(std::array<int64_t, 4>{1, 5, 70, INT64_MAX});
+      if ((flags & 2) == 0) problem.options.causal = rig.below(2) == 0;
+      if ((flags & 4) != 0) problem.options.softcap = rig.pick(std::array{0.5F, 50.0F, 1e6F});
+      if (rig.below(2) == 0) problem.options.scale = rig.pick(std::array{0.0F, -0.3F, 0.5F});
+      for (int64_t i = 0; (flags & 8) != 0 && i < 2 * problem.queries * 150; ++i)
+        problem.mask.push_back(i % 150 >= 70 && rig.below(3) > 0 ? 1 : 0);
+      problem.fill(rig).check(rig, layout);
+    }
+  }
+});
+
+const Case kLarge("attention: large scores overflow nothing, and a NaN stays in its head", [](Rig& rig) {
+  for (const int64_t queries : {1, 20}) {
+    Problem problem{kFloat16, queries, 1, 3, 64, 200, {200}};
+    problem.fill(rig, 60).q[64] = NAN;
+    problem.check(rig, Layout::kDense, 1e-3);
+  }
+});
+
+const Case kGrowth("attention: the bits do not depend on the capacity", [](Rig& rig) {
+  Problem small{kFloat32, 1, 1, 2, 64, 300, {300}};
+  Problem large = small.fill(rig);
+  large.capacity = 5000;
+  large.keys.resize(large.capacity * 64, NAN);
+  large.values.resize(large.capacity * 64, NAN);
+  expect_equal(large.check(rig), small.check(rig));
+});
+
+const Case kOutside("attention: a length outside the cache reads nothing", [](Rig& rig) {
+  for (const double length : {-1.0, 9.0, 2e9}) {
+    for (const int64_t queries : {1, 20}) {
+      Problem problem{kFloat32, queries, 1, 2, 8, 8, {8, 0}};
+      Values expected = problem.fill(rig).expected();
+      problem.lengths[1] = length;
+      const Tensor out = rig.output(kFloat32, problem.query_shape());
+      const Status status = problem.attempt(rig, out);
+      if (rig.on_host()) {
+        expect_error(status, StatusCode::kFailed, "seq_lens must be in [0, 8], got ");
+        expect(out.untouched(), "a refused call wrote its output");
+        continue;
+      }
+      expect_ok(status);
+      std::fill(expected.begin() + queries * 16, expected.end(), NAN);
+      expect_within(out.values(), expected, [](size_t /*i*/) { return 1e-5; });
+    }
+  }
+});
+
+const Case kRefusals("attention: empty tensors and bad arguments", [](Rig& rig) {
+  Problem{kFloat32, 2, 1, 2, 8, 0, {0}}.fill(rig).check(rig);
+  Problem{kFloat32, 0, 1, 2, 8, 4, {3}}.fill(rig).check(rig);
+  const auto refuses = [&](int64_t size, const AttentionOptions& options, const char* message) {
+    Problem problem{kFloat32, 1, 1, 2, size, 4, {3}};
+    problem.fill(rig).options = options;
+    const Tensor out = rig.output(kFloat32, problem.query_shape());
+    expect_error(problem.attempt(rig, out), StatusCode::kInvalidArgument, message);
+    expect(out.untouched(), "a refused call wrote its output");
+  };
+  refuses(513, {}, "q must have heads of at most 512 values, got 513");
+  refuses(8, {.window = 0}, "window must be at least 1, got 0");
+  refuses(8, {.causal = false, .window = 2}, "causal must be true with a window");
+  refuses(8, {.softcap = 0}, "softcap must be finite and above 0");
+  refuses(8, {.scale = NAN}, "scale must be finite");
+});
+
+}  // namespace
+}  // namespace ferrule::conformance

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+
+#include "ferrule/context.h"
+#include "ferrule/tensor.h"
+
+namespace ferrule {
+
+/// [B or 1, S, R], with each angle twice, as Transformers has them. Channel i < R / 2 turns with channel i + R / 2.
+/// Channels from R on are copied.
+struct Angles {
+  TensorView cos;
+  TensorView sin;
+};
+
+/// [B, key heads, capacity, D] each.
+struct KeyValues {
+  TensorView keys;
+  TensorView values;
+};
+
+/// The rotary embedding of q [B, S, heads, D] and k [B, S, key heads, D]. An output may be its input.
+FERRULE_API Status rope(const Context& context, const TensorView& q_out, const TensorView& k_out, const TensorView& q,
+                        const TensorView& k, const Angles& angles);
+
+/// As `rope`, but the turned k and the plain v go to their sequence's cache, at `slots` [B, S]. A negative one is
+/// skipped.
+FERRULE_API Status rope_write_cache(const Context& context, const TensorView& q_out, const TensorView& q,
+                                    const TensorView& k, const TensorView& v, const Angles& angles,
+                                    const KeyValues& cache, const TensorView& slots);
+
+struct AttentionOptions {
+  /// By default 1 / sqrt(D).
+  std::optional<float> scale = {};
+  /// Query i of S sees the keys up to length - S + i.
+  bool causal = true;
+  /// And of those only the last so many.
+  std::optional<std::int64_t> window = {};
+  /// Scores become softcap * tanh(score / softcap).
+  std::optional<float> softcap = {};
+  /// bool [B or 1, S or 1, capacity]: a key is seen only where this is true, too.
+  std::optional<TensorView> mask = {};
+};
+
+/// Grouped-query attention of q [B, S, heads, D] over the first `lengths` [B] keys of each sequence, by default all.
+/// A query that sees no key gives zeros.
+FERRULE_API Status attention(const Context& context, const TensorView& out, const TensorView& q, const KeyValues& cache,
+                             const std::optional<TensorView>& lengths, const AttentionOptions& options = {});
+
+}  // namespace ferrule

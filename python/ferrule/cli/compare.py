@@ -1,0 +1,144 @@
+"""Time a whole model in stock Transformers, under torch.compile and with Ferrule, and compare its accuracy."""
+
+import argparse
+import json
+import tempfile
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ferrule
+from ferrule.cli.arguments import add_model_arguments, check_plot, positive
+from ferrule.cli.info import describe_hardware, describe_machine
+from ferrule.cli.terminal import ProgressLine, one_line, table
+from ferrule.compare import report
+from ferrule.compare.job import REFERENCE, Job, run_in_process
+from ferrule.runtime import choose_device
+
+_CONTENDERS = ("eager", "compile", "ferrule")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if Ferrule can use one)")
+    parser.add_argument(
+        "--random-weights", action="store_true", help="read only MODEL's config, which may be a JSON file"
+    )
+    parser.add_argument("--only", nargs="+", choices=_CONTENDERS, default=_CONTENDERS, help="default: all three")
+    parser.add_argument(
+        "--gated-routes", action="store_true", help="run Ferrule with the fused and the split gated norm"
+    )
+    for flag, default, meaning in (
+        ("--prompt-tokens", 512, "random tokens in a request"),
+        ("--new-tokens", 64, "tokens in its answer"),
+        ("--batch", 1, "sequences in a request"),
+        ("--rounds", 3, "timed requests in a process"),
+        ("--processes", 2, "for each contender"),
+        ("--scored-tokens", 512, "at most, for the accuracy"),
+    ):
+        parser.add_argument(flag, type=positive, default=default, metavar="N", help=f"{meaning} (default: %(default)s)")
+    parser.add_argument(
+        "--text", metavar="FILE", help="UTF-8 text for the accuracy and perplexity (default: random tokens)"
+    )
+    parser.add_argument("--no-accuracy", action="store_true", help="only take the times")
+    parser.add_argument(
+        "--reference-dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="of the stock model that accuracy is measured from (default: --dtype)",
+    )
+    parser.add_argument("--plot", metavar="FILE", help="draw the result; needs matplotlib")
+
+
+def _check(options: argparse.Namespace) -> None:
+    ferrule.models.require_transformers("compare")
+    check_plot(options.plot)
+    if options.scored_tokens < 2:
+        raise ValueError(f"--scored-tokens must be at least 2, got {options.scored_tokens}")
+    if options.text is not None:
+        try:
+            if not Path(options.text).read_text(encoding="utf-8-sig").strip():
+                raise ValueError(f"--text {options.text} is empty")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"--text {options.text} must be UTF-8: {error}") from None
+        if not Path(options.text).is_file():  # Each process reads it anew.
+            raise ValueError(f"--text {options.text} must be a regular file")
+
+
+def _jobs(options: argparse.Namespace, first: Job) -> list[Job]:
+    """The contenders take turns. Each is scored once, and the reference before the others."""
+    names = [name for name in _CONTENDERS if name in options.only]
+    if options.gated_routes:
+        names = [*(name for name in names if name != "ferrule"), "ferrule-fused", "ferrule-split"]
+    jobs = [
+        replace(first, contender=name, scored_tokens=first.scored_tokens if turn == 0 else 0)
+        for turn in range(options.processes)
+        for name in names
+    ]
+    reference = replace(first, dtype=options.reference_dtype or first.dtype, rounds=0)
+    needs_reference = first.scored_tokens > 0 and (names[0] != "eager" or reference.dtype != first.dtype)
+    return [reference, *jobs] if needs_reference else jobs
+
+
+def _run_all(jobs: list[Job], progress: ProgressLine) -> dict[str, dict[str, Any]]:
+    answers: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for done, job in enumerate(jobs):
+        progress(f"running {job.contender}", done + 1, len(jobs) + 1)
+        if any("error" in answer for answer in answers[job.contender]):
+            continue
+        lacks_reference = done > 0 and "error" in answers[jobs[0].contender][0]
+        answers[job.contender].append(run_in_process(replace(job, scored_tokens=0) if lacks_reference else job))
+    return {name: report.summarise(each) for name, each in answers.items()}
+
+
+def _print(job: Job, hardware: str, results: dict[str, dict[str, Any]], reference: Job) -> None:
+    print(one_line(f"{job.model}{' with random weights' * job.random_weights}, {job.dtype}, on {hardware}"))
+    print(f"{job.batch} x {job.prompt_tokens} tokens in, {job.new_tokens} out", end="\n\n")
+    print(table(report.rows_of(results), left_columns=1), end="\n\n")
+    if any("kl_divergence" in result for result in results.values()):
+        print(
+            one_line(f"Accuracy is beside the stock model in {reference.dtype}, on {job.text_file or 'random tokens'}.")
+        )
+    for name, result in results.items():
+        if "error" in result:
+            print(one_line(f"{name} could not run: {result['error']}"))
+        elif name.startswith("ferrule") and job.new_tokens > 1 and not result["replays"]:
+            print(f"{name} did not replay its decode steps.")
+
+
+def run(options: argparse.Namespace) -> int:
+    _check(options)
+    device = choose_device(options.device)
+    with tempfile.TemporaryDirectory(prefix="ferrule-") as folder, ProgressLine(quiet=options.json) as progress:
+        job = Job(
+            REFERENCE,
+            options.model,
+            options.gguf_file,
+            options.random_weights,
+            options.quantize,
+            str(device),
+            options.dtype or ("float32" if device.type == "cpu" else "bfloat16"),
+            options.batch,
+            options.prompt_tokens,
+            options.new_tokens,
+            options.rounds,
+            options.text,
+            0 if options.no_accuracy else options.scored_tokens,
+            folder,
+        )
+        jobs = _jobs(options, job)
+        results = _run_all(jobs, progress)
+    if not any("end_to_end_time" in result for result in results.values()):
+        raise RuntimeError([*results.values()][-1]["error"])
+
+    if options.json:
+        workload = {
+            name: getattr(job, name)
+            for name in ("model", "quantize", "device", "dtype", "batch", "prompt_tokens", "new_tokens")
+        }
+        print(json.dumps(workload | {"machine": describe_machine(), "results": results}))
+    else:
+        _print(job, describe_hardware(device), results, jobs[0])
+    if options.plot:
+        report.draw(results, options.plot)
+    return int(any("error" in result for name, result in results.items() if name.startswith("ferrule")))

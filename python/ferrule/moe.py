@@ -1,0 +1,32 @@
+"""What comes before and after the products of a mixture of experts."""
+
+from torch import Tensor
+
+from ferrule._arguments import pair
+from ferrule._inference import call, write, write_pair
+from ferrule._library import ops
+
+_route = ops.moe_route.default
+_route_into = ops.moe_route_into.default
+_combine = ops.moe_combine.default
+_combine_into = ops.moe_combine_into.default
+
+
+def moe_route(
+    logits: Tensor, top_k: int, *, normalize: bool = True, out: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """`(weights, ids)`, each `[..., top_k]`: the experts with the largest logits, and their softmax.
+
+    That is taken over the chosen experts if `normalize`, and otherwise over all. Of a tie, the lower expert wins.
+    """
+    if out is None:
+        return call(_route, logits, top_k, normalize)
+    weights, ids = pair("moe_route", out)
+    if weights.shape[-1:] != (top_k,):
+        raise ValueError(f"moe_route: out[0] must have rows of top_k = {top_k}, got shape {list(weights.shape)}")
+    return write_pair(_route_into, (weights, ids), logits, normalize)
+
+
+def moe_combine(results: Tensor, weights: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`[..., N]`: the sum of `results [..., k, N]`, each times its one of `weights [..., k]`."""
+    return call(_combine, results, weights) if out is None else write(_combine_into, out, results, weights)

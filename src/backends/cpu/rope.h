@@ -1,0 +1,41 @@
+#pragma once
+
+#include "backends/cpu/parallel.h"
+#include "backends/cpu/simd/vectors.h"
+#include "kernel/host.h"
+
+namespace ferrule::cpu {
+
+template <class Simd, class T, class Angle>
+FERRULE_INLINE void turn_head(const RopeArgs::Head& head, int64_t width, const Angle* cos, const Angle* sin) {
+  const T* from = reinterpret_cast<const T*>(head.from);
+  T* to = reinterpret_cast<T*>(head.to);
+  const int64_t half = head.turned / 2;
+  for_each_vector<Simd>(0, half, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
+    const auto load = [&](const auto* values) FERRULE_INLINE_LAMBDA { return load_some<Simd>(values + i, lanes); };
+    const auto low = load(from);
+    const auto high = load(from + half);
+    store_some<Simd>(to + i, lanes, Simd::fma(low, load(cos), -high * load(sin)));
+    store_some<Simd>(to + half + i, lanes, Simd::fma(high, load(cos + half), low * load(sin + half)));
+  });
+  if (head.turned < width) memmove(to + head.turned, from + head.turned, (width - head.turned) * sizeof(T));
+}
+
+template <class Simd, class T>
+void rope(const RopeArgs& args, const Queue& queue) {
+  check_slots(args);
+  const int64_t heads = args.token_heads();
+  parallel_for(queue, args.cos.count, 4 * heads * args.q.width, [&](int64_t begin, int64_t end) {
+    on_float_type(args.cos.dtype, [&]<class Angle>(Angle) {
+      for (int64_t token = begin; token < end; ++token) {
+        for (int64_t index = 0; index < heads; ++index) {
+          const RopeArgs::Head head = args.head(token, index);
+          if (head.to == nullptr) continue;
+          turn_head<Simd, T>(head, args.q.width, args.cos.row<Angle>(token), args.sin.row<Angle>(token));
+        }
+      }
+    });
+  });
+}
+
+}  // namespace ferrule::cpu

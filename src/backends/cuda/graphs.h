@@ -1,0 +1,9 @@
+#pragma once
+
+#include "kernel/backend.h"
+
+namespace ferrule::cuda {
+
+const GraphApi& graph_api();
+
+}  // namespace ferrule::cuda

@@ -1,0 +1,59 @@
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "backends/reference/kernels.h"
+#include "kernel/host.h"
+
+namespace ferrule::reference {
+
+void run(const RopeArgs& args, const Queue& /*queue*/) {
+  check_slots(args);
+  for (int64_t token = 0; token < args.cos.count; ++token) {
+    for (int64_t index = 0; index < args.token_heads(); ++index) {
+      const RopeArgs::Head head = args.head(token, index);
+      if (head.to == nullptr) continue;
+      std::vector<double> x(args.q.width);
+      for (int64_t i = 0; i < args.q.width; ++i) x[i] = load_float(head.from, args.q.dtype, i);
+      const int64_t half = head.turned / 2;
+      for (int64_t i = 0; i < args.q.width; ++i) {
+        double value = x[i];
+        if (i < head.turned) {
+          value = x[i] * element(args.cos, token, i) +
+                  (i < half ? -x[i + half] : x[i - half]) * element(args.sin, token, i);
+        }
+        store_float(head.to, args.q.dtype, i, static_cast<float>(value));
+      }
+    }
+  }
+}
+
+void run(const AttentionArgs& args, const Queue& /*queue*/) {
+  check_lengths(args);
+  for (int64_t row = 0; row < args.q.count; ++row) {
+    const int64_t key_head = row / args.group % args.key_heads;
+    const int64_t token = row / args.group / args.key_heads;
+    const int64_t first_slot = (token / args.sequence_tokens * args.key_heads + key_head) * args.capacity;
+    std::vector<std::pair<int64_t, double>> scores;
+    double largest = -INFINITY;
+    for (int key = args.visible(token).begin; key < args.visible(token).end; ++key) {
+      if (args.mask.exists() && args.mask.row(token)[key] == 0) continue;
+      double score = 0;
+      for (int64_t i = 0; i < args.q.width; ++i)
+        score += element(args.q, row, i) * element(args.keys, first_slot + key, i);
+      score *= args.scale;
+      if (args.softcap > 0) score = args.softcap * std::tanh(score / args.softcap);
+      scores.emplace_back(first_slot + key, score);
+      largest = std::max(largest, score);
+    }
+    double total = 0;
+    for (auto& [slot, score] : scores) total += score = std::exp(score - largest);
+    for (int64_t i = 0; i < args.q.width; ++i) {
+      double sum = 0;
+      for (const auto& [slot, weight] : scores) sum += weight / total * element(args.values, slot, i);
+      set_element(args.out, row, i, sum);
+    }
+  }
+}
+
+}  // namespace ferrule::reference

@@ -1,0 +1,145 @@
+#include "ferrule/attention.h"
+
+#include <cmath>
+
+#include "ops/check.h"
+#include "runtime/call.h"
+#include "runtime/layout.h"
+
+namespace ferrule {
+namespace {
+
+void check_heads(Check& check, const char* name, const TensorView& heads) {
+  check.tensor(name, heads).floating(name, heads);
+  check.that(heads.rank() == 4, name, " must have 4 dimensions, got shape ", heads.shape());
+}
+
+void check_cache(Check& check, const KeyValues& cache, const TensorView& q) {
+  check_heads(check, "key_cache", cache.keys);
+  if (!check) return;
+  check.dtype("key_cache", cache.keys, {q.dtype()});
+  check.shape("key_cache", cache.keys, {q.size(0), cache.keys.size(1), cache.keys.size(2), q.size(3)});
+  check.tensor("value_cache", cache.values).like("value_cache", cache.values, cache.keys);
+}
+
+Check check_rope(const char* op, const TensorView& q, const TensorView& k, const Angles& angles) {
+  Check check(op);
+  check_heads(check, "q", q);
+  check_heads(check, "k", k);
+  check.tensor("cos", angles.cos).floating("cos", angles.cos).has_rows("cos", angles.cos);
+  check.tensor("sin", angles.sin).like("sin", angles.sin, angles.cos);
+  if (!check) return check;
+  check.dtype("k", k, {q.dtype()}).shape("k", k, {q.size(0), q.size(1), k.size(2), q.size(3)});
+  const int64_t turned = angles.cos.size(-1);
+  check.that(turned > 0 && turned % 2 == 0 && turned <= q.size(3), "cos must have rows of an even size from 2 to ",
+             q.size(3), ", got ", turned);
+  check.broadcasts("cos", angles.cos, {q.size(0), q.size(1), turned});
+  return check;
+}
+
+Rows input_or_none(Call& call, const TensorView& tensor) {
+  return tensor.element_count() == 0 ? Rows::dense(nullptr, tensor.dtype(), 0, tensor.size(-1)) : call.input(tensor);
+}
+
+Rows output_or_none(Call& call, const TensorView& tensor) {
+  return tensor.element_count() == 0 ? Rows{} : call.output(tensor);
+}
+
+RopeArgs rope_args(Call& call, const TensorView& q_out, const TensorView& q, const TensorView& k,
+                   const Angles& angles) {
+  const Dims shape{q.size(0), q.size(1), angles.cos.size(-1)};
+  return {output_or_none(call, q_out),
+          input_or_none(call, q),
+          {},
+          input_or_none(call, k),
+          call.input(broadcast(angles.cos, shape)),
+          call.input(broadcast(angles.sin, shape)),
+          q.size(2),
+          k.size(2),
+          q.size(1)};
+}
+
+void check_options(Check& check, const AttentionOptions& options) {
+  const float scale = options.scale.value_or(1);
+  const float softcap = options.softcap.value_or(1);
+  check.that(std::isfinite(scale), "scale must be finite, got ", scale);
+  check.that(softcap > 0 && std::isnormal(softcap), "softcap must be finite and above 0, got ", softcap);
+  check.that(options.window.value_or(1) > 0, "window must be at least 1, got ", options.window.value_or(1));
+  check.that(options.causal || !options.window, "causal must be true with a window, got false");
+}
+
+}  // namespace
+
+Status rope(const Context& context, const TensorView& q_out, const TensorView& k_out, const TensorView& q,
+            const TensorView& k, const Angles& angles) {
+  Check check = check_rope("rope", q, k, angles);
+  check.output("out[0]", q_out).like("out[0]", q_out, q).output("out[1]", k_out).like("out[1]", k_out, k);
+  if (!check) return check.error();
+
+  Call call(context, "rope", q.device());
+  if (q.element_count() + k.element_count() == 0) return call.run_nothing();
+  RopeArgs args = rope_args(call, q_out, q, k, angles);
+  args.k_out = output_or_none(call, k_out);
+  return call.run(args);
+}
+
+Status rope_write_cache(const Context& context, const TensorView& q_out, const TensorView& q, const TensorView& k,
+                        const TensorView& v, const Angles& angles, const KeyValues& cache, const TensorView& slots) {
+  Check check = check_rope("rope_write_cache", q, k, angles);
+  check.tensor("v", v).like("v", v, k).output("out", q_out).like("out", q_out, q);
+  check_cache(check, cache, q);
+  if (!check) return check.error();
+  check.output("key_cache", cache.keys).output("value_cache", cache.values);
+  check.shape("key_cache", cache.keys, {k.size(0), k.size(2), cache.keys.size(2), k.size(3)});
+  check.indices("slots", slots).shape("slots", slots, {q.size(0), q.size(1)});
+  if (!check) return check.error();
+
+  Call call(context, "rope_write_cache", q.device());
+  if (q.element_count() + k.element_count() == 0) return call.run_nothing();
+  RopeArgs args = rope_args(call, q_out, q, k, angles);
+  args.v = input_or_none(call, v);
+  args.slots = {call.contiguous_input(slots), slots.dtype()};
+  args.capacity = cache.keys.size(2);
+  if (cache.keys.element_count() > 0) {
+    args.k_out = call.updated(cache.keys);
+    args.v_out = call.updated(cache.values);
+  }
+  return call.run(args);
+}
+
+Status attention(const Context& context, const TensorView& out, const TensorView& q, const KeyValues& cache,
+                 const std::optional<TensorView>& lengths, const AttentionOptions& options) {
+  Check check("attention");
+  check_heads(check, "q", q);
+  check_cache(check, cache, q);
+  check_options(check, options);
+  if (!check) return check.error();
+  const int64_t key_heads = cache.keys.size(1);
+  const int64_t capacity = cache.keys.size(2);
+  const Dims mask_shape{q.size(0), q.size(1), capacity};
+  check.that(q.size(2) == 0 || (key_heads > 0 && q.size(2) % key_heads == 0), "key_cache must have a divisor of q's ",
+             q.size(2), " heads, got ", key_heads);
+  check.that(q.size(3) <= AttentionArgs::kMaxHeadSize, "q must have heads of at most ", AttentionArgs::kMaxHeadSize,
+             " values, got ", q.size(3));
+  check.that(capacity <= AttentionArgs::kMaxCapacity, "key_cache must have at most ", AttentionArgs::kMaxCapacity,
+             " slots, got ", capacity);
+  if (lengths) check.indices("seq_lens", *lengths).shape("seq_lens", *lengths, {q.size(0)});
+  if (const auto& mask = options.mask) {
+    check.tensor("mask", *mask).dtype("mask", *mask, {DType::kBool}).broadcasts("mask", *mask, mask_shape);
+  }
+  check.output("out", out).like("out", out, q);
+  if (!check) return check.error();
+
+  Call call(context, "attention", q.device());
+  if (q.element_count() == 0) return call.run_nothing();
+  return call.run(
+      AttentionArgs{call.output(out), call.input(q), input_or_none(call, cache.keys), input_or_none(call, cache.values),
+                    options.mask ? input_or_none(call, broadcast(*options.mask, mask_shape)) : Rows{},
+                    lengths ? Indices{call.contiguous_input(*lengths), lengths->dtype()} : Indices{},
+                    q.size(0) * q.size(1), q.size(1), key_heads, q.size(2) / key_heads, static_cast<int>(capacity),
+                    static_cast<int>(min_of(options.window.value_or(capacity), capacity)), options.causal,
+                    options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q.size(3))))),
+                    options.softcap.value_or(0)});
+}
+
+}  // namespace ferrule

@@ -1,0 +1,44 @@
+#include "ferrule/moe.h"
+
+#include "ops/check.h"
+#include "runtime/call.h"
+
+namespace ferrule {
+
+Status moe_route(const Context& context, const TensorView& weights, const TensorView& ids, const TensorView& logits,
+                 bool normalize) {
+  Check check("moe_route");
+  check.tensor("logits", logits).floating("logits", logits).has_rows("logits", logits);
+  check.output("out[0]", weights).floating("out[0]", weights).has_rows("out[0]", weights);
+  if (!check) return check.error();
+  const int64_t experts = logits.size(-1);
+  const int64_t chosen = weights.size(-1);
+  check.that(experts <= INT32_MAX / 2, "logits must have at most ", INT32_MAX / 2, " experts, got ", experts);
+  check.that(chosen >= 1 && chosen <= experts, "top_k must be from 1 to the ", experts, " experts, got ", chosen);
+  check.shape("out[0]", weights, with_width(logits.shape(), chosen));
+  check.output("out[1]", ids).indices("out[1]", ids).shape("out[1]", ids, weights.shape());
+  if (!check) return check.error();
+
+  Call call(context, "moe_route", logits.device());
+  if (logits.element_count() == 0) return call.run_nothing();
+  return call.run(TopExpertsArgs{call.output(weights), call.output(ids), call.input(logits), normalize});
+}
+
+Status moe_combine(const Context& context, const TensorView& out, const TensorView& results,
+                   const TensorView& weights) {
+  Check check("moe_combine");
+  check.tensor("results", results).floating("results", results).tensor("weights", weights).floating("weights", weights);
+  check.that(results.rank() >= 2, "results must have at least 2 dimensions, got shape ", results.shape());
+  if (!check) return check.error();
+  const Dims pairs(std::span(results.shape().begin(), results.shape().end() - 1));
+  check.shape("weights", weights, pairs);
+  check.output("out", out).dtype("out", out, {results.dtype()}).shape("out", out, with_width(pairs, results.size(-1)));
+  if (!check) return check.error();
+
+  Call call(context, "moe_combine", results.device());
+  if (out.element_count() == 0) return call.run_nothing();
+  if (results.element_count() == 0) return call.run(FillArgs{call.output(out).as_bytes(), 0});
+  return call.run(CombineArgs{call.output(out), call.input(results), call.input(weights)});
+}
+
+}  // namespace ferrule

@@ -1,0 +1,257 @@
+"""`generate` replays its decode steps, and gives what the ordinary path and the stock model give."""
+
+import copy
+import gc
+import logging
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from transformers import DynamicCache, Gemma3Config, Gemma3ForConditionalGeneration, LogitsProcessorList
+
+import ferrule
+from ferrule.transformers import attention, generation
+from oracles import assert_same, relative_error
+from tiny_models import MODEL_TYPES, stock_model
+
+each_family = pytest.mark.parametrize("architecture", [*MODEL_TYPES, "gemma2"])
+IDS = torch.tensor([[0, 0, 0, 9, 8, 7, 30], [5, 6, 7, 8, 11, 12, 13]])
+
+
+@pytest.fixture(autouse=True)
+def _short_stretches(monkeypatch):
+    monkeypatch.setattr(generation, "_LEAST_ROOM", 5)
+
+
+def generate(model, ids=IDS, **options):
+    """The output, and whether steps were replayed."""
+    ids = ids.to(model.device)
+    options = {"max_new_tokens": 13, "eos_token_id": None, "attention_mask": (ids > 0).long()} | options
+    torch.manual_seed(1)
+    with ferrule.trace() as calls:
+        output = model.generate(ids, return_dict_in_generate=True, output_logits=True, **options)
+    return output, any("replay" in call.kernel for call in calls)
+
+
+def assert_agree(got, expected, tolerance=2e-5):
+    assert_same(got.sequences, expected.sequences)
+    assert relative_error(torch.stack(got.logits), torch.stack(expected.logits)) < tolerance
+
+
+def cache_name(output):
+    return "cache" if "cache" in output else "past_key_values"
+
+
+@each_family
+@pytest.mark.parametrize("ids", [IDS, IDS[1:, :2]], ids=["padded", "short"])
+def test_replay_gives_the_stock_logits_and_cache(device, architecture, ids):
+    stock = stock_model(architecture).to(device)
+    expected, _ = generate(stock, ids)
+    got, replayed = generate(ferrule.accelerate(stock), ids)
+    assert replayed
+    assert_agree(got, expected)
+    cache, expected_cache = got[cache_name(got)], expected[cache_name(got)]
+    assert type(cache) is DynamicCache
+    assert cache.get_seq_length() == expected_cache.get_seq_length()
+    for layer, other in zip(cache.layers, expected_cache.layers, strict=True):
+        assert relative_error(layer.values[-1], other.values[-1]) < 2e-5
+
+
+@pytest.mark.parametrize("architecture", MODEL_TYPES)
+@pytest.mark.parametrize(
+    ("quantize", "dtype"), [(None, torch.bfloat16), ("q4_0", torch.float32), ("q8_0", torch.float16)]
+)
+def test_a_hook_gets_the_ordinary_path_and_the_same_bits(device, architecture, quantize, dtype):
+    model = ferrule.accelerate(stock_model(architecture).to(dtype), quantize=quantize).to(device)
+    expected, replayed = generate(model, do_sample=True)
+    assert replayed
+    seen = []
+    hook = model.model.layers[1].mlp.register_forward_hook(lambda *_: seen.append(1))
+    got, replayed = generate(model, do_sample=True)
+    assert (replayed, len(seen)) == (False, 13)
+    # On the ordinary path, a head in floating point is PyTorch's.
+    assert_agree(got, expected, 1e-30 if quantize else 1e-3)
+    hook.remove()
+    assert generate(model)[1]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+@pytest.mark.parametrize(
+    ("options", "replays"),
+    [
+        ({"output_hidden_states": True}, False),
+        ({"num_beams": 2}, False),
+        ({"use_cache": False}, False),
+        ({"cache_implementation": "static", "disable_compile": True}, False),
+        ({"do_sample": True, "num_return_sequences": 2, "repetition_penalty": 1.3}, True),
+        ({"prefill_chunk_size": 3}, True),
+        ({"attention_mask": torch.tensor([[1, 0, 1, 1, 0, 1, 1], [1, 1, 1, 1, 1, 0, 1]])}, True),
+        ({"position_ids": torch.arange(100, 107)[None]}, True),
+        ({"guidance_scale": 1.5}, True),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_modes(architecture, options, replays):
+    stock = stock_model(architecture)
+    expected, _ = generate(stock, **options)
+    got, replayed = generate(ferrule.accelerate(stock), **options)
+    assert_agree(got, expected)
+    assert replayed == replays
+    assert generate(stock)[1]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "fields", "replays"),
+    [
+        (
+            "llama",
+            {
+                "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
+                "max_position_embeddings": 8,
+            },
+            False,
+        ),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, True),
+        ("llama", {"hidden_act": "relu"}, False),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "attn_implementation": "eager"}, True),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, True),
+        ("qwen3moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}, True),
+        (
+            "gemma2",
+            {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 2.0, "attn_implementation": "eager"},
+            True,
+        ),
+    ],
+)
+def test_configs(architecture, fields, replays, caplog):
+    stock = stock_model(architecture, **fields)
+    model = ferrule.accelerate(copy.deepcopy(stock))
+    with caplog.at_level(logging.INFO, "ferrule"):
+        got, replayed = generate(model)
+    assert_agree(got, generate(stock)[0])
+    assert replayed == replays == ("does not replay" not in caplog.text)
+
+
+def test_the_text_of_a_multimodal_gemma():
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 28,
+        "patch_size": 14,
+    }
+    config = Gemma3Config(
+        text_config=stock_model("gemma3").config.to_dict(), vision_config=vision, mm_tokens_per_image=4
+    )
+    stock = Gemma3ForConditionalGeneration(config).eval()
+    expected, _ = generate(stock, token_type_ids=IDS * 0)
+    got, replayed = generate(ferrule.accelerate(stock), token_type_ids=IDS * 0)
+    assert replayed
+    assert_agree(got, expected)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_a_conversation_goes_on_from_the_callers_cache(architecture):
+    def two_turns(model):
+        cache = DynamicCache()
+        name = cache_name(generate(model, max_new_tokens=1)[0])
+        first, _ = generate(model, IDS[1:], **{name: cache})
+        longer = torch.cat([first.sequences, IDS[1:]], 1)
+        return generate(model, longer, attention_mask=torch.ones_like(longer), **{name: copy.deepcopy(cache)})
+
+    stock = stock_model(architecture)
+    expected, _ = two_turns(stock)
+    got, replayed = two_turns(ferrule.accelerate(stock))
+    assert replayed
+    assert_agree(got, expected)
+
+
+@pytest.mark.parametrize("part", ["keys", "values"])
+def test_a_cache_that_is_changed_between_steps(part):
+    def run(model):
+        cache = DynamicCache()
+
+        def meddle(ids, scores):
+            if ids.shape[1] == 10:
+                setattr(cache.layers[1], part, getattr(cache.layers[1], part) * 0)
+            return scores
+
+        name = cache_name(generate(model, max_new_tokens=1)[0])
+        return generate(model, logits_processor=LogitsProcessorList([meddle]), **{name: cache})[0]
+
+    stock = stock_model("llama")
+    expected = run(stock)
+    assert_agree(run(ferrule.accelerate(stock)), expected)
+
+
+def test_a_loop_that_can_undo_its_last_step():
+    def run(model):
+        cache = DynamicCache(config=model.config)
+
+        def crop(ids, scores):
+            cache.activate_past_recording()
+            if ids.shape[1] < 19:
+                cache.crop(0)
+            return scores
+
+        name = cache_name(generate(model, max_new_tokens=1)[0])
+        with ferrule.trace() as calls:
+            output, _ = generate(model, logits_processor=LogitsProcessorList([crop]), **{name: cache})
+        cache.crop(-1)
+        return output, cache.layers[0].keys, sum(call.op == "rope_write_cache" for call in calls)
+
+    stock = stock_model("gemma3")
+    expected, expected_keys, _ = run(stock)
+    got, keys, writes = run(ferrule.accelerate(stock))
+    assert_agree(got, expected)
+    assert relative_error(keys, expected_keys) < 2e-5
+    assert writes == 12 * stock.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("quantize", [None, "q8_0"])
+def test_new_weights_copies_and_threads(device, quantize):
+    model, other = (ferrule.accelerate(stock_model("qwen2").to(device), quantize=quantize) for _ in range(2))
+    generate(model)
+    model.load_state_dict(other.state_dict())
+    expected, _ = generate(other)
+    with ThreadPoolExecutor(4) as pool:
+        for got, replayed in pool.map(
+            generate, [model, model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+        ):
+            assert replayed
+            assert_agree(got, expected)
+
+
+def test_q_k_and_v_are_one_product_and_so_are_gate_and_up(device):
+    model = ferrule.accelerate(stock_model("llama"), quantize="q4_0").to(device)
+    with ferrule.trace() as calls:
+        model(IDS.to(device))
+    assert sum(call.op == "quantized_matmul" for call in calls) == 4 * model.config.num_hidden_layers + 1
+
+
+def test_nothing_outlives_a_call_or_the_model():
+    model = ferrule.accelerate(stock_model("gemma3"))
+    model.generate(IDS, max_new_tokens=2)
+    gc.collect()
+    gc.disable()
+    try:
+        model.generate(IDS, max_new_tokens=12, eos_token_id=None)
+        assert not any(type(each) is ferrule.Recording for each in gc.get_objects())
+        alive = weakref.ref(model)
+        del model
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_a_long_masked_prompt_goes_in_blocks(device, monkeypatch):
+    monkeypatch.setattr(attention, "_BLOCK_QUERIES", 50)
+    monkeypatch.setattr(attention, "vendor_wins_prefill", lambda x: True)
+    ids = torch.randint(3, 200, (2, 230))
+    ids[:, :60] = ids[0, :90] = 0
+    stock = stock_model("gemma3", sliding_window=20).to(device)
+    expected, _ = generate(stock, ids, max_new_tokens=3)
+    assert_agree(generate(ferrule.accelerate(stock), ids, max_new_tokens=3)[0], expected)
