@@ -53,6 +53,14 @@ CALLS: dict[str, Callable[[Tensor], object]] = {
     "`quantized_moe`, 4096 tokens": _experts(4096),
     "`quantized_matmul`, F16, 1 token": _product(1, "f16"),
     "`quantized_matmul`, F16, 64 tokens": _product(64, "f16"),
+    "`linear`": lambda x: ferrule.linear(x[:1], x),
+    "`swiglu`": lambda x: ferrule.swiglu(x, x),
+    "`geglu`": lambda x: ferrule.geglu(x, x),
+    "`multiply_add`": lambda x: ferrule.multiply_add(x, x, x),
+    "`rope`": lambda x: ferrule.rope(x[None, None], x[None, None], x[:1], x[:1]),
+    "`attention`, 1 token": lambda x: ferrule.attention(*(each.bfloat16()[None, None] for each in (x[:1], x, x))),
+    "`moe_route`": lambda x: ferrule.moe_route(x, 2),
+    "`moe_combine`": lambda x: ferrule.moe_combine(x, x[0]),
 }
 
 

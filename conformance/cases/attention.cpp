@@ -105,13 +105,17 @@ const Case kLengths("attention: lengths around each tile and part", [](Rig& rig)
           .check(rig);
     }
   }
+  for (const DType dtype : {kFloat16, kBFloat16}) {
+    for (const int64_t size : {64, 128, 256}) Problem{dtype, 1, 1, 11, size, 2200, {2200, 17}}.fill(rig).check(rig);
+  }
   Problem{kBFloat16, 1, 8, 4, 128, 40, Values(24, 37)}.fill(rig).check(rig);
 });
 
 const Case kOptions("attention: windows, masks, caps and scales, in every layout", [](Rig& rig) {
   for (const Layout layout : kLayouts) {
     for (int flags = 0; flags < 16; ++flags) {
-      Problem problem{rig.pick(kFloatTypes), flags % 2 == 0 ? 1 : 21, 2, 2, 16, 150, {150, 77}};
+      const int64_t size = rig.pick(std::array{16, 64});
+      Problem problem{rig.pick(kFloatTypes), flags % 2 == 0 ? 1 : 21, 2, 2, size, 150, {150, 77}};
       if ((flags & 2) != 0) problem.options.window = rig.pick(std::array<int64_t, 4>{1, 5, 70, INT64_MAX});
       if ((flags & 2) == 0) problem.options.causal = rig.below(2) == 0;
       if ((flags & 4) != 0) problem.options.softcap = rig.pick(std::array{0.5F, 50.0F, 1e6F});

@@ -37,9 +37,9 @@ struct RopeArgs {
     const int64_t row = token * key_heads + index;
     if (!v.exists()) return {k.row(row), k_out.row(row), cos.width};
     const int64_t slot = slots[token];
-    if (slot < 0 || slot >= capacity) return {};
     const int64_t place = (divide(token, sequence_tokens) * key_heads + index) * capacity + slot;
-    return is_key ? Head{k.row(row), k_out.row(place), cos.width} : Head{v.row(row), v_out.row(place), 0};
+    uint8_t* to = slot < 0 || slot >= capacity ? nullptr : (is_key ? k_out : v_out).row(place);
+    return {(is_key ? k : v).row(row), to, is_key ? cos.width : 0};
   }
 };
 

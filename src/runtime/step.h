@@ -29,14 +29,14 @@ struct Recording::Calls {
   };
   void append(Entry entry, const GraphApi* graphs_of_entry);
   Status run(const Context& context);
-  Status run_steps(void* stream, const Threads* threads) const;
+  void capture_graphs();
 
   std::vector<Entry> entries;
   std::mutex mutex;
   const GraphApi* graphs = nullptr;  // Only if all entries are on one device that has them.
   int device = 0;
   int64_t replays = 0;
-  std::unique_ptr<void, void (*)(void*)> graph{nullptr, nullptr};
+  std::vector<std::unique_ptr<void, void (*)(void*)>> pieces;  // Graphs, to be launched in turn.
 };
 
 }  // namespace ferrule

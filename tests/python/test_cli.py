@@ -68,6 +68,7 @@ def test_a_real_model_answers(capsys):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     result = run_json(capsys, "generate", model, "--prompt", "What is the capital of France?", "--quantize", "q8_0")
     assert "Paris" in result["text"]
+    assert result["replays"]
 
 
 @pytest.mark.parametrize(

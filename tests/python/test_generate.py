@@ -12,7 +12,7 @@ import torch
 from transformers import DynamicCache, Gemma3Config, Gemma3ForConditionalGeneration, LogitsProcessorList
 
 import ferrule
-from ferrule.transformers import attention, generation
+from ferrule.transformers import attention, band, generation
 from oracles import assert_same, relative_error
 from tiny_models import MODEL_TYPES, stock_model
 
@@ -247,11 +247,16 @@ def test_nothing_outlives_a_call_or_the_model():
         gc.enable()
 
 
-def test_a_long_masked_prompt_goes_in_blocks(device, monkeypatch):
-    monkeypatch.setattr(attention, "_BLOCK_QUERIES", 50)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(("tokens", "padding"), [(1024, 0), (1100, 300)])
+def test_a_long_prompt_goes_in_a_band_of_blocks(device, monkeypatch, mode, tokens, padding):
     monkeypatch.setattr(attention, "vendor_wins_prefill", lambda x: True)
-    ids = torch.randint(3, 200, (2, 230))
-    ids[:, :60] = ids[0, :90] = 0
-    stock = stock_model("gemma3", sliding_window=20).to(device)
-    expected, _ = generate(stock, ids, max_new_tokens=3)
-    assert_agree(generate(ferrule.accelerate(stock), ids, max_new_tokens=3)[0], expected)
+    bands, find = [], band._find
+    monkeypatch.setattr(band, "_find", lambda mask: bands.append(find(mask)) or bands[-1])
+    ids = torch.randint(3, 200, (2, tokens))
+    ids[0, :padding] = 0
+    stock = stock_model("gemma3", sliding_window=20, max_position_embeddings=2000).to(device)
+    with mode():
+        expected, _ = generate(stock, ids, max_new_tokens=3)
+        assert_agree(generate(ferrule.accelerate(stock), ids, max_new_tokens=3)[0], expected)
+    assert [each.keys.shape[1] for each in bands] == [320]

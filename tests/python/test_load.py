@@ -166,3 +166,15 @@ def test_memory_stays_near_the_file_s_size(tmp_path):
     kept, peak = map(int, subprocess.check_output([sys.executable, "-c", MEASURE, small, large]).split())
     assert 0.8 < kept / large.stat().st_size <= 1.2
     assert peak / large.stat().st_size < 1.5
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_tying_a_quantised_model_again_changes_nothing(tmp_path, from_file):
+    model = stock_model("qwen3")
+    if from_file:
+        model, _ = ferrule.load(write_gguf(tmp_path / "m.gguf", model, "qwen3", QuantType.Q8_0))
+    else:
+        ferrule.accelerate(model, quantize="q8_0")
+    before = logits(model)
+    model.tie_weights()
+    assert torch.equal(logits(model), before)

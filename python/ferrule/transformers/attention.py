@@ -1,21 +1,22 @@
 """Grouped-query attention with rotary embeddings."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, StaticCache
+from transformers.cache_utils import DynamicLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ferrule.grouped_attention import attention, rope, rope_write_cache
+from ferrule.transformers.band import band_of
 from ferrule.transformers.extension import suits_kernels, vendor_wins_prefill
 from ferrule.transformers.projections import Projecting, apply_linear
 
 _MAX_HEAD_SIZE = 512
-# PyTorch scores every key under a mask, so a long prompt goes in blocks of queries, each with the keys that it sees.
-_BLOCK_QUERIES = 1024
+# From here on, it pays to write a prompt's keys and values as the cache wants them, and spare its copy.
+_MANY_TOKENS = 1024
 
 
 @dataclass
@@ -66,13 +67,12 @@ class FusedAttention(Projecting):
         if not (is_usual and knows_cache and self.can_fuse() and suits_kernels(hidden_states)):
             return self.stock_class.forward(self, hidden_states, position_embeddings, attention_mask, *rest, **named)
 
-        q, k, v = self._heads(hidden_states)
-        q, k = rope(q, k, *position_embeddings)
-        keys, values = k.transpose(1, 2), v.transpose(1, 2)
+        q, keys, values = _turned(*self._heads(hidden_states), position_embeddings)
         if cache is not None:
-            keys, values = cache.update(keys, values, self.layer_idx)
+            keys, values = _appended(cache, self.layer_idx, keys, values)
         causal = self.is_causal if named.get("is_causal") is None else named["is_causal"]
-        return apply_linear(self.o_proj, self._attend(q, keys, values, attention_mask, causal).flatten(2)), None
+        result = self._attend(q, keys, values, attention_mask, causal, position_embeddings[0])
+        return apply_linear(self.o_proj, result.flatten(2)), None
 
     def _heads(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (part.view(*part.shape[:2], -1, self.head_dim) for part in self.project(hidden_states))
@@ -102,7 +102,9 @@ class FusedAttention(Projecting):
             mask=cache.mask,
         )
 
-    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    def _attend(
+        self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, pass_token: Tensor
+    ) -> Tensor:
         queries = q.shape[1]
         is_plain = mask is None or (
             mask.dtype == torch.bool and mask.dim() == 4 and mask.shape[1] == 1 and mask.shape[3] == keys.shape[2]
@@ -118,23 +120,26 @@ class FusedAttention(Projecting):
             sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
             return sdpa(self, q.transpose(1, 2), keys, values, mask, scaling=self.scaling, is_causal=causal)[0]
 
-        if mask is None or not is_plain or queries <= _BLOCK_QUERIES or mask.shape[2] != queries or not _may_wait(q):
-            return stock(q, keys, values, mask)
-        blocks = [slice(*ends) for ends in pairwise([*range(0, queries, _BLOCK_QUERIES), queries])]
-        results = [
-            stock(q[:, block], keys[:, :, seen], values[:, :, seen], mask[:, :, block, seen])
-            for block, seen in zip(blocks, _keys_seen(mask, blocks), strict=True)
-        ]
-        return torch.cat(results, 1)
+        band = band_of(mask, q, pass_token) if mask is not None and is_plain and self.window else None
+        return stock(q, keys, values, mask) if band is None else band.attend(stock, q, keys, values)
 
 
-def _may_wait(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+def _turned(q: Tensor, k: Tensor, v: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """The queries, and the keys and values with their heads first."""
+    sequences, tokens, heads, size = k.shape
+    if tokens < _MANY_TOKENS or torch.is_grad_enabled():
+        q, k = rope(q, k, *angles)
+        return q, k.transpose(1, 2), v.transpose(1, 2)
+    keys, values = (k.new_empty(sequences, heads, tokens, size) for _ in range(2))
+    slots = torch.arange(tokens, device=k.device).expand(sequences, tokens)
+    return rope_write_cache(q, k, v, *angles, keys, values, slots), keys, values
 
 
-def _keys_seen(mask: Tensor, blocks: list[slice]) -> list[slice]:
-    """For each block of queries, a run of keys outside which it sees none."""
-    step = 64  # Matrix units like whole tiles.
-    seen = torch.stack([mask[:, 0, block].any((0, 1)) for block in blocks]).byte()
-    firsts, lasts = torch.stack([seen.argmax(1), mask.shape[3] - seen.flip(1).argmax(1)]).tolist()
-    return [slice(first // step * step, -(-last // step) * step) for first, last in zip(firsts, lasts, strict=True)]
+def _appended(cache: Any, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    layer = cache.layers[index] if index < len(cache.layers) else None
+    is_empty = type(layer) is DynamicLayer and not cache.get_seq_length(index) and not cache.offloading
+    if not is_empty or keys.shape[2] < _MANY_TOKENS or torch.is_grad_enabled():
+        return cache.update(keys, values, index)
+    cache.update(keys[:, :, :1], values[:, :, :1], index)
+    cache.layers[index].keys, cache.layers[index].values = keys, values
+    return keys, values

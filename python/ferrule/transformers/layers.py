@@ -31,15 +31,20 @@ class FusedLayer(nn.Module):
         if "past_key_values" in named and self.cache_name != "past_key_values":  # A spelling that only it translates.
             return self.stock_class.forward(self, hidden_states, *positional, **named)
         options = {**self.defaults, **dict(zip(self.defaults, positional, strict=False)), **named}
-        mixed = self._mix_tokens(self.input_layernorm(hidden_states), options)
+        result, residual = self.branches(self.input_layernorm(hidden_states), hidden_states, options)
+        return residual + result
+
+    def branches(self, normed: Tensor, residual: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """All between the first norm and the last sum: the MLP's result, and the residual that it is to join."""
+        mixed = self._mix_tokens(normed, options)
         if self.norms_branches:
             normed, residual = add_and_norm(
-                self.pre_feedforward_layernorm, self.post_attention_layernorm(mixed), hidden_states
+                self.pre_feedforward_layernorm, self.post_attention_layernorm(mixed), residual
             )
-            return residual + self.post_feedforward_layernorm(self.mlp(normed))
-        normed, residual = add_and_norm(self.post_attention_layernorm, mixed, hidden_states)
+            return self.post_feedforward_layernorm(self.mlp(normed)), residual
+        normed, residual = add_and_norm(self.post_attention_layernorm, mixed, residual)
         result = self.mlp(normed)
-        return residual + (result[0] if isinstance(result, tuple) else result)
+        return result[0] if isinstance(result, tuple) else result, residual
 
     def _mix_tokens(self, hidden_states: Tensor, options: dict[str, Any]) -> Tensor:
         if "linear_attn" not in self._modules:

@@ -17,6 +17,8 @@ from ferrule.transformers.matrices import QuantizedLinear
 
 # Up to here, reading the weight is all that a product costs.
 FEW_TOKENS = 8
+# Beyond these, PyTorch's fp32 product on the CPU is as fast or faster.
+_FLOAT32_TOKENS = 64
 
 
 def apply_linear(layer: Any, x: Tensor) -> Tensor:
@@ -30,10 +32,11 @@ def apply_linear(layer: Any, x: Tensor) -> Tensor:
 
 
 def _is_ours(x: Tensor) -> bool:
-    if x.numel() <= FEW_TOKENS * x.shape[-1] or not vendor_wins_prefill(x):
+    tokens, on_cpu = x.shape[:-1].numel(), x.device.type == "cpu"
+    # A large batch's decode step can be replayed only if its products are Ferrule's.
+    if tokens <= FEW_TOKENS or (x.dim() == 3 and x.shape[1] == 1 and (on_cpu or x.dtype == torch.bfloat16)):
         return True
-    # A large batch's decode step, which can be replayed only if its products are Ferrule's.
-    return x.dim() == 3 and x.shape[1] == 1 and x.dtype == torch.bfloat16
+    return not vendor_wins_prefill(x) and (x.dtype != torch.float32 or tokens <= _FLOAT32_TOKENS)
 
 
 class Projecting(Extension):

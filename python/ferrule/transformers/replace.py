@@ -142,10 +142,20 @@ def is_quantized(model: nn.Module) -> bool:
     return any(isinstance(module, QuantizedMatrix) for module in model.modules())
 
 
+def _forget_quantized_ties(model: nn.Module) -> None:
+    """Those share their weight already, and `tie_weights` would fail to find it among the parameters."""
+    for owner in model.modules():
+        gone = tuple(f"{name}." for name, module in owner.named_modules() if isinstance(module, QuantizedMatrix))
+        for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
+            if isinstance(ties := getattr(owner, attribute, None), dict):
+                vars(owner)[attribute] = {key: source for key, source in ties.items() if not source.startswith(gone)}
+
+
 def guard_saving(model: nn.Module) -> None:
     """A checkpoint of GGUF bytes under a stock config could not be loaded again."""
     if is_quantized(model) and hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _refuse_to_save
+        _forget_quantized_ties(model)
 
 
 def accelerate(model: nn.Module, quantize: QuantTypeLike | None) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ferrule.recording import record
 from ferrule.transformers.attention import LayerCache
+from ferrule.transformers.norms import add_and_norm
 from ferrule.transformers.projections import apply_linear
 
 
@@ -92,11 +93,16 @@ class Stretch:
             angles = {
                 kind: [torch.embedding(table.flatten(0, 1), rows) for table in both] for kind, both in tables.items()
             }
-            hidden = decoder.embed_tokens(self._ids)
-            for layer, held, kind in zip(decoder.layers, self._layers, kinds, strict=True):
-                layer_cache = LayerCache(held.keys, held.values, *places[held.filled])
-                hidden = layer(hidden, position_embeddings=angles[kind], **{layer.cache_name: layer_cache})
-            self._logits: Tensor = apply_linear(head, decoder.norm(hidden))
+            residual = decoder.embed_tokens(self._ids)
+            normed = decoder.layers[0].input_layernorm(residual)
+            next_norms = [*(layer.input_layernorm for layer in decoder.layers[1:]), decoder.norm]
+            for layer, held, kind, norm in zip(decoder.layers, self._layers, kinds, next_norms, strict=True):
+                options = {
+                    "position_embeddings": angles[kind],
+                    layer.cache_name: LayerCache(held.keys, held.values, *places[held.filled]),
+                }
+                normed, residual = add_and_norm(norm, *layer.branches(normed, residual, options))
+            self._logits = apply_linear(head, normed)
 
     def holds_cache(self) -> bool:
         """False once somebody else has changed it."""

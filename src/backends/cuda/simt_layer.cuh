@@ -51,6 +51,10 @@ struct Simt {
     const uint4 words = *static_cast<const uint4*>(address);
     return {words.x, words.y, words.z, words.w};
   }
+  static FERRULE_INLINE simt::Bytes16 load16_once(const void* address) {
+    const uint4 words = __ldcs(static_cast<const uint4*>(address));
+    return {words.x, words.y, words.z, words.w};
+  }
   static FERRULE_INLINE void store16(void* address, const simt::Bytes16& words) {
     *static_cast<uint4*>(address) = make_uint4(words[0], words[1], words[2], words[3]);
   }

@@ -25,9 +25,46 @@ struct AttentionWork {
             static_cast<int>(args.q.width)};
   }
 
+  /// What a work-group takes.
+  struct Share {
+    int64_t token;
+    int64_t first_row;
+    int heads;
+    int part;
+    const uint8_t* keys;
+    const uint8_t* values;
+    const uint8_t* mask;
+  };
+
+  FERRULE_INLINE Share share_of(int64_t group, int heads) const {
+    const int64_t head_groups = ceil_div(args.group, heads);
+    const int64_t unit = divide(group, split.parts);
+    const int64_t cache_head = divide(unit, head_groups);
+    const int64_t token = divide(cache_head, args.key_heads);
+    const int64_t key_head = cache_head - token * args.key_heads;
+    const int64_t first_head = (unit - cache_head * head_groups) * heads;
+    return {token,
+            args.first_row(token, key_head) + first_head,
+            static_cast<int>(min_of<int64_t>(args.group - first_head, heads)),
+            static_cast<int>(group - unit * split.parts),
+            args.first_slot(args.keys, token, key_head),
+            args.first_slot(args.values, token, key_head),
+            args.mask.exists() ? args.mask.row(token) : nullptr};
+  }
+
+  template <class Simt>
+  FERRULE_INLINE float score_of(const Simt& simt, float product) const {
+    if (args.softcap == 0) return product * (args.scale * kLog2E);
+    const float x = product * (args.scale / args.softcap);
+    const float tanh =
+        x * x < kSmallTanhSquare ? small_tanh(x) : 1 - 2 * simt.reciprocal(1 + simt.exp2(2 * kLog2E * x));
+    return tanh * args.softcap * kLog2E;
+  }
+
   FERRULE_INLINE void store(int64_t token, int64_t row, int channel, float sum, float total) const {
-    const float without_keys = args.fits(divide(token, args.sequence_tokens)) ? 0.0F : quiet_nan();
-    store_float(args.out.row(row), args.out.dtype, channel, total == 0 ? without_keys : sum / total);
+    float result = sum / total;
+    if (total == 0) result = args.fits(divide(token, args.sequence_tokens)) ? 0.0F : quiet_nan();
+    store_float(args.out.row(row), args.out.dtype, channel, result);
   }
 };
 
@@ -36,28 +73,36 @@ template <class Simt>
 struct MergeParts : AttentionWork {
   static constexpr int kPartsAtOnce = 4 * Simt::AttentionTuning::kKeys;
 
+  static void launch(const AttentionWork& work, const Queue& queue) {
+    if (work.split.parts > 1)
+      Simt::launch(queue, thread_per_item(work.args.out.count * work.split.width), MergeParts{work});
+  }
+
   FERRULE_INLINE void operator()(const Simt& simt) const {
     const int64_t row = divide(global_thread(simt), split.width);
     const auto channel = static_cast<int>(global_thread(simt) - row * split.width);
     const int64_t token = divide(row, args.key_heads * args.group);
     simt.await_earlier_kernels();
     if (row >= args.out.count) return;
-    const int parts = split.used(args.visible(token));
     float largest = no_score();
     float sum = 0;
     float total = 0;
+    // The first loads do not wait to learn which parts are used.
+    int parts = 1;
     FERRULE_NO_UNROLL
     for (int first = 0; first < parts; first += kPartsAtOnce) {
       float loaded[kPartsAtOnce][3];
-      const float before = largest;
       FERRULE_UNROLL
       for (int i = 0; i < kPartsAtOnce; ++i) {
-        const float* partial = split.partial(row, min_of(first + i, parts - 1));
+        const float* partial = split.partial(row, min_of(first + i, split.parts - 1));
         loaded[i][0] = partial[channel];
         loaded[i][1] = partial[split.width];
         loaded[i][2] = partial[split.width + 1];
-        largest = simt.max(largest, loaded[i][1]);
       }
+      parts = split.used(args.visible(token));
+      const float before = largest;
+      FERRULE_UNROLL
+      for (int i = 0; i < kPartsAtOnce; ++i) largest = first + i < parts ? simt.max(largest, loaded[i][1]) : largest;
       const float factor = simt.exp2(before - score_base(largest));
       sum *= factor;
       total *= factor;
@@ -81,7 +126,6 @@ struct Attention : AttentionWork {
   static constexpr int kKeys = kWhole ? max_of(Simt::AttentionTuning::kKeys / kPacks, 1) : 1;
 
   int team_lanes;
-  int64_t head_groups;
 
   static Kernel kernel(const AttentionArgs& args, const Queue& queue) {
     return make_kernel<run>("decode_attention", split_of(args, kHeads, Simt::limits(queue)).bytes(args.out.count));
@@ -91,13 +135,10 @@ struct Attention : AttentionWork {
     AttentionWork work{args, split_of(args, kHeads, Simt::limits(queue))};
     work.split.partials = reinterpret_cast<float*>(queue.scratch);
     const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(args.q.width, kPacks * kPack))));
-    const Attention kernel{work, lanes, ceil_div(args.group, kHeads)};
     const int local_floats = kHeads * (kMaxThreads * kPacks * kPack + 2 * kMaxThreads / lanes);
-    Simt::launch(queue,
-                 {args.tokens * args.key_heads * kernel.head_groups * work.split.parts, kMaxThreads, local_floats * 4},
-                 kernel);
-    if (work.split.parts > 1)
-      Simt::launch(queue, thread_per_item(args.out.count * args.q.width), MergeParts<Simt>{work});
+    const int64_t groups = args.tokens * args.key_heads * ceil_div(args.group, kHeads) * work.split.parts;
+    Simt::launch(queue, {groups, kMaxThreads, local_floats * 4}, Attention{work, lanes});
+    MergeParts<Simt>::launch(work, queue);
   }
 
   struct Head {
@@ -122,17 +163,7 @@ struct Attention : AttentionWork {
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
-    const int64_t unit = divide(simt.group(), split.parts);
-    const auto part = static_cast<int>(simt.group() - unit * split.parts);
-    const int64_t cache_head = divide(unit, head_groups);
-    const int64_t token = divide(cache_head, args.key_heads);
-    const int64_t key_head = cache_head - token * args.key_heads;
-    const int64_t first_head = (unit - cache_head * head_groups) * kHeads;
-    const int64_t first_row = args.first_row(token, key_head) + first_head;
-    const auto head_count = static_cast<int>(min_of<int64_t>(args.group - first_head, kHeads));
-    const uint8_t* keys = args.first_slot(args.keys, token, key_head);
-    const uint8_t* values = args.first_slot(args.values, token, key_head);
-    const uint8_t* mask = args.mask.exists() ? args.mask.row(token) : nullptr;
+    const auto [token, first_row, head_count, part, keys, values, mask] = share_of(simt.group(), kHeads);
     simt.await_earlier_kernels();
 
     Head heads[kHeads];
@@ -152,14 +183,6 @@ struct Attention : AttentionWork {
     for (int first = range.begin; first < range.end; first += teams * kKeys)
       add_keys(simt, heads, keys, values, mask, first + team, teams, range.end);
     finish(simt, heads, token, first_row, head_count, part);
-  }
-
-  FERRULE_INLINE float score_of(const Simt& simt, float product) const {
-    if (args.softcap == 0) return product * (args.scale * kLog2E);
-    const float x = product * (args.scale / args.softcap);
-    const float tanh =
-        x * x < kSmallTanhSquare ? small_tanh(x) : 1 - 2 * simt.reciprocal(1 + simt.exp2(2 * kLog2E * x));
-    return tanh * args.softcap * kLog2E;
   }
 
   FERRULE_INLINE void add_keys(const Simt& simt, Head* heads, const uint8_t* keys, const uint8_t* values,

@@ -50,18 +50,24 @@ struct AlignedMatvec {
   static constexpr bool kStartsEarly = true;
   static constexpr bool kWantsRegisters = true;
   static constexpr int kLoads = 4;
-  static constexpr int kStep = Simt::kLanes * Piece::kPerPiece;
-  // Fetched while the kernel before this one drains.
+  static constexpr int kSubGroups = kMaxThreads / Simt::kLanes;
+  // The first wave of work-groups fetches these while the kernel before drains. In later ones it costs time.
   static constexpr int kPrefetchBytes = 4096;
   MatmulArgs args;
+  int row_threads;  // A sub-group, or for long rows the work-group, so that small matrices fill the chip too.
+  int64_t first_wave;
 
   static void run(const MatmulArgs& args, const Queue& queue) {
     const int64_t items = ceil_div(args.out.count, kTokens) * args.out.width;
-    Simt::launch(queue, {ceil_div(items * Simt::kLanes, kMaxThreads), kMaxThreads}, AlignedMatvec{args});
+    const int threads = args.x.row_bytes() >= int64_t{kMaxThreads} * kLoads * 16 ? kMaxThreads : Simt::kLanes;
+    Simt::launch(queue, {ceil_div(items * threads, kMaxThreads), kMaxThreads, kTokens * kSubGroups * 4},
+                 AlignedMatvec{args, threads, int64_t{8} * Simt::limits(queue).cores});
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
-    const int64_t item = global_thread(simt) / Simt::kLanes;
+    const bool shares = row_threads == kMaxThreads;
+    const int64_t item = shares ? simt.group() : global_thread(simt) / Simt::kLanes;
+    const int member = shares ? simt.thread() : simt.lane();
     const int64_t batches = ceil_div(args.out.count, kTokens);
     const int64_t row = divide(item, batches);
     const int64_t first_pair = (item - row * batches) * kTokens;
@@ -69,7 +75,8 @@ struct AlignedMatvec {
     const int64_t expert = args.has_experts ? expert_of(args.expert_ids, first_pair, args.experts) : 0;
     const int width = row < args.out.width && expert >= 0 ? static_cast<int>(args.x.width) : 0;
     const uint8_t* weights = args.weight.bytes.row(max_of<int64_t>(expert, 0) * args.out.width + row);
-    if (simt.lane() == 0) simt.prefetch(weights, min_of<int>(width * sizeof(T), int{kPrefetchBytes}));
+    if (member == 0 && simt.group() < first_wave)
+      simt.prefetch(weights, min_of<int>(width * sizeof(T), int{kPrefetchBytes}));
     const T* tokens[kTokens];
     float sums[kTokens];
     FERRULE_UNROLL
@@ -79,27 +86,42 @@ struct AlignedMatvec {
     }
     simt.await_earlier_kernels();
 
-    int at = simt.lane() * Piece::kPerPiece;
+    const int step = row_threads * Piece::kPerPiece;
     FERRULE_NO_UNROLL
-    for (; at + (kLoads - 1) * kStep < width; at += kLoads * kStep) add<kLoads>(simt, sums, weights, tokens, at);
-    FERRULE_NO_UNROLL
-    for (; at < width; at += kStep) add<1>(simt, sums, weights, tokens, at);
+    for (int at = member * Piece::kPerPiece; at < width; at += kLoads * step)
+      add(simt, sums, weights, tokens, at, step, width);
+    FERRULE_UNROLL
+    for (float& sum : sums) sum = sum_over_lanes(simt, sum);
+    if (shares) sum_over_group(simt, sums);
     FERRULE_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      const float sum = sum_over_lanes(simt, sums[t]);
-      if (simt.lane() == 0 && row < args.out.width && first_pair + t < args.out.count)
-        args.out.row<T>(first_pair + t)[row] = round_to<T>(sum);
+      if (member == 0 && row < args.out.width && first_pair + t < args.out.count)
+        args.out.row<T>(first_pair + t)[row] = round_to<T>(sums[t]);
     }
   }
 
-  template <int kCount>
-  static FERRULE_INLINE void add(const Simt& simt, float* sums, const uint8_t* row, const T* const* tokens, int at) {
-    Piece weights[kCount];
+  static FERRULE_INLINE void sum_over_group(const Simt& simt, float* sums) {
+    auto* parts = reinterpret_cast<float*>(simt.local());
     FERRULE_UNROLL
-    for (int i = 0; i < kCount; ++i) weights[i] = Piece::load(simt, reinterpret_cast<const T*>(row) + at + i * kStep);
+    for (int t = 0; t < kTokens; ++t) {
+      if (simt.lane() == 0) parts[simt.sub_group() * kTokens + t] = sums[t];
+    }
+    simt.barrier();
     FERRULE_UNROLL
-    for (int i = 0; i < kCount * kTokens; ++i) {
-      const Piece values = Piece::load(simt, tokens[i % kTokens] + at + i / kTokens * kStep);
+    for (int i = kTokens; i < kSubGroups * kTokens; ++i) sums[i % kTokens] += parts[i];
+  }
+
+  static FERRULE_INLINE void add(const Simt& simt, float* sums, const uint8_t* row, const T* const* tokens, int at,
+                                 int step, int width) {
+    Piece weights[kLoads];
+    FERRULE_UNROLL
+    for (int i = 0; i < kLoads; ++i)
+      weights[i] =
+          at + i * step < width ? Piece{simt.load16_once(reinterpret_cast<const T*>(row) + at + i * step)} : Piece{};
+    FERRULE_UNROLL
+    for (int i = 0; i < kLoads * kTokens; ++i) {
+      const int place = at + i / kTokens * step;
+      const Piece values = place < width ? Piece::load(simt, tokens[i % kTokens] + place) : Piece{};
       FERRULE_UNROLL
       for (int k = 0; k < Piece::kPerPiece; ++k)
         sums[i % kTokens] = simt.fma(weights[i / kTokens][k], values[k], sums[i % kTokens]);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/simt/memory.h"
-#include "backends/simt/teams.h"
+#include "backends/simt/packs.h"
 #include "kernel/sigmoid.h"
 
 namespace ferrule::simt {
@@ -31,7 +31,7 @@ FERRULE_INLINE Pack on_curve(const Simt& simt, Curve curve, const Pack& x) {
   return curve == Curve::kSigmoid ? sigmoids : sigmoids * x;
 }
 
-template <class Simt>
+template <class Simt, class T>
 struct Gate {
   static constexpr int kMaxThreads = kUsualThreads;
   static constexpr bool kStartsEarly = true;
@@ -46,13 +46,13 @@ struct Gate {
     simt.await_earlier_kernels();
     if (run.row >= args.out.count) return;
     const auto load = [&](const Rows& rows) FERRULE_INLINE_LAMBDA {
-      return load_floats<kPack>(simt, rows.row(run.row), rows.dtype, run.first, run.count);
+      return load_pack<T>(simt, rows.row(run.row), rows.dtype, run.first, run.count);
     };
     Pack values = load(args.gate);
-    values = on_curve(simt, args.curve, values);
-    if (args.factor.exists()) values = values * load(args.factor);
+    const Pack factors = args.factor.exists() ? load(args.factor) : filled<kPack>(1);
+    values = on_curve(simt, args.curve, values) * factors;
     if (args.addend.exists()) values = values + load(args.addend);
-    store_floats(simt, args.out.row(run.row), args.out.dtype, run.first, values, run.count);
+    store_pack<T>(simt, args.out.row(run.row), args.out.dtype, run.first, values, run.count);
   }
 };
 

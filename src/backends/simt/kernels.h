@@ -41,7 +41,8 @@ struct Kernels {
   static Kernel choose(const Fp8Args& args, const Queue& queue) { return RowKernels<Simt>::choose(args, queue); }
 
   static Kernel choose(const GateArgs& args, const Queue& /*queue*/) {
-    return make_kernel<Gate<Simt>::run>(args.name());
+    return visit_pack_type(args.out.dtype, {args.out, args.gate, args.factor, args.addend},
+                           [&]<class T> { return make_kernel<Gate<Simt, T>::run>(args.name()); });
   }
 
   static Kernel choose(const DequantizeArgs& args, const Queue& /*queue*/) {
@@ -60,9 +61,7 @@ struct Kernels {
     });
   }
 
-  static Kernel choose(const RopeArgs& /*args*/, const Queue& /*queue*/) {
-    return make_kernel<Rope<Simt>::run>("rope");
-  }
+  static Kernel choose(const RopeArgs& args, const Queue& /*queue*/) { return rope_kernel<Simt>(args); }
 
   static Kernel choose(const AttentionArgs& args, const Queue& queue) { return attention_kernel<Simt>(args, queue); }
 

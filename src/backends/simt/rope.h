@@ -1,12 +1,14 @@
 #pragma once
 
 #include "backends/simt/memory.h"
-#include "backends/simt/teams.h"
+#include "backends/simt/packs.h"
+#include "kernel/define.h"
 
 namespace ferrule::simt {
 
 /// A thread turns a pack of a head with the pack half the angles further on, and copies its share of what is left.
-template <class Simt>
+/// Unless `T` is void, it is the dtype of all, and every pack is whole and aligned: the loads then overlap.
+template <class Simt, class T>
 struct Rope {
   static constexpr int kMaxThreads = kUsualThreads;
   static constexpr bool kStartsEarly = true;
@@ -23,33 +25,38 @@ struct Rope {
     const int64_t token = divide(run.row, args.token_heads());
     simt.await_earlier_kernels();
     if (token >= args.cos.count) return;
-    const RopeArgs::Head head = args.head(token, run.row - token * args.token_heads());
-    if (head.to == nullptr) return;
     const DType dtype = args.q.dtype;
-    const auto load = [&](const uint8_t* row, DType type, int64_t at) FERRULE_INLINE_LAMBDA {
-      return load_floats<kPack>(simt, row, type, run.first + at, run.count);
-    };
+    const auto load = [&](const uint8_t* row, DType type, int64_t at)
+                          FERRULE_INLINE_LAMBDA { return load_pack<T>(simt, row, type, run.first + at, run.count); };
+    const Pack low_cos = load(args.cos.row(token), args.cos.dtype, 0);
+    const Pack high_cos = load(args.cos.row(token), args.cos.dtype, half);
+    const Pack low_sin = load(args.sin.row(token), args.sin.dtype, 0);
+    const Pack high_sin = load(args.sin.row(token), args.sin.dtype, half);
+    const RopeArgs::Head head = args.head(token, run.row - token * args.token_heads());
     Pack low = load(head.from, dtype, 0);
     Pack high = load(head.from, dtype, half);
-    if (head.turned > 0) {
-      const Pack low_sin = low * load(args.sin.row(token), args.sin.dtype, half);
-      const Pack high_sin = high * load(args.sin.row(token), args.sin.dtype, 0);
-      const Pack low_cos = load(args.cos.row(token), args.cos.dtype, 0);
-      const Pack high_cos = load(args.cos.row(token), args.cos.dtype, half);
-      FERRULE_UNROLL
-      for (int i = 0; i < kPack; ++i) {
-        low[i] = simt.fma(low[i], low_cos[i], -high_sin[i]);
-        high[i] = simt.fma(high[i], high_cos[i], low_sin[i]);
-      }
+    FERRULE_UNROLL
+    for (int i = 0; i < kPack; ++i) {
+      const float turned_low = simt.fma(low[i], low_cos[i], -(high[i] * low_sin[i]));
+      high[i] = head.turned > 0 ? simt.fma(high[i], high_cos[i], low[i] * high_sin[i]) : high[i];
+      low[i] = head.turned > 0 ? turned_low : low[i];
     }
-    store_floats(simt, head.to, dtype, run.first, low, run.count);
-    store_floats(simt, head.to, dtype, run.first + half, high, run.count);
+    if (head.to == nullptr) return;
+    store_pack<T>(simt, head.to, dtype, run.first, low, run.count);
+    store_pack<T>(simt, head.to, dtype, run.first + half, high, run.count);
     FERRULE_NO_UNROLL
     for (int64_t at = 2 * half + run.first; at < args.q.width; at += round_up(half, kPack)) {
       const int64_t count = args.q.width - at;
-      store_floats(simt, head.to, dtype, at, load_floats<kPack>(simt, head.from, dtype, at, count), count);
+      store_pack<T>(simt, head.to, dtype, at, load_pack<T>(simt, head.from, dtype, at, count), count);
     }
   }
 };
+
+template <class Simt>
+Kernel rope_kernel(const RopeArgs& args) {
+  const DType dtype = args.cos.width / 2 % kPack == 0 ? args.q.dtype : DType::kFloat32;
+  return visit_pack_type(dtype, {args.q_out, args.q, args.k_out, args.k, args.cos, args.sin, args.v_out, args.v},
+                         [&]<class T> { return make_kernel<Rope<Simt, T>::run>("rope"); });
+}
 
 }  // namespace ferrule::simt

@@ -19,6 +19,7 @@
 //     shuffle_xor(value, mask)                  every lane of the sub-group must take part
 //     max_over_lanes(word)                      likewise
 //     load16(address), store16(address, bytes)  aligned
+//     load16_once(address)                      of bytes that should push no others out of the caches
 //     copy_async(local, global)                 16 aligned bytes; `commit_copies()` closes a batch of them, and
 //                                               `await_copies<n>()` waits for all but the newest n batches
 //     prefetch(bytes, size)                     a hint, which may come before that wait

@@ -54,6 +54,7 @@ struct Simt {
     const Vector words = *static_cast<const Vector*>(address);
     return {words[0], words[1], words[2], words[3]};
   }
+  static FERRULE_INLINE simt::Bytes16 load16_once(const void* address) { return load16(address); }
   static FERRULE_INLINE void store16(void* address, const simt::Bytes16& words) {
     *static_cast<Vector*>(address) = Vector{words[0], words[1], words[2], words[3]};
   }

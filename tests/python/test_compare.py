@@ -1,0 +1,117 @@
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import ferrule
+from ferrule.cli import compare, main
+from ferrule.compare import contender
+from ferrule.compare.job import Job
+from ferrule.compare.report import MEASURES
+from tiny_models import stock_model, write_gguf
+
+SMALL = ["--prompt-tokens", "6", "--new-tokens", "4", "--rounds", "2", "--processes", "1", "--scored-tokens", "40"]
+TEXT = "ab a b ab, über 6 × ab\n" * 3  # noqa: RUF001
+
+
+@pytest.fixture
+def _in_this_process(monkeypatch):
+    """A process takes seconds to start, and one test has them."""
+
+    def run(job):
+        try:
+            return contender.measure(job, 0)
+        except (OSError, ValueError) as error:
+            return {"error": str(error)}
+
+    monkeypatch.setattr(compare, "run_in_process", run)
+
+
+def config_of(folder, architecture):
+    stock_model(architecture).config.save_pretrained(folder)
+    return str(folder / "config.json")
+
+
+def results_of(capsys, *arguments):
+    assert main(["compare", *SMALL, *arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)["results"]
+
+
+def test_three_contenders_in_their_own_processes(capsys, device, tmp_path):
+    stock_model("llama", num_hidden_layers=1).config.save_pretrained(tmp_path)
+    plot = tmp_path / "plot.png"
+    options = ["--random-weights", "--device", device, "--dtype", "float32", "--plot", str(plot)]
+    results = results_of(capsys, str(tmp_path), *options)
+    assert list(results) == ["eager", "compile", "ferrule"]
+    for name, result in results.items():
+        assert all(0 < result[each]["min"] <= result[each]["median"] <= result[each]["max"] for each in MEASURES)
+        assert result["replays"] == (name == "ferrule")
+        assert abs(result["kl_divergence"]) < 1e-8
+        assert (result["top1_agreement"], result["perplexity"]) == (1, None)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.usefixtures("_in_this_process")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_accuracy_of_a_gguf_file_on_a_text(capsys, tmp_path, encoding):
+    stock = stock_model("llama")
+    path = str(write_gguf(tmp_path / "m.gguf", stock, "llama"))
+    (tmp_path / "text").write_text(TEXT, encoding=encoding)
+    options = ["--only", "ferrule", "--quantize", "q4_0", "--device", "cpu", "--text", str(tmp_path / "text")]
+    result = results_of(capsys, path, *options)["ferrule"]
+
+    model, tokenizer = ferrule.load(path, quantize="q4_0", device="cpu")
+    ids = tokenizer(TEXT, return_tensors="pt")["input_ids"][:, :40]
+    with torch.no_grad():
+        got, expected = model(ids, labels=ids), stock(ids).logits[0, :-1].log_softmax(-1)
+    logits = got.logits[0, :-1].log_softmax(-1)
+    divergence = torch.nn.functional.kl_div(logits, expected, log_target=True, reduction="batchmean")
+    assert result["perplexity"] == pytest.approx(math.exp(got.loss), rel=1e-4)
+    assert result["kl_divergence"] == pytest.approx(divergence.item(), rel=1e-3)
+    assert result["top1_agreement"] == pytest.approx((logits.argmax(-1) == expected.argmax(-1)).float().mean().item())
+
+
+@pytest.mark.usefixtures("_in_this_process")
+def test_the_gated_routes(capsys, tmp_path):
+    config = config_of(tmp_path, "qwen3_5_text")
+    options = ["--random-weights", "--only", "ferrule", "--gated-routes", "--no-accuracy", "--device", "cpu"]
+    assert list(results_of(capsys, config, *options)) == ["ferrule-fused", "ferrule-split"]
+    job = Job("", config, None, True, None, "cpu", "float32", 1, 4, 1, 1, None, 0, "")
+    for route in ("fused", "split"):
+        with ferrule.trace() as calls:
+            contender.measure(replace(job, contender=f"ferrule-{route}"), 0)
+        assert {"split" in call.kernel for call in calls if call.op == "gated_rms_norm"} == {route == "split"}
+
+
+@pytest.mark.usefixtures("_in_this_process")
+def test_the_table(capsys, tmp_path):
+    assert (
+        main(["compare", config_of(tmp_path, "gemma3"), "--random-weights", "--only", "eager", "ferrule", *SMALL]) == 0
+    )
+    out = capsys.readouterr().out
+    assert all(f"{measure.title}, {measure.unit}" in out for measure in MEASURES.values())
+    assert "KL divergence" in out
+    assert "did not replay" not in out
+
+
+@pytest.mark.usefixtures("_in_this_process")
+@pytest.mark.parametrize(
+    ("options", "text", "message"),
+    [
+        (["--prompt-tokens", "300"], None, "the model's context is 256 tokens"),
+        (["--gated-routes"], None, "the model has no gated norm"),
+        (["--scored-tokens", "1"], None, "at least 2"),
+        ([], b" \n", "is empty"),
+        ([], TEXT.encode("utf-16"), "must be UTF-8"),
+    ],
+)
+def test_bad_input(capsys, tmp_path, options, text, message):
+    if text is not None:
+        (tmp_path / "text").write_bytes(text)
+        options = ["--text", str(tmp_path / "text")]
+    assert (
+        main(["compare", config_of(tmp_path, "llama"), "--random-weights", "--only", "ferrule", *SMALL, *options]) != 0
+    )
+    assert message in capsys.readouterr().err
