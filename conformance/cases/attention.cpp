@@ -84,7 +84,8 @@ struct Problem {
     const Tensor out = rig.output(dtype, query_shape(), layout);
     expect_ok(attempt(rig, out, layout));
     const Values wanted = expected();
-    expect_within(out.values(), wanted, [&](size_t i) { return wanted[i] == 0 ? 0 : ulp(wanted[i], dtype) + slack; });
+    // One zero may be a sum that cancels, and a row of them has no key.
+    expect_within(out.values(), wanted, [&](size_t i) { return wanted[i] == 0 && wanted[i - i % size] == 0 ? 0 : ulp(wanted[i], dtype) + slack; });
     return out.values();
   }
 };

@@ -133,5 +133,31 @@ const Case kRefusals("rope: empty tensors and bad arguments write nothing", [](R
   expect(out.untouched() && x.untouched(), "a refused call wrote its output");
 });
 
+const Case kPairs("rope: adjacent pairs, in place too", [](Rig& rig) {
+  for (const auto& size_and_turned : kSizes) {
+    const auto [size, turned] = size_and_turned;
+    const auto interleaved = [size = size, half = turned / 2](Values values) {
+      const Values halves = values;
+      for (int64_t at = 0; at < std::ssize(values); ++at) {
+        const int64_t i = at % size;
+        if (i < 2 * half) values[at] = halves[at - i + i / 2 + i % 2 * half];
+      }
+      return values;
+    };
+    for (const DType dtype : kFloatTypes) {
+      for (const RopePairs pairs : {RopePairs::kAdjacent, RopePairs::kAdjacentToHalves}) {
+        const Turning t(rig, dtype, size, turned);
+        rig.trying(dtype, ", ", turned, " of ", size);
+        const std::array in{rig.input(dtype, t.q.shape, interleaved(t.q.values)), rig.input(dtype, t.k.shape, interleaved(t.k.values)),
+                            t.place(rig, t.cos, Layout::kDense), t.place(rig, t.sin, Layout::kDense)};
+        const Tensor k_out = rig.output(dtype, t.k.shape);
+        rig.run([&](const Context& context) { return rope(context, in[0], k_out, in[0], in[1], {in[2], in[3], pairs}); });
+        t.expect_close(in[0], pairs == RopePairs::kAdjacent ? interleaved(t.turned(t.q)) : t.turned(t.q));
+        t.expect_close(k_out, pairs == RopePairs::kAdjacent ? interleaved(t.turned(t.k)) : t.turned(t.k));
+      }
+    }
+  }
+});
+
 }  // namespace
 }  // namespace ferrule::conformance

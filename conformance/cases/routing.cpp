@@ -46,6 +46,28 @@ const Case kRoute("moe_route: the largest logits in order, and the lower expert 
   }
 });
 
+const Case kGroups("moe_route: groups, sigmoids and a bias", [](Rig& rig) {
+  const Tensor logits = rig.input(rig.pick(kFloatTypes), {1, 6}, {3, -9, 1, 1, 0, 2});
+  const Tensor bias = rig.input(kFloat32, {6}, {0, 0, 0.5, 0, 0, 0});
+  const Tensor weights = rig.output(kFloat32, {1, 2});
+  const Tensor ids = rig.output(kInt64, {1, 2});
+  const auto attempt = [&](const RouteOptions& options) {
+    return rig.attempt([&](const Context& context) { return moe_route_with(context, weights, ids, logits, options); });
+  };
+  const auto gives = [&](const RouteOptions& options, const Values& experts, const Values& expected) {
+    expect_ok(attempt(options));
+    expect_equal(ids.values(), experts);
+    expect_within(weights.values(), expected, [](size_t /*i*/) { return 1e-4; });
+  };
+  gives({.normalize = false, .groups = 3, .top_groups = 1, .scale = 2}, {0, 1}, {1.18463, 0});
+  gives({.normalize = false, .sigmoid = true}, {0, 5}, {0.95257, 0.88080});
+  // The first group has the best expert, but the worst sum of two.
+  gives({.sigmoid = true, .bias = bias, .groups = 3, .top_groups = 2}, {2, 5}, {0.45355, 0.54645});
+  expect_error(attempt({.bias = bias}), StatusCode::kInvalidArgument, "bias must come with sigmoid scores");
+  expect_error(attempt({.groups = 4}), StatusCode::kInvalidArgument, "groups must");
+  expect_error(attempt({.groups = 6}), StatusCode::kInvalidArgument, "top_groups must be from 2 to 6, got 1");
+});
+
 const Case kExtremes("moe_route: ids are distinct experts, whatever the logits", [](Rig& rig) {
   const auto [weights, ids] = route(rig, kFloat32, {1, NAN, 2, -INFINITY, 3e38, -INFINITY, -0.0, 0, -5}, 3, 2, true);
   expect_equal(ids, {1, 2, 1, 0, 0, 1});

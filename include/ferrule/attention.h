@@ -7,11 +7,18 @@
 
 namespace ferrule {
 
-/// [B or 1, S, R], with each angle twice, as Transformers has them. Channel i < R / 2 turns with channel i + R / 2.
-/// Channels from R on are copied.
+/// Which two channels turn by angle i.
+enum class RopePairs : std::uint8_t {
+  kHalves,            // i and i + R / 2.
+  kAdjacent,          // 2 i and 2 i + 1.
+  kAdjacentToHalves,  // The latter in the input, and the former in the result, as in DeepSeek V3.
+};
+
+/// [B or 1, S, R], with each angle in both halves, as Transformers has them. Channels from R on are copied.
 struct Angles {
   TensorView cos;
   TensorView sin;
+  RopePairs pairs = RopePairs::kHalves;
 };
 
 /// [B, key heads, capacity, D] each.

@@ -6,6 +6,7 @@ from ferrule.elementwise import geglu, multiply_add, swiglu
 from ferrule.fp8 import add_rms_norm_fp8_, concat_quantize_fp8, quantize_fp8, rms_norm_fp8
 from ferrule.gguf import GgufFile, GgufTensor, read_gguf
 from ferrule.grouped_attention import attention, rope, rope_write_cache
+from ferrule.mla import merge_attention, mla_decode, mla_gather_cache, mla_plan, mla_prefill, mla_write_cache
 from ferrule.models import accelerate, load
 from ferrule.moe import moe_combine, moe_route
 from ferrule.norm import add_rms_norm, add_rms_norm_, gated_rms_norm, rms_norm
@@ -37,6 +38,12 @@ __all__ = [
     "geglu",
     "linear",
     "load",
+    "merge_attention",
+    "mla_decode",
+    "mla_gather_cache",
+    "mla_plan",
+    "mla_prefill",
+    "mla_write_cache",
     "moe_combine",
     "moe_route",
     "multiply_add",

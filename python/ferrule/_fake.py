@@ -32,6 +32,12 @@ _OPS_WITH_NO_RESULT = (
     "multiply_add_into",
     "moe_route_into",
     "moe_combine_into",
+    "mla_write_cache",
+    "mla_gather_cache_into",
+    "mla_plan_into",
+    "mla_decode_into",
+    "mla_prefill_into",
+    "merge_attention_into",
 )
 
 for _name in _OPS_WITH_NO_RESULT:
@@ -118,7 +124,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @register_fake("ferrule::rope")
-def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def _rope(q: Tensor, k: Tensor, *angles: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), k.new_empty(k.shape)
 
 
@@ -128,7 +134,7 @@ def _rope_write_cache(key_cache: Tensor, value_cache: Tensor, q: Tensor, *others
 
 
 @register_fake("ferrule::moe_route")
-def _moe_route(logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+def _moe_route(logits: Tensor, top_k: int, *options: Any) -> tuple[Tensor, Tensor]:
     shape = [*logits.shape[:-1], top_k]
     return logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int64)
 
@@ -136,3 +142,23 @@ def _moe_route(logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Ten
 @register_fake("ferrule::moe_combine")
 def _moe_combine(results: Tensor, weights: Tensor) -> Tensor:
     return results.new_empty([*results.shape[:-2], results.shape[-1]])
+
+
+@register_fake("ferrule::mla_gather_cache")
+def _mla_gather_cache(cache: Tensor, table: Tensor, lengths: Tensor, scale: Tensor | None, total: int, dtype: torch.dtype) -> Tensor:
+    return cache.new_empty([total, cache.shape[-1]], dtype=dtype)
+
+
+@register_fake("ferrule::mla_plan")
+def _mla_plan(lengths: Tensor) -> Tensor:
+    return lengths.new_empty([lengths.shape[-1] + 2], dtype=torch.int64)
+
+
+def _attended(q: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    dtype = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+    return q.new_empty([*q.shape[:-1], width], dtype=dtype), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+register_fake("ferrule::mla_decode", lambda q, *others: _attended(q, others[-1]))
+register_fake("ferrule::mla_prefill", lambda q, k, v, *others: _attended(q, v.shape[-1]))
+register_fake("ferrule::merge_attention", lambda out, *others: _attended(out, out.shape[-1]))

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from ferrule import fp8, norm, quant
+from ferrule import fp8, mla, norm, quant
+from ferrule._arguments import number_of
 from ferrule.packed import PackedWeight, unwrap
 from ferrule.quant_type import QuantTypeLike, row_bytes_of, type_id, width_of
 
 _MOE_BLOCK = 4
+_CACHE_DTYPES = ("fp8", "fp8_e4m3", "auto", "bfloat16", "float16")
 
 
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> None:
@@ -147,3 +149,27 @@ def ggml_moe_a8(
         0, torch.where(is_pair, listed, pairs), expert_ids[slots // block]
     )
     return _multiply_experts("ggml_moe_a8", x, weight, ids[:pairs], top_k, quant_type, row_count, tokens)
+
+
+def concat_and_cache_mla(
+    kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, kv_cache_dtype: str, scale: Tensor | None
+) -> None:
+    """An FP8 cache may come as bytes, and other caches ignore `scale`. Tokens past the slots are padding."""
+    is_fp8 = number_of("concat_and_cache_mla", "kv_cache_dtype", kv_cache_dtype, _CACHE_DTYPES) < 2
+    if is_fp8 and kv_cache.dtype == torch.uint8:
+        kv_cache = kv_cache.view(torch.float8_e4m3fn)
+    tokens = len(slot_mapping)
+    mla.mla_write_cache(kv_c[:tokens], k_pe[:tokens], kv_cache, slot_mapping, cache_scale=scale if is_fp8 else None)
+
+
+def merge_attn_states(
+    out: Tensor,
+    prefix_out: Tensor,
+    prefix_lse: Tensor,
+    suffix_out: Tensor,
+    suffix_lse: Tensor,
+    out_lse: Tensor | None = None,
+) -> None:
+    """Each lse is `[H, T]`."""
+    lse = torch.empty_like(prefix_lse) if out_lse is None else out_lse
+    mla.merge_attention(prefix_out, prefix_lse.t(), suffix_out, suffix_lse.t(), out=(out, lse.t()))

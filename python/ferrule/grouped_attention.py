@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
-from ferrule._arguments import pair
+from ferrule._arguments import number_of, pair
 from ferrule._inference import call, needs_grad, write, write_pair
 from ferrule._library import ops
+
+PAIRS = ("halves", "adjacent", "adjacent_to_halves")
 
 _rope = ops.rope.default
 _rope_into = ops.rope_into.default
@@ -15,12 +17,14 @@ _attention_into = ops.attention_into.default
 
 
 def rope(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, out: tuple[Tensor, Tensor] | None = None
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, pairs: str = "halves", out: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`x * cos + rotate_half(x) * sin` for `q` and `k`, over the first R channels. `cos` and `sin` are `[B, S, R]`."""
-    if out is None:
-        return call(_rope, q, k, cos, sin)
-    return write_pair(_rope_into, pair("rope", out), q, k, cos, sin)
+    """`x * cos + rotate_half(x) * sin` for `q` and `k`, over the first R channels. `cos` and `sin` are `[B, S, R]`.
+
+    With `pairs="adjacent"`, channels 2i and 2i + 1 turn by angle i. `"adjacent_to_halves"` then puts the even ones first.
+    """
+    arguments = q, k, cos, sin, number_of("rope", "pairs", pairs, PAIRS)
+    return call(_rope, *arguments) if out is None else write_pair(_rope_into, pair("rope", out), *arguments)
 
 
 def rope_write_cache(

@@ -22,6 +22,15 @@ FERRULE_INLINE Word fp8_code(const Float& value) {
   return size >= 0.0F ? code : 0x7fU;
 }
 
+/// The value of the code in a word's low byte. It makes no subnormal float, which a processor may flush.
+template <class Float = float, class Word>
+FERRULE_INLINE Float fp8_value(const Word& code) {
+  const Word size = code & 0x7fU;
+  const Word normal = (size << 20) + ((127U - 7U) << 23);
+  const auto subnormal = bit_cast<Word>(bit_cast<Float>(normal + (1U << 23)) - 0x1p-6F);
+  return bit_cast<Float>((size < 8U ? subnormal : (size == 0x7fU ? normal | 0x7fc00000U : normal)) | (code & 0x80U) << 24);
+}
+
 /// |value|, or 0 for an infinity or a NaN.
 template <class Word = uint32_t, class Float>
 FERRULE_INLINE Float finite_magnitude(const Float& value) {

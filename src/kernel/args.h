@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "ferrule/quant_type.h"
-#include "kernel/attention_args.h"
+#include "kernel/mla_args.h"
 #include "kernel/moe_args.h"
 #include "kernel/norm_args.h"
 
@@ -98,6 +98,6 @@ struct ReadProbeArgs {
 
 /// A struct's position in this list is its number in `Backend::choose`.
 using AllArgs = TypeList<CopyArgs, NormArgs, GateArgs, Fp8Args, NormFp8Args, DequantizeArgs, QuantizeArgs, MatmulArgs,
-                         RepackArgs, FillArgs, ReadProbeArgs, RopeArgs, AttentionArgs, TopExpertsArgs, CombineArgs>;
+                         RepackArgs, FillArgs, ReadProbeArgs, RopeArgs, AttentionArgs, TopExpertsArgs, CombineArgs, ExpertScoresArgs, WriteCacheArgs, GatherCacheArgs, PlanArgs, MlaDecodeArgs, MlaPrefillArgs, MergeArgs>;
 
 }  // namespace ferrule

@@ -16,6 +16,8 @@ struct RopeArgs {
   int64_t heads;
   int64_t key_heads;
   int64_t sequence_tokens;
+  bool reads_adjacent;
+  bool writes_adjacent;
   Rows v_out = {};
   Rows v = {};
   Indices slots = {};

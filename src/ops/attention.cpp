@@ -10,8 +10,7 @@ namespace ferrule {
 namespace {
 
 void check_heads(Check& check, const char* name, const TensorView& heads) {
-  check.tensor(name, heads).floating(name, heads);
-  check.that(heads.rank() == 4, name, " must have 4 dimensions, got shape ", heads.shape());
+  check.tensor(name, heads).floating(name, heads).rank(name, heads, 4);
 }
 
 void check_cache(Check& check, const KeyValues& cache, const TensorView& q) {
@@ -33,30 +32,29 @@ Check check_rope(const char* op, const TensorView& q, const TensorView& k, const
   const int64_t turned = angles.cos.size(-1);
   check.that(turned > 0 && turned % 2 == 0 && turned <= q.size(3), "cos must have rows of an even size from 2 to ",
              q.size(3), ", got ", turned);
+  check.that(angles.pairs <= RopePairs::kAdjacentToHalves, "pairs must be one of RopePairs, got ", static_cast<int>(angles.pairs));
   check.broadcasts("cos", angles.cos, {q.size(0), q.size(1), turned});
   return check;
 }
 
-Rows input_or_none(Call& call, const TensorView& tensor) {
-  return tensor.element_count() == 0 ? Rows::dense(nullptr, tensor.dtype(), 0, tensor.size(-1)) : call.input(tensor);
+Rows rope_input(Call& call, const TensorView& x, const TensorView& out, const Angles& angles) {
+  return call.input(x, {.copied = angles.pairs == RopePairs::kAdjacentToHalves && x.data() == out.data()});
 }
 
-Rows output_or_none(Call& call, const TensorView& tensor) {
-  return tensor.element_count() == 0 ? Rows{} : call.output(tensor);
-}
-
-RopeArgs rope_args(Call& call, const TensorView& q_out, const TensorView& q, const TensorView& k,
+RopeArgs rope_args(Call& call, const TensorView& q_out, const TensorView& k_out, const TensorView& q, const TensorView& k,
                    const Angles& angles) {
   const Dims shape{q.size(0), q.size(1), angles.cos.size(-1)};
-  return {output_or_none(call, q_out),
-          input_or_none(call, q),
+  return {call.output(q_out),
+          rope_input(call, q, q_out, angles),
           {},
-          input_or_none(call, k),
+          rope_input(call, k, k_out, angles),
           call.input(broadcast(angles.cos, shape)),
           call.input(broadcast(angles.sin, shape)),
           q.size(2),
           k.size(2),
-          q.size(1)};
+          q.size(1),
+          angles.pairs != RopePairs::kHalves,
+          angles.pairs == RopePairs::kAdjacent};
 }
 
 void check_options(Check& check, const AttentionOptions& options) {
@@ -78,8 +76,8 @@ Status rope(const Context& context, const TensorView& q_out, const TensorView& k
 
   Call call(context, "rope", q.device());
   if (q.element_count() + k.element_count() == 0) return call.run_nothing();
-  RopeArgs args = rope_args(call, q_out, q, k, angles);
-  args.k_out = output_or_none(call, k_out);
+  RopeArgs args = rope_args(call, q_out, k_out, q, k, angles);
+  args.k_out = call.output(k_out);
   return call.run(args);
 }
 
@@ -96,9 +94,9 @@ Status rope_write_cache(const Context& context, const TensorView& q_out, const T
 
   Call call(context, "rope_write_cache", q.device());
   if (q.element_count() + k.element_count() == 0) return call.run_nothing();
-  RopeArgs args = rope_args(call, q_out, q, k, angles);
-  args.v = input_or_none(call, v);
-  args.slots = {call.contiguous_input(slots), slots.dtype()};
+  RopeArgs args = rope_args(call, q_out, cache.keys, q, k, angles);
+  args.v = call.input(v);
+  args.slots = call.indices(slots);
   args.capacity = cache.keys.size(2);
   if (cache.keys.element_count() > 0) {
     args.k_out = call.updated(cache.keys);
@@ -133,9 +131,9 @@ Status attention(const Context& context, const TensorView& out, const TensorView
   Call call(context, "attention", q.device());
   if (q.element_count() == 0) return call.run_nothing();
   return call.run(
-      AttentionArgs{call.output(out), call.input(q), input_or_none(call, cache.keys), input_or_none(call, cache.values),
-                    options.mask ? input_or_none(call, broadcast(*options.mask, mask_shape)) : Rows{},
-                    lengths ? Indices{call.contiguous_input(*lengths), lengths->dtype()} : Indices{},
+      AttentionArgs{call.output(out), call.input(q), call.input(cache.keys), call.input(cache.values),
+                    options.mask ? call.input(broadcast(*options.mask, mask_shape)) : Rows{},
+                    lengths ? call.indices(*lengths) : Indices{},
                     q.size(0) * q.size(1), q.size(1), key_heads, q.size(2) / key_heads, static_cast<int>(capacity),
                     static_cast<int>(min_of(options.window.value_or(capacity), capacity)), options.causal,
                     options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q.size(3))))),

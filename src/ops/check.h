@@ -28,6 +28,9 @@ class Check {
   /// As `tensor`, with no element stored twice.
   Check& output(const char* name, const TensorView& tensor);
   Check& has_rows(const char* name, const TensorView& tensor);
+  Check& rank(const char* name, const TensorView& tensor, int rank) {
+    return that(tensor.rank() == rank, name, " must have ", rank, rank == 1 ? " dimension" : " dimensions", ", got shape ", tensor.shape());
+  }
   Check& dtype(const char* name, const TensorView& tensor, std::initializer_list<DType> allowed);
   Check& floating(const char* name, const TensorView& tensor);
   Check& shape(const char* name, const TensorView& tensor, const Dims& expected);

@@ -1,12 +1,35 @@
 #include "ferrule/moe.h"
 
+#include <cmath>
+
 #include "ops/check.h"
 #include "runtime/call.h"
 
 namespace ferrule {
+namespace {
+
+void check_options(Check& check, const RouteOptions& options, int64_t experts, int64_t chosen) {
+  if (const auto& bias = options.bias) {
+    check.tensor("bias", *bias).floating("bias", *bias).shape("bias", *bias, {experts});
+    check.that(options.sigmoid, "bias must come with sigmoid scores, got softmax");
+  }
+  check.that(std::isfinite(options.scale), "scale must be finite, got ", options.scale);
+  check.divides("groups", options.groups, experts);
+  check.that(options.groups <= ExpertScoresArgs::kMaxGroups, "groups must be at most ", ExpertScoresArgs::kMaxGroups, ", got ", options.groups);
+  if (!check) return;
+  const int64_t least = ceil_div(chosen, experts / options.groups);
+  check.that(options.top_groups >= least && options.top_groups <= options.groups, "top_groups must be from ", least, " to ", options.groups, ", got ", options.top_groups);
+}
+
+}  // namespace
 
 Status moe_route(const Context& context, const TensorView& weights, const TensorView& ids, const TensorView& logits,
                  bool normalize) {
+  return moe_route_with(context, weights, ids, logits, {.normalize = normalize});
+}
+
+Status moe_route_with(const Context& context, const TensorView& weights, const TensorView& ids, const TensorView& logits,
+                      const RouteOptions& options) {
   Check check("moe_route");
   check.tensor("logits", logits).floating("logits", logits).has_rows("logits", logits);
   check.output("out[0]", weights).floating("out[0]", weights).has_rows("out[0]", weights);
@@ -17,11 +40,19 @@ Status moe_route(const Context& context, const TensorView& weights, const Tensor
   check.that(chosen >= 1 && chosen <= experts, "top_k must be from 1 to the ", experts, " experts, got ", chosen);
   check.shape("out[0]", weights, with_width(logits.shape(), chosen));
   check.output("out[1]", ids).indices("out[1]", ids).shape("out[1]", ids, weights.shape());
+  check_options(check, options, experts, chosen);
   if (!check) return check.error();
 
   Call call(context, "moe_route", logits.device());
   if (logits.element_count() == 0) return call.run_nothing();
-  return call.run(TopExpertsArgs{call.output(weights), call.output(ids), call.input(logits), normalize});
+  const Rows rows = call.input(logits);
+  TopExpertsArgs args{call.output(weights), call.output(ids), rows, rows, options.normalize, options.sigmoid, options.scale};
+  if (options.bias || options.top_groups < options.groups) {
+    const Rows bias = options.bias ? call.input(*options.bias) : Rows{};
+    args.ranked = call.temporary(DType::kFloat32, rows.count, experts);
+    call.run_first(ExpertScoresArgs{args.ranked, rows, bias, static_cast<int>(options.groups), static_cast<int>(options.top_groups)});
+  }
+  return call.run(args);
 }
 
 Status moe_combine(const Context& context, const TensorView& out, const TensorView& results,

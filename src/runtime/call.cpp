@@ -24,17 +24,18 @@ Rows Call::output(const TensorView& tensor, RowNeeds needs) { return rows_of(ten
 
 Rows Call::updated(const TensorView& tensor) {
   const Rows rows = input(tensor);
-  if (!rows_in_place(tensor)) after_.push_back(keep(target_, copy_args(tensor, rows.data, false)));
+  if (rows.exists() && !rows_in_place(tensor)) after_.push_back(keep(target_, copy_args(tensor, rows.data, false)));
   return rows;
 }
 
 const void* Call::contiguous_input(const TensorView& tensor) {
-  return is_contiguous(tensor) ? tensor.data() : stage(tensor, true);
+  return tensor.element_count() == 0 || is_contiguous(tensor) ? tensor.data() : stage(tensor, true);
 }
 
 Rows Call::rows_of(const TensorView& tensor, RowNeeds needs, bool is_input) {
+  if (tensor.element_count() == 0) return Rows::dense(nullptr, tensor.dtype(), 0, tensor.size(-1));
   const std::optional<Rows> rows = rows_in_place(tensor);
-  if (rows && rows->aligned_to(needs.alignment) && (!needs.contiguous || is_contiguous(tensor))) return *rows;
+  if (rows && !needs.copied && rows->aligned_to(needs.alignment) && (!needs.contiguous || is_contiguous(tensor))) return *rows;
   const int64_t width = tensor.size(-1);
   return Rows::dense(stage(tensor, is_input), tensor.dtype(), tensor.element_count() / width, width);
 }

@@ -12,6 +12,7 @@ namespace ferrule {
 struct RowNeeds {
   int alignment = 1;
   bool contiguous = false;
+  bool copied = false;  // Since an output overwrites it in another order.
 };
 
 /// One call of an op, after its checks. Tensors that kernels cannot address go through the workspace.
@@ -26,6 +27,7 @@ class Call {
   Rows updated(const TensorView& tensor);
   /// The address of the tensor's elements in row-major order.
   const void* contiguous_input(const TensorView& tensor);
+  Indices indices(const TensorView& tensor) { return {contiguous_input(tensor), tensor.dtype()}; }
   /// The weight in GGUF order, unless the back end reads the layout that it has.
   WeightRows in_readable_layout(const WeightRows& weight);
 

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import torch
 
 import ferrule
-from ferrule.bench import call, fp8, matmul, moe, norm, plot, route
+from ferrule.bench import call, fp8, matmul, mla, moe, norm, plot, route
 from ferrule.bench.timing import Plan, Result, measure
 from ferrule.cli.arguments import add_device_arguments, check_plot, positive
 from ferrule.cli.info import describe_hardware, describe_machine
@@ -15,7 +15,7 @@ from ferrule.cli.terminal import ProgressLine, one_line, table
 from ferrule.quant_type import type_id
 from ferrule.runtime import choose_device
 
-_FAMILIES = {"norm": norm, "route": route, "fp8": fp8, "call": call, "matmul": matmul, "moe": moe}
+_FAMILIES = {"norm": norm, "route": route, "fp8": fp8, "call": call, "matmul": matmul, "moe": moe, "mla": mla}
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -29,9 +29,9 @@ def _shape(text: str) -> tuple[int, int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("family", nargs="?", choices=_FAMILIES, help="default: all")
     add_device_arguments(parser)
-    parser.add_argument("--shape", type=_shape, nargs="+", metavar="ROWSxWIDTH", help="of a norm's input, or a weight")
+    parser.add_argument("--shape", type=_shape, nargs="+", metavar="ROWSxWIDTH", help="of a norm's input or a weight; for mla, tokens by heads")
     parser.add_argument("--types", nargs="+", metavar="TYPE", help="weight types, such as q4_0 q6_k")
-    parser.add_argument("--batch", type=positive, nargs="+", metavar="N", help="tokens in a matmul")
+    parser.add_argument("--batch", type=positive, nargs="+", metavar="N", help="tokens in a matmul, or sequences in a decode")
     parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="default: %(default)s")
     parser.add_argument("--no-peers", action="store_true", help="time only Ferrule and the ceiling")
     parser.add_argument("--ggml", metavar="FOLDER", help="where libggml is (default: in the llama_cpp package)")

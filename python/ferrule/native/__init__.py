@@ -3,4 +3,4 @@
 The compiled op checks the arguments, allocates the outputs, and then calls `ferrule_native::<op>`.
 """
 
-from ferrule.native import dense, elementwise, fp8, grouped_attention, moe, norm, quant  # noqa: F401 - they register their ops
+from ferrule.native import dense, elementwise, fp8, grouped_attention, mla, moe, norm, quant  # noqa: F401 - they register their ops

@@ -17,7 +17,7 @@ def _spans(values: Tensor, scale: Tensor) -> Tensor:
     return values.reshape(scale.numel(), values.numel() // max(scale.numel(), 1))
 
 
-def _encode(q: Tensor, x: Tensor, scale: Tensor) -> None:
+def encode(q: Tensor, x: Tensor, scale: Tensor) -> None:
     quotients = (_spans(x.float(), scale) / scale.reshape(-1, 1)).clamp(-_LARGEST, _LARGEST)
     q.copy_(torch.where(quotients.isnan(), torch.nan, quotients).reshape(q.shape))
 
@@ -43,9 +43,9 @@ def quantize_fp8(
 ) -> None:
     if new_scale is not None:
         _measure(new_scale, x, scale_ub, stored_scale_ub)
-        _encode(q, x, new_scale)
+        encode(q, x, new_scale)
     elif scale is not None:
-        _encode(q, x, scale)
+        encode(q, x, scale)
 
 
 @fallback("rms_norm_fp8", f"{_RESULTS}, Tensor x, Tensor? gate, {NORM_OPTIONS}, {_SCALING}")
@@ -72,4 +72,4 @@ def add_rms_norm_fp8_(q: Tensor, new_scale: Tensor | None, x: Tensor, residual: 
 
 @fallback("concat_quantize_fp8", "Tensor(a!) q, Tensor q_nope, Tensor q_rope, Tensor scale")
 def concat_quantize_fp8(q: Tensor, q_nope: Tensor, q_rope: Tensor, scale: Tensor) -> None:
-    _encode(q, torch.cat((q_nope, q_rope), -1), scale)
+    encode(q, torch.cat((q_nope, q_rope), -1), scale)

@@ -1,22 +1,27 @@
 import torch
 from torch import Tensor
 
+from ferrule.grouped_attention import PAIRS
 from ferrule.native.fallback import fallback
 
 _ANGLES = "Tensor cos, Tensor sin"
 
 
-def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, pairs: str = "halves") -> Tensor:
     turning, rest = x.float().tensor_split([cos.shape[-1]], -1)
+    if pairs != "halves":
+        turning = turning.unflatten(-1, (-1, 2)).mT.flatten(-2)
     low, high = turning.chunk(2, -1)
     turned = turning * cos.float().unsqueeze(-2) + torch.cat([-high, low], -1) * sin.float().unsqueeze(-2)
+    if pairs == "adjacent":
+        turned = turned.unflatten(-1, (2, -1)).mT.flatten(-2)
     return torch.cat([turned, rest], -1)
 
 
-@fallback("rope", f"Tensor(a!) q_out, Tensor(b!) k_out, Tensor q, Tensor k, {_ANGLES}")
-def rope(q_out: Tensor, k_out: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
-    q_out.copy_(_turned(q, cos, sin))
-    k_out.copy_(_turned(k, cos, sin))
+@fallback("rope", f"Tensor(a!) q_out, Tensor(b!) k_out, Tensor q, Tensor k, {_ANGLES}, int pairs")
+def rope(q_out: Tensor, k_out: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, pairs: int) -> None:
+    q_out.copy_(_turned(q, cos, sin, PAIRS[pairs]))
+    k_out.copy_(_turned(k, cos, sin, PAIRS[pairs]))
 
 
 @fallback(

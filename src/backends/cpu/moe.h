@@ -35,16 +35,19 @@ void top_experts(const TopExpertsArgs& args, const Queue& queue) {
     for (int64_t token = begin; token < end; ++token) {
       const T* logits = args.logits.row<T>(token);
       for (int32_t place = 0, expert = -1; place < args.ids.width; ++place) {
-        expert = next_expert<Simd>(logits, experts, expert);
+        expert = args.ranked.dtype == args.logits.dtype ? next_expert<Simd>(args.ranked.row<T>(token), experts, expert) : next_expert<Simd>(args.ranked.row<float>(token), experts, expert);
         args.set_id(token, place, expert);
       }
       const float largest = to_float(logits[args.id(token, 0)]);
       const auto power = [&](int64_t place) {
-        return exp2<Simd>((to_float(logits[args.id(token, place)]) - largest) * kLog2E);
+        const float logit = to_float(logits[args.id(token, place)]);
+        return args.sigmoid ? sigmoid<Simd>(Simd::splat(logit))[0] : exp2<Simd>((logit - largest) * kLog2E);
       };
-      float total = 0;
+      float total = args.sigmoid ? kLeastScoreSum : 0;
       if (args.normalize) {
         for (int64_t place = 0; place < args.ids.width; ++place) total += power(place);
+      } else if (args.sigmoid) {
+        total = 1;
       } else {
         typename Simd::Floats totals{};
         for_each_vector<Simd>(0, experts, [&](int64_t i, int32_t lanes) FERRULE_INLINE_LAMBDA {
@@ -54,7 +57,27 @@ void top_experts(const TopExpertsArgs& args, const Queue& queue) {
         total = Simd::sum(totals);
       }
       for (int64_t place = 0; place < args.ids.width; ++place)
-        store_float(args.weights.row(token), args.weights.dtype, place, power(place) / total);
+        store_float(args.weights.row(token), args.weights.dtype, place, power(place) / total * args.scale);
+    }
+  });
+}
+
+template <class Simd, class T>
+void expert_scores(const ExpertScoresArgs& args, const Queue& queue) {
+  parallel_for(queue, args.out.count, 64 * args.out.width, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) {
+      auto* scores = args.out.row<float>(token);
+      convert<Simd>(scores, args.logits.row<T>(token), args.out.width);
+      if (args.bias.exists()) {
+        on_float_type(args.bias.dtype, [&]<class Bias>(Bias) {
+          for_each_vector<Simd>(0, args.out.width, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
+            store_some<Simd>(scores + i, lanes, sigmoid<Simd>(load_some<Simd>(scores + i, lanes)) + load_some<Simd>(args.bias.row<Bias>(0) + i, lanes));
+          });
+        });
+      }
+      uint32_t ranks[ExpertScoresArgs::kMaxGroups];
+      for (int group = 0; group < args.groups; ++group) ranks[group] = args.group_rank(scores, group);
+      for (int group = 0; group < args.groups; ++group) args.drop_unless_best(scores, ranks, group);
     }
   });
 }

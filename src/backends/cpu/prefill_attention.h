@@ -1,10 +1,8 @@
-// Attention for many queries, with one in each lane: both products broadcast the cache, and the softmax crosses no
-// lanes.
+// Grouped-query attention for many queries.
 #pragma once
 
-#include "backends/cpu/float_panel.h"
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/softmax.h"
+#include "backends/cpu/query_lanes.h"
 #include "kernel/host.h"
 
 namespace ferrule::cpu {
@@ -30,11 +28,9 @@ class PrefillAttention {
   }
 
  private:
-  using Panel = FloatPanel<Simd>;
-  using Line = typename Panel::Line;
-  using Floats = typename Simd::Floats;
-  static constexpr int kWidth = Panel::kWidth;
-  static constexpr int kTileKeys = 8 * Panel::kRows;
+  using Lanes = QueryLanes<Simd>;
+  static constexpr int kWidth = Lanes::kWidth;
+  static constexpr int kTileKeys = Lanes::kTileKeys;
   static constexpr int kMaxSize = AttentionArgs::kMaxHeadSize;
 
   /// The adjacent lanes that hold heads of one token.
@@ -52,12 +48,7 @@ class PrefillAttention {
     const int64_t key_head = cache_head % args.key_heads;
     keys_ = args.first_slot(args.keys, first_token, key_head);
     values_ = args.first_slot(args.values, first_token, key_head);
-    const uint8_t* rows[kWidth];
-    memset(buffer_, 0, kWidth * round_up(width_, 4) * sizeof(float));
-    for (int lane = 0; lane < kWidth; ++lane) {
-      float* query = buffer_ + lane * round_up(width_, 4);
-      rows[lane] = reinterpret_cast<const uint8_t*>(query);
-      if (lane >= lanes_) continue;
+    queries_.start(lines_, width_, width_, static_cast<int>(lanes_), buffer_, [&](int lane, float* query) {
       const int64_t token = first_token + (first_query + lane) / args.group;
       const int64_t head = (first_query + lane) % args.group;
       if (lane == 0 || head == 0)
@@ -65,10 +56,7 @@ class PrefillAttention {
       tokens_[token_count_ - 1].lanes |= 1U << lane;
       out_rows_[lane] = args.first_row(token, key_head) + head;
       convert<Simd>(query, args.q.row<T>(out_rows_[lane]), width_);
-    }
-    Panel::transpose(queries_, rows, width_);
-    memset(static_cast<void*>(sums_), 0, width_ * sizeof(Line));
-    for (Floats& largest : largest_.vectors) largest = Simd::splat(no_score());
+    });
   }
 
   void attend() {
@@ -78,14 +66,13 @@ class PrefillAttention {
       int count = 0;
       for (; key < last.end && count < kTileKeys; ++key) {
         tile_keys_[count] = key;
-        seers_[count] = !args_.mask.exists() && key >= last.begin && key < first.end ? ~0U : seers_of(key);
+        seers_[count] = !args_.mask.exists() && key >= last.begin && key < first.end ? Lanes::kAllLanes : seers_of(key);
         count += seers_[count] != 0 ? 1 : 0;
       }
       if (count > 0) add_tile(count);
     }
     for (int lane = 0; lane < lanes_; ++lane) {
-      const float inverse = inverse_total(totals_.lanes()[lane]);
-      for (int64_t i = 0; i < width_; ++i) buffer_[i] = sums_[i].lanes()[lane] * inverse;
+      queries_.read_sums(buffer_, lane, inverse_total(queries_.total(lane)));
       convert<Simd>(args_.out.row<T>(out_rows_[lane]), buffer_, width_);
     }
   }
@@ -101,13 +88,8 @@ class PrefillAttention {
     return lanes;
   }
 
-  struct Tile {
-    const float* first;
-    int64_t pitch;
-  };
-
   /// The tile's keys or values as floats: where they lie, if they can stay there.
-  Tile floats_of(const uint8_t* slots, int64_t pitch, int count) {
+  FloatTile floats_of(const uint8_t* slots, int64_t pitch, int count) {
     if (std::is_same_v<T, float> && tile_keys_[count - 1] - tile_keys_[0] == count - 1)
       return {reinterpret_cast<const float*>(slots + tile_keys_[0] * pitch), pitch / int64_t{sizeof(float)}};
     for (int i = 0; i < count; ++i)
@@ -116,43 +98,13 @@ class PrefillAttention {
   }
 
   void add_tile(int count) {
-    Line weights[kTileKeys] = {};
-    const Tile keys = floats_of(keys_, args_.keys.pitches[0], count);
-    Panel::multiply(weights, queries_, width_, [&](int64_t key) { return keys.first + key * keys.pitch; }, 1, 0, count);
-    for (int vector = 0; vector < Panel::kVectors; ++vector) weigh(weights, count, vector);
-    const Tile values = floats_of(values_, args_.values.pitches[0], count);
-    Panel::multiply(
-        sums_, weights, count, [&](int64_t channel) { return values.first + channel; }, values.pitch, 0, width_);
+    typename Lanes::Line weights[kTileKeys];
+    queries_.weigh_keys(weights, floats_of(keys_, args_.keys.pitches[0], count), count, seers_, [&](auto products) FERRULE_INLINE_LAMBDA { return scores_of<Simd>(args_, products); });
+    queries_.add_values(weights, floats_of(values_, args_.values.pitches[0], count), count);
   }
 
-  /// Turns products into weights, and rescales what came before them.
-  FERRULE_INLINE void weigh(Line* weights, int count, int vector) {
-    const auto lane_bits = Simd::splat(1U)
-                           << bit_cast<typename Simd::Words>(Simd::lane_numbers() + vector * Simd::kLanes);
-    const Floats none = Simd::splat(no_score());
-    Floats largest = largest_.vectors[vector];
-    for (int key = 0; key < count; ++key) {
-      Floats score = scores_of<Simd>(args_, weights[key].vectors[vector]);
-      if (seers_[key] != ~0U) score = (lane_bits & seers_[key]) != 0 ? score : none;
-      weights[key].vectors[vector] = score;
-      largest = largest < score ? score : largest;
-    }
-    const Floats base = largest == none ? Floats{} : largest;
-    const Floats factor = exp2<Simd>(largest_.vectors[vector] - base);
-    Floats total{};
-    for (int key = 0; key < count; ++key) {
-      weights[key].vectors[vector] = exp2<Simd>(weights[key].vectors[vector] - base);
-      total += weights[key].vectors[vector];
-    }
-    for (int64_t i = 0; i < width_; ++i) sums_[i].vectors[vector] *= factor;
-    totals_.vectors[vector] = Simd::fma(totals_.vectors[vector], factor, total);
-    largest_.vectors[vector] = largest;
-  }
-
-  Line queries_[kMaxSize];
-  Line sums_[kMaxSize];
-  Line largest_;
-  Line totals_{};
+  typename Lanes::Line lines_[2 * kMaxSize];
+  Lanes queries_;
   float buffer_[kTileKeys * kMaxSize];
   const AttentionArgs& args_;
   int64_t width_;

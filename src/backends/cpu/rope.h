@@ -7,16 +7,20 @@
 namespace ferrule::cpu {
 
 template <class Simd, class T, class Angle>
-FERRULE_INLINE void turn_head(const RopeArgs::Head& head, int64_t width, const Angle* cos, const Angle* sin) {
+FERRULE_INLINE void turn_head(const RopeArgs& args, const RopeArgs::Head& head, const Angle* cos, const Angle* sin) {
   const T* from = reinterpret_cast<const T*>(head.from);
   T* to = reinterpret_cast<T*>(head.to);
+  const int64_t width = args.q.width;
   const int64_t half = head.turned / 2;
   for_each_vector<Simd>(0, half, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
     const auto load = [&](const auto* values) FERRULE_INLINE_LAMBDA { return load_some<Simd>(values + i, lanes); };
-    const auto low = load(from);
-    const auto high = load(from + half);
-    store_some<Simd>(to + i, lanes, Simd::fma(low, load(cos), -high * load(sin)));
-    store_some<Simd>(to + half + i, lanes, Simd::fma(high, load(cos + half), low * load(sin + half)));
+    T parted[2][Simd::kLanes];
+    for (int64_t k = 0; args.reads_adjacent && k < 2 * lanes; ++k) parted[k % 2][k / 2] = from[2 * i + k];
+    const auto low = load_some<Simd>(args.reads_adjacent ? parted[0] : from + i, lanes);
+    const auto high = load_some<Simd>(args.reads_adjacent ? parted[1] : from + half + i, lanes);
+    store_some<Simd>(args.writes_adjacent ? parted[0] : to + i, lanes, Simd::fma(low, load(cos), -high * load(sin)));
+    store_some<Simd>(args.writes_adjacent ? parted[1] : to + half + i, lanes, Simd::fma(high, load(cos + half), low * load(sin + half)));
+    for (int64_t k = 0; args.writes_adjacent && k < 2 * lanes; ++k) to[2 * i + k] = parted[k % 2][k / 2];
   });
   if (head.turned < width) memmove(to + head.turned, from + head.turned, (width - head.turned) * sizeof(T));
 }
@@ -31,7 +35,7 @@ void rope(const RopeArgs& args, const Queue& queue) {
         for (int64_t index = 0; index < heads; ++index) {
           const RopeArgs::Head head = args.head(token, index);
           if (head.to == nullptr) continue;
-          turn_head<Simd, T>(head, args.q.width, args.cos.row<Angle>(token), args.sin.row<Angle>(token));
+          turn_head<Simd, T>(args, head, args.cos.row<Angle>(token), args.sin.row<Angle>(token));
         }
       }
     });

@@ -7,4 +7,12 @@ namespace ferrule::cuda {
 
 Kernel grouped_attention(const AttentionArgs& args, const Queue& queue);
 
+/// Latent attention: of the tuned sizes on Hopper, of those anywhere, and of any whole tiles.
+Kernel wgmma_flash(const MlaDecodeArgs& args, const Queue& queue);
+Kernel wgmma_flash(const MlaPrefillArgs& args, const Queue& queue);
+Kernel mma_flash(const MlaDecodeArgs& args, const Queue& queue);
+Kernel mma_flash(const MlaPrefillArgs& args, const Queue& queue);
+Kernel tile_flash(const MlaDecodeArgs& args, const Queue& queue);
+Kernel tile_flash(const MlaPrefillArgs& args, const Queue& queue);
+
 }  // namespace ferrule::cuda

@@ -10,18 +10,52 @@ FERRULE_INLINE uint32_t local_address(const void* local) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(local));
 }
 
-/// Each phase waits for one `expect`, and for the bytes that it names. One thread starts the copies, and any may
-/// `await`.
+/// A barrier among `kThreads` of the work-group.
+template <int kNumber, int kThreads>
+FERRULE_INLINE void barrier_of() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
+}
+
+/// Counts for that barrier, and does not wait.
+template <int kNumber, int kThreads>
+FERRULE_INLINE void pass_barrier() {
+  asm volatile("bar.arrive %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
+}
+
+struct RingPlace {
+  int stage = 0;
+  int parity = 0;
+
+  FERRULE_INLINE void advance(int stages) {
+    if (++stage < stages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+};
+
+/// Each phase waits for a number of arrivals, of which `expect` is one, and for the bytes that it names. Any thread may
+/// `await`. Before Hopper, only threads' own copies can signal it.
 struct Arrival {
   uint64_t state;
 
-#if __CUDA_ARCH__ >= 900
   /// A barrier must come between this and other threads' use.
-  FERRULE_INLINE void reset() {
-    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(local_address(this))
-                 : "memory");
+  FERRULE_INLINE void reset(int arrivals = 1) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(local_address(this)), "r"(arrivals) : "memory");
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
   }
 
+  FERRULE_INLINE void arrive() {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(local_address(this)) : "memory");
+  }
+
+  /// Once the thread's earlier `copy_async`s are done.
+  FERRULE_INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(local_address(this)) : "memory");
+  }
+
+#if __CUDA_ARCH__ >= 900
   FERRULE_INLINE void expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(local_address(this)), "r"(bytes) : "memory");
   }
@@ -51,12 +85,12 @@ struct Arrival {
         : "memory");
   }
 #else
-  FERRULE_INLINE void reset() {}
   FERRULE_INLINE void expect(int /*bytes*/) {}
   FERRULE_INLINE void copy(void* /*local*/, const void* /*global*/, int /*bytes*/) {}
   FERRULE_INLINE void copy_box(void* /*local*/, const TensorMap& /*map*/, int /*byte*/, int /*row*/, int /*matrix*/) {}
-  FERRULE_INLINE void await(int /*parity*/) {}
-
+  FERRULE_INLINE void await(int parity) {
+    asm volatile("{ .reg .pred done; again: mbarrier.test_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(local_address(this)), "r"(parity) : "memory");
+  }
 #endif
 };
 

@@ -2,7 +2,7 @@
 // g of the right operand, and the pair 2 t, 2 t + 1 (and 8 further on) along the other axis.
 #pragma once
 
-#include "backends/cuda/simt_layer.cuh"
+#include "backends/cuda/bulk_copy.cuh"
 
 namespace ferrule::cuda {
 
@@ -22,6 +22,34 @@ FERRULE_INLINE void mma(float* sums, const Words4& left, uint32_t right_low, uin
     FERRULE_MMA("bf16");
   }
 #undef FERRULE_MMA
+}
+
+/// Four matrices of 8 rows of 16 bytes in local memory. Lane 8 m + r names row r of matrix m.
+template <bool kTransposes>
+FERRULE_INLINE Words4 load_matrices(const void* row) {
+  Words4 words;
+#define FERRULE_LOAD(form)                                                             \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])        \
+               : "r"(local_address(row)) : "memory")
+  if constexpr (kTransposes) {
+    FERRULE_LOAD(".trans");
+  } else {
+    FERRULE_LOAD("");
+  }
+#undef FERRULE_LOAD
+  return words;
+}
+
+/// sums (16 x 16) += left times a tile of 16 rows in local memory, or times its transpose.
+template <class T, bool kTransposes>
+FERRULE_INLINE void multiply_tile(float* sums, const Words4& left, const uint8_t* tile, int pitch) {
+  const int deeper = Simt::lane() / 8 % 2;
+  const int further = Simt::lane() / 16;
+  const int row = Simt::lane() % 8 + 8 * (kTransposes ? further : deeper);
+  const Words4 right = load_matrices<!kTransposes>(tile + row * pitch + 16 * (kTransposes ? deeper : further));
+  mma<T>(sums, left, right[0], right[1]);
+  mma<T>(sums + 4, left, right[2], right[3]);
 }
 
 /// Over the four lanes that hold a row.

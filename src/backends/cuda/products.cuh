@@ -1,6 +1,7 @@
 // The choice among CUDA's products of several tokens.
 #pragma once
 
+#include "backends/cuda/attention.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/tensor_cores.cuh"
 #include "backends/cuda/tiled_products.h"
@@ -29,6 +30,13 @@ struct Products {
       return simt::Matmul<Simt>::kernel<tensor_core_product>("tensor_core_matmul", args);
     }
     return (busy_share(args) <= 16 ? narrow_matmul : fused_matmul)(args, queue);
+  }
+
+  template <class Args>
+  static Kernel flash(const Args& args, const Queue& queue) {
+    Kernel kernel = wgmma_flash(args, queue);
+    if (kernel.run == nullptr) kernel = mma_flash(args, queue);
+    return kernel.run != nullptr ? kernel : tile_flash(args, queue);
   }
 
  private:

@@ -96,6 +96,7 @@ struct Simt {
   static FERRULE_INLINE float abs(float value) { return fabsf(value); }
   static FERRULE_INLINE float max(float a, float b) { return fmaxf(a, b); }
   static FERRULE_INLINE float rsqrt(float value) { return rsqrtf(value); }
+  static FERRULE_INLINE float log2(float value) { return log2f(value); }
   static FERRULE_INLINE float exp2(float value) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
@@ -130,7 +131,10 @@ struct Simt {
 
 /// Such a kernel may start while the one before it on the stream still runs.
 template <class Body>
-inline constexpr bool kStartsEarly = requires { requires Body::kStartsEarly; };
+inline constexpr bool kStartsEarly = [] {
+  if constexpr (requires { Body::kStartsEarly; }) return Body::kStartsEarly;
+  return false;
+}();
 
 /// Work-groups that a multiprocessor must have registers for. Zero leaves it to the compiler.
 template <class Body>

@@ -25,6 +25,13 @@ void run(const RepackArgs& args, const Queue& queue);
 void run(const RopeArgs& args, const Queue& queue);
 void run(const AttentionArgs& args, const Queue& queue);
 void run(const TopExpertsArgs& args, const Queue& queue);
+void run(const ExpertScoresArgs& args, const Queue& queue);
 void run(const CombineArgs& args, const Queue& queue);
+void run(const WriteCacheArgs& args, const Queue& queue);
+void run(const GatherCacheArgs& args, const Queue& queue);
+void run(const PlanArgs& args, const Queue& queue);
+void run(const MlaDecodeArgs& args, const Queue& queue);
+void run(const MlaPrefillArgs& args, const Queue& queue);
+void run(const MergeArgs& args, const Queue& queue);
 
 }  // namespace ferrule::reference

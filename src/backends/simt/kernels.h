@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/simt/attention.h"
+#include "backends/simt/flash_rows.h"
 #include "backends/simt/float_matvec.h"
 #include "backends/simt/matmul.h"
 #include "backends/simt/matvec.h"
@@ -13,6 +14,7 @@
 namespace ferrule::simt {
 
 /// `Products::choose(args, queue)` gives the back end's kernel on matrix units, unless it `prefers_matvec(args)`.
+/// `Products::flash(args, queue)` gives its kernel for latent attention, or an empty one.
 template <class Simt, class Products>
 struct Kernels {
   /// Callers may count on it: up to here a product runs with no workspace, if more slowly.
@@ -68,6 +70,22 @@ struct Kernels {
   static Kernel choose(const TopExpertsArgs& /*args*/, const Queue& /*queue*/) {
     return make_kernel<TopExperts<Simt>::run>("top_experts");
   }
+
+  static Kernel choose(const WriteCacheArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<WriteCache<Simt>::run>("write_cache"); }
+
+  static Kernel choose(const GatherCacheArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<GatherCache<Simt>::run>("gather_cache"); }
+
+  static Kernel choose(const PlanArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<Plan<Simt>::run>("plan"); }
+
+  template <std::derived_from<FlashArgs> Args>
+  static Kernel choose(const Args& args, const Queue& queue) {
+    const Kernel kernel = Products::flash(args, queue);
+    return kernel.run != nullptr ? kernel : flash_kernel<Simt, FlashRows<Simt, Args>>("flash_rows", args, queue);
+  }
+
+  static Kernel choose(const MergeArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<Merge<Simt>::run>("merge"); }
+
+  static Kernel choose(const ExpertScoresArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<ExpertScores<Simt>::run>("expert_scores"); }
 
   static Kernel choose(const CombineArgs& /*args*/, const Queue& /*queue*/) {
     return make_kernel<Combine<Simt>::run>("combine");

@@ -7,6 +7,37 @@
 
 namespace ferrule::simt {
 
+template <class Simt>
+FERRULE_INLINE float sigmoid_of(const Simt& simt, float logit) {
+  return 1 / (1 + simt.exp2(logit * kMinusLog2E));
+}
+
+/// A work-group for each token.
+template <class Simt>
+struct ExpertScores {
+  static constexpr int kMaxThreads = ExpertScoresArgs::kMaxGroups;
+  static constexpr bool kStartsEarly = true;
+  ExpertScoresArgs args;
+
+  static void run(const ExpertScoresArgs& args, const Queue& queue) {
+    Simt::launch(queue, {args.out.count, kMaxThreads, 4 * args.groups}, ExpertScores{args});
+  }
+
+  FERRULE_INLINE void operator()(const Simt& simt) const {
+    auto* scores = args.out.row<float>(simt.group());
+    auto* ranks = reinterpret_cast<uint32_t*>(simt.local());
+    simt.await_earlier_kernels();
+    for (int i = simt.thread(); i < args.out.width; i += kMaxThreads) {
+      const float logit = load_float(args.logits.row(simt.group()), args.logits.dtype, i);
+      scores[i] = args.bias.exists() ? sigmoid_of(simt, logit) + load_float(args.bias.data, args.bias.dtype, i) : logit;
+    }
+    simt.barrier();
+    if (simt.thread() < args.groups) ranks[simt.thread()] = args.group_rank(scores, simt.thread());
+    simt.barrier();
+    if (simt.thread() < args.groups) args.drop_unless_best(scores, ranks, simt.thread());
+  }
+};
+
 /// A sub-group for each token. For each place it finds the expert that ranks next after the one before.
 template <class Simt>
 struct TopExperts {
@@ -24,6 +55,7 @@ struct TopExperts {
     const auto experts = static_cast<int>(args.logits.width);
     const auto chosen = static_cast<int>(args.ids.width);
     const uint8_t* logits = args.logits.row(token);
+    const uint8_t* ranked = args.ranked.row(token);
     const auto logit = [&](int64_t expert)
                            FERRULE_INLINE_LAMBDA { return load_float(logits, args.logits.dtype, expert); };
     simt.await_earlier_kernels();
@@ -32,13 +64,13 @@ struct TopExperts {
     int previous = -1;
     float largest = 0;
     const auto power = [&](int64_t expert)
-                           FERRULE_INLINE_LAMBDA { return simt.exp2((logit(expert) - largest) * kLog2E); };
+                           FERRULE_INLINE_LAMBDA { return args.sigmoid ? sigmoid_of(simt, logit(expert)) : simt.exp2((logit(expert) - largest) * kLog2E); };
     FERRULE_NO_UNROLL
     for (int place = 0; place < chosen; ++place) {
       uint32_t best = 0;
       uint32_t best_expert = 0;
       for (int expert = simt.lane(); expert < experts; expert += Simt::kLanes) {
-        const uint32_t rank = rank_of(logit(expert));
+        const uint32_t rank = rank_of(load_float(ranked, args.ranked.dtype, expert));
         const bool wins = rank > best && (rank < bound || (rank == bound && expert > previous));
         best = wins ? rank : best;
         best_expert = wins ? expert : best_expert;
@@ -53,8 +85,9 @@ struct TopExperts {
     for (int i = simt.lane(); writes && i < (args.normalize ? chosen : experts); i += Simt::kLanes)
       total += power(args.normalize ? args.id(token, i) : i);
     total = sum_over_lanes(simt, total);
+    if (args.sigmoid) total = args.normalize ? total + kLeastScoreSum : 1;
     for (int place = simt.lane(); writes && place < chosen; place += Simt::kLanes)
-      store_float(args.weights.row(token), args.weights.dtype, place, power(args.id(token, place)) / total);
+      store_float(args.weights.row(token), args.weights.dtype, place, power(args.id(token, place)) / total * args.scale);
   }
 };
 

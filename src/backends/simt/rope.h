@@ -33,17 +33,31 @@ struct Rope {
     const Pack low_sin = load(args.sin.row(token), args.sin.dtype, 0);
     const Pack high_sin = load(args.sin.row(token), args.sin.dtype, half);
     const RopeArgs::Head head = args.head(token, run.row - token * args.token_heads());
-    Pack low = load(head.from, dtype, 0);
-    Pack high = load(head.from, dtype, half);
+    // Adjacent pairs make one run of two packs.
+    const int64_t count = min_of<int64_t>(run.count, kPack);
+    const auto first_of = [&](bool is_adjacent, int pack) FERRULE_INLINE_LAMBDA { return is_adjacent ? 2 * run.first + pack * kPack : run.first + pack * half; };
+    const auto count_of = [&](bool is_adjacent, int pack) FERRULE_INLINE_LAMBDA { return is_adjacent ? 2 * count - pack * kPack : count; };
+    const bool reads_adjacent = args.reads_adjacent && head.turned > 0;
+    const bool writes_adjacent = args.writes_adjacent && head.turned > 0;
+    Pack in[2];
+    FERRULE_UNROLL
+    for (int pack = 0; pack < 2; ++pack) in[pack] = load_pack<T>(simt, head.from, dtype, first_of(reads_adjacent, pack), count_of(reads_adjacent, pack));
+    Pack turned[2];
     FERRULE_UNROLL
     for (int i = 0; i < kPack; ++i) {
-      const float turned_low = simt.fma(low[i], low_cos[i], -(high[i] * low_sin[i]));
-      high[i] = head.turned > 0 ? simt.fma(high[i], high_cos[i], low[i] * high_sin[i]) : high[i];
-      low[i] = head.turned > 0 ? turned_low : low[i];
+      const float low = reads_adjacent ? in[2 * i / kPack][2 * i % kPack] : in[0][i];
+      const float high = reads_adjacent ? in[2 * i / kPack][2 * i % kPack + 1] : in[1][i];
+      turned[0][i] = head.turned > 0 ? simt.fma(low, low_cos[i], -(high * low_sin[i])) : low;
+      turned[1][i] = head.turned > 0 ? simt.fma(high, high_cos[i], low * high_sin[i]) : high;
     }
     if (head.to == nullptr) return;
-    store_pack<T>(simt, head.to, dtype, run.first, low, run.count);
-    store_pack<T>(simt, head.to, dtype, run.first + half, high, run.count);
+    FERRULE_UNROLL
+    for (int pack = 0; pack < 2; ++pack) {
+      Pack out;
+      FERRULE_UNROLL
+      for (int i = 0; i < kPack; ++i) out[i] = writes_adjacent ? turned[i % 2][(pack * kPack + i) / 2] : turned[pack][i];
+      store_pack<T>(simt, head.to, dtype, first_of(writes_adjacent, pack), out, count_of(writes_adjacent, pack));
+    }
     FERRULE_NO_UNROLL
     for (int64_t at = 2 * half + run.first; at < args.q.width; at += round_up(half, kPack)) {
       const int64_t count = args.q.width - at;

@@ -26,7 +26,7 @@
 //     dot4(a, b, sum), funnel_shift(low, high, bits), fma(a, b, c), abs(x), atomic_xor(...), atomic_max(...)
 //     local_atomic_add(word, value)             returns the word as it was
 //     max(a, b)                                 the other, if one is NaN
-//     rsqrt(x), exp2(x), reciprocal(x)          within a few ulp; the last two may flush subnormals
+//     rsqrt(x), log2(x), exp2(x), reciprocal(x) within a few ulp; the last two may flush subnormals
 //     fp8_codes(a, b, c, d)                     a word of their `fp8_code`s
 //     limits(queue), launch(queue, grid, kernel)    on the host
 #pragma once

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "backends/simt/kernels.h"
-#include "backends/sycl/products.h"
-#include "backends/sycl/simt_layer.h"
+#include "backends/sycl/sub_group_tile.h"
 
 namespace ferrule::intel {
 
@@ -18,6 +17,27 @@ struct Products {
     if (columns == 16) return Matmul::template kernel<xmx_product<16>>("xmx_matmul", args);
     if (columns == 8) return Matmul::template kernel<xmx_product<8>>("xmx_matmul", args);
     return Matmul::template kernel<sub_group_product<kLanes>>("sub_group_matmul", args);
+  }
+
+  template <class Args>
+  static Kernel flash(const Args& args, const Queue& queue) {
+    if (simt::FlashLayout::of(args, facts(queue).limits).rows == 0) return {};
+    if (args.out.dtype == DType::kFloat16) return tiles<Args, sub_group_flash<kLanes, Half, Args>>("sub_group_flash", args, queue);
+    const int columns = facts(queue).xmx_columns;
+    if (columns == 16) return tiles<Args, xmx_flash<16, Args>>("xmx_flash", args, queue);
+    if (columns == 8) return tiles<Args, xmx_flash<8, Args>>("xmx_flash", args, queue);
+    return tiles<Args, sub_group_flash<kLanes, BFloat16, Args>>("sub_group_flash", args, queue);
+  }
+
+ private:
+  template <class Args, Flash<Args> kLaunch>
+  struct Tiles : simt::FlashTiles<Simt<kLanes>, SubGroupTile<kLanes, BFloat16>, Args> {
+    static void launch(const simt::FlashWork<Args>& work, const Queue& queue) { kLaunch(work, queue); }
+  };
+
+  template <class Args, Flash<Args> kLaunch>
+  static Kernel tiles(const char* name, const Args& args, const Queue& queue) {
+    return simt::flash_kernel<Simt<kLanes>, Tiles<Args, kLaunch>>(name, args, queue);
   }
 };
 

@@ -1,6 +1,7 @@
 // The tile products, each built in a file of its own, since each compiles only for some GPUs.
 #pragma once
 
+#include "backends/simt/flash_work.h"
 #include "backends/simt/tile_product.h"
 
 namespace ferrule::intel {
@@ -12,5 +13,14 @@ void sub_group_product(const simt::TileProductArgs& args, const Queue& queue);
 
 template <int kColumns>
 void xmx_product(const simt::TileProductArgs& args, const Queue& queue);
+
+template <class Args>
+using Flash = void (*)(const simt::FlashWork<Args>& work, const Queue& queue);
+
+template <int kLanes, class T, class Args>
+void sub_group_flash(const simt::FlashWork<Args>& work, const Queue& queue);
+
+template <int kColumns, class Args>
+void xmx_flash(const simt::FlashWork<Args>& work, const Queue& queue);
 
 }  // namespace ferrule::intel

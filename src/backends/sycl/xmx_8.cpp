@@ -1,3 +1,9 @@
-#include "backends/sycl/xmx_engine.h"
+#include "backends/sycl/xmx_tile.h"
 
-template void ferrule::intel::xmx_product<8>(const simt::TileProductArgs& args, const Queue& queue);
+namespace ferrule::intel {
+
+template void xmx_product<8>(const simt::TileProductArgs& args, const Queue& queue);
+template void xmx_flash<8>(const simt::FlashWork<MlaDecodeArgs>& work, const Queue& queue);
+template void xmx_flash<8>(const simt::FlashWork<MlaPrefillArgs>& work, const Queue& queue);
+
+}  // namespace ferrule::intel

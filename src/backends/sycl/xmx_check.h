@@ -17,5 +17,6 @@ XmxVerdict check_xmx(sycl::queue& queue);
 
 /// Why `candidate` cannot stand in for the sub-group product, or nothing if it gives the same results. This waits.
 std::string compare_with_sub_groups(Product candidate, sycl::queue& queue);
+std::string compare_with_sub_groups(Flash<MlaPrefillArgs> candidate, sycl::queue& queue);
 
 }  // namespace ferrule::intel

@@ -7,6 +7,16 @@ namespace ferrule::intel {
 
 namespace matrix = sycl::ext::oneapi::experimental::matrix;
 
+using XmxValue = sycl::ext::oneapi::bfloat16;
+inline constexpr int kXmxHeight = 8;
+
+template <class T>
+FERRULE_INLINE auto in_local(T* address) {
+  return sycl::address_space_cast<sycl::access::address_space::local_space, sycl::access::decorated::no>(address);
+}
+
+FERRULE_INLINE auto xmx_operand(const BFloat16* values) { return in_local(reinterpret_cast<const XmxValue*>(values)); }
+
 /// XMX multiplies 8 x 16 by 16 x `kColumns`, in a sub-group of `kColumns` lanes: 8 on Alchemist, and 16 after it.
 template <int kColumns>
 class XmxEngine : public Tile {
@@ -22,10 +32,10 @@ class XmxEngine : public Tile {
     for (int depth = 0; depth < kDepth; depth += kInner) {
       FERRULE_UNROLL
       for (int i = 0; i < kParts; ++i) {
-        matrix::joint_matrix<sycl::sub_group, Value, matrix::use::a, kHeight, kInner, matrix::layout::row_major> tokens;
-        matrix::joint_matrix<sycl::sub_group, Value, matrix::use::b, kInner, kColumns, matrix::layout::col_major> rows;
-        matrix::joint_matrix_load(group, tokens, operand(x + first_token(i) * pitch + depth), pitch);
-        matrix::joint_matrix_load(group, rows, operand(weight + first_row(i) * pitch + depth), pitch);
+        matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::a, kXmxHeight, kInner, matrix::layout::row_major> tokens;
+        matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::b, kInner, kColumns, matrix::layout::col_major> rows;
+        matrix::joint_matrix_load(group, tokens, xmx_operand(x + first_token(i) * pitch + depth), pitch);
+        matrix::joint_matrix_load(group, rows, xmx_operand(weight + first_row(i) * pitch + depth), pitch);
         matrix::joint_matrix_mad(group, sums_[i], tokens, rows, sums_[i]);
       }
     }
@@ -41,23 +51,13 @@ class XmxEngine : public Tile {
   }
 
  private:
-  using Value = sycl::ext::oneapi::bfloat16;
-  static constexpr int kHeight = 8;
   static constexpr int kInner = 16;
-  static constexpr int kParts = kTokens / kHeight * (kRows / kColumns);
+  static constexpr int kParts = kTokens / kXmxHeight * (kRows / kColumns);
 
-  static FERRULE_INLINE int first_token(int part) { return part / (kRows / kColumns) * kHeight; }
+  static FERRULE_INLINE int first_token(int part) { return part / (kRows / kColumns) * kXmxHeight; }
   static FERRULE_INLINE int first_row(int part) { return part % (kRows / kColumns) * kColumns; }
 
-  template <class T>
-  static FERRULE_INLINE auto in_local(T* address) {
-    return sycl::address_space_cast<sycl::access::address_space::local_space, sycl::access::decorated::no>(address);
-  }
-  static FERRULE_INLINE auto operand(const BFloat16* values) {
-    return in_local(reinterpret_cast<const Value*>(values));
-  }
-
-  matrix::joint_matrix<sycl::sub_group, float, matrix::use::accumulator, kHeight, kColumns> sums_[kParts];
+  matrix::joint_matrix<sycl::sub_group, float, matrix::use::accumulator, kXmxHeight, kColumns> sums_[kParts];
 };
 
 template <int kColumns>

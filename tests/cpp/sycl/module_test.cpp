@@ -24,6 +24,12 @@ void shifts_an_operand(const simt::TileProductArgs& args, const Queue& queue) {
   sub_group_product<16>(shifted, queue);
 }
 
+void swaps_keys_and_values(const simt::FlashWork<MlaPrefillArgs>& work, const Queue& queue) {
+  simt::FlashWork<MlaPrefillArgs> swapped = work;
+  std::swap(swapped.args.k, swapped.args.v);
+  sub_group_flash<16, BFloat16>(swapped, queue);
+}
+
 void cannot_run(const simt::TileProductArgs& /*args*/, const Queue& /*queue*/) {
   throw std::runtime_error("no such unit");
 }
@@ -34,6 +40,8 @@ void the_self_check_accepts_only_a_right_product(sycl::queue& queue) {
   expect(compare_with_sub_groups(skips_the_last_row, queue) == "its results were wrong", "a gap passed");
   expect(compare_with_sub_groups(shifts_an_operand, queue) == "its results were wrong", "wrong values passed");
   expect(compare_with_sub_groups(cannot_run, queue) == "it did not run: no such unit", "a failure passed");
+  expect(compare_with_sub_groups(sub_group_flash<32, BFloat16, MlaPrefillArgs>, queue).empty(), "right attention was refused");
+  expect(compare_with_sub_groups(swaps_keys_and_values, queue) == "its results were wrong", "wrong attention passed");
   expect(check_xmx(queue).columns == 0, "XMX is on for a CPU");
 }
 

@@ -1,0 +1,121 @@
+#include "ferrule/mla.h"
+
+#include "base/text.h"
+#include "bindings/torch/scope.h"
+
+namespace ferrule::pytorch {
+namespace {
+
+using Pair = std::tuple<Tensor, Tensor>;
+
+Pair allocate_results(const Tensor& q, int64_t width, ScalarType dtype) {
+  const Dims shape = with_last_size(q, width);
+  return {allocate(q, shape, dtype), allocate(q, Dims(std::span(shape.begin(), shape.end() - 1)), ScalarType::Float)};
+}
+
+void mla_write_cache(const Tensor& cache, const Tensor& latent, const Tensor& k_rope, const Tensor& slots, const MaybeTensor& scale) {
+  const Scope scope("mla_write_cache", latent);
+  scope.finish(ferrule::mla_write_cache(scope.context(), view(latent), view(k_rope), {view(cache), view(scale)}, view(slots)), cache, latent, k_rope, slots, scale);
+}
+
+void mla_gather_cache_into(const Tensor& out, const Tensor& cache, const Tensor& table, const Tensor& lengths, const MaybeTensor& scale) {
+  const Scope scope("mla_gather_cache", cache);
+  scope.finish(ferrule::mla_gather_cache(scope.context(), view(out), {view(cache), view(scale)}, {view(table), view(lengths)}), out, cache, table, lengths, scale);
+}
+
+Tensor mla_gather_cache(const Tensor& cache, const Tensor& table, const Tensor& lengths, const MaybeTensor& scale, int64_t total, ScalarType dtype) {
+  if (total < 0) throw std::invalid_argument(text("mla_gather_cache: total must be at least 0, got ", total));
+  Tensor out = allocate(cache, {total, last_size(cache)}, dtype);
+  mla_gather_cache_into(out, cache, table, lengths, scale);
+  return out;
+}
+
+void mla_plan_into(const Tensor& out, const Tensor& lengths) {
+  const Scope scope("mla_plan", lengths);
+  scope.finish(ferrule::mla_plan(scope.context(), view(out), view(lengths)), out, lengths);
+}
+
+Tensor mla_plan(const Tensor& lengths) {
+  Tensor out = allocate(lengths, {mla_plan_size(last_size(lengths))}, ScalarType::Long);
+  mla_plan_into(out, lengths);
+  return out;
+}
+
+void mla_decode_into(const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& cache, const Tensor& table, const Tensor& lengths,
+                     double scale, const MaybeTensor& cache_scale, const MaybeTensor& q_scale, const MaybeTensor& plan) {
+  const Scope scope("mla_decode", q);
+  scope.finish(ferrule::mla_decode(scope.context(), {view(out), view(lse)}, view(q), {view(cache), view(cache_scale)}, {view(table), view(lengths)},
+                                   static_cast<float>(scale), {view(q_scale), view(plan)}),
+               out, lse, q, cache, table, lengths, scale, cache_scale, q_scale);
+}
+
+Pair mla_decode(const Tensor& q, const Tensor& cache, const Tensor& table, const Tensor& lengths, double scale,
+                const MaybeTensor& cache_scale, const MaybeTensor& q_scale, const MaybeTensor& plan, int64_t latent) {
+  if (latent < 1 || latent > last_size(q))
+    throw std::invalid_argument(text("mla_decode: latent_dim must be from 1 to q's ", last_size(q), " channels, got ", latent));
+  const auto [out, lse] = allocate_results(q, latent, q_scale ? ScalarType::BFloat16 : q.scalar_type());
+  mla_decode_into(out, lse, q, cache, table, lengths, scale, cache_scale, q_scale, plan);
+  return {out, lse};
+}
+
+void mla_prefill_into(const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& q_starts,
+                      const Tensor& k_starts, double scale, bool causal) {
+  const Scope scope("mla_prefill", q);
+  scope.finish(ferrule::mla_prefill(scope.context(), {view(out), view(lse)}, view(q), view(k), view(v), view(q_starts), view(k_starts), static_cast<float>(scale), causal),
+               out, lse, q, k, v, q_starts, k_starts, scale, causal);
+}
+
+Pair mla_prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& q_starts, const Tensor& k_starts, double scale, bool causal) {
+  const auto [out, lse] = allocate_results(q, last_size(v), q.scalar_type());
+  mla_prefill_into(out, lse, q, k, v, q_starts, k_starts, scale, causal);
+  return {out, lse};
+}
+
+void merge_attention_into(const Tensor& out, const Tensor& lse, const Tensor& out_a, const Tensor& lse_a, const Tensor& out_b, const Tensor& lse_b) {
+  const Scope scope("merge_attention", out_a);
+  scope.finish(ferrule::merge_attention(scope.context(), {view(out), view(lse)}, {view(out_a), view(lse_a)}, {view(out_b), view(lse_b)}), out, lse, out_a, lse_a, out_b, lse_b);
+}
+
+Pair merge_attention(const Tensor& out_a, const Tensor& lse_a, const Tensor& out_b, const Tensor& lse_b) {
+  const auto [out, lse] = allocate_results(out_a, last_size(out_a), out_a.scalar_type());
+  merge_attention_into(out, lse, out_a, lse_a, out_b, lse_b);
+  return {out, lse};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
+  const auto define = [&](const auto&... parts) { library.def(text(parts...).c_str()); };
+  const char* results = "_into(Tensor(a!) out, Tensor(b!) lse, ";
+  const char* paged = "Tensor cache, Tensor block_table, Tensor seq_lens, ";
+  const char* decodes = "float scale, Tensor? cache_scale, Tensor? q_scale, Tensor? plan";
+  const char* prefills = "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, float scale, bool causal)";
+  const char* merges = "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b)";
+  define("mla_write_cache(Tensor(a!) cache, Tensor latent, Tensor k_rope, Tensor slots, Tensor? cache_scale) -> ()");
+  define("mla_gather_cache(", paged, "Tensor? cache_scale, SymInt total, ScalarType dtype) -> Tensor");
+  define("mla_gather_cache_into(Tensor(a!) out, ", paged, "Tensor? cache_scale) -> ()");
+  define("mla_plan(Tensor seq_lens) -> Tensor");
+  define("mla_plan_into(Tensor(a!) out, Tensor seq_lens) -> ()");
+  define("mla_decode(Tensor q, ", paged, decodes, ", int latent_dim) -> (Tensor, Tensor)");
+  define("mla_decode", results, "Tensor q, ", paged, decodes, ") -> ()");
+  define("mla_prefill(", prefills, " -> (Tensor, Tensor)");
+  define("mla_prefill", results, prefills, " -> ()");
+  define("merge_attention(", merges, " -> (Tensor, Tensor)");
+  define("merge_attention", results, merges, " -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
+  library.impl("mla_write_cache", TORCH_BOX(&mla_write_cache));
+  library.impl("mla_gather_cache", TORCH_BOX(&mla_gather_cache));
+  library.impl("mla_gather_cache_into", TORCH_BOX(&mla_gather_cache_into));
+  library.impl("mla_plan", TORCH_BOX(&mla_plan));
+  library.impl("mla_plan_into", TORCH_BOX(&mla_plan_into));
+  library.impl("mla_decode", TORCH_BOX(&mla_decode));
+  library.impl("mla_decode_into", TORCH_BOX(&mla_decode_into));
+  library.impl("mla_prefill", TORCH_BOX(&mla_prefill));
+  library.impl("mla_prefill_into", TORCH_BOX(&mla_prefill_into));
+  library.impl("merge_attention", TORCH_BOX(&merge_attention));
+  library.impl("merge_attention_into", TORCH_BOX(&merge_attention_into));
+}
+
+}  // namespace ferrule::pytorch

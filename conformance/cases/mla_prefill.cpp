@@ -1,0 +1,157 @@
+#include "conformance/cases/mla.h"
+
+namespace ferrule::conformance {
+namespace {
+
+using enum DType;
+
+struct Prefill {
+  DType dtype;
+  Values q_starts;
+  Values k_starts;
+  int64_t heads = 2;
+  int64_t depth = 192;
+  int64_t width = 128;
+  bool causal = true;
+  float scale = 0.1F;
+  Values q = {};
+  Values k = {};
+  Values v = {};
+
+  /// Three tokens of NaN follow as padding.
+  Prefill& fill(Rig& rig) {
+    const auto random = [&](double tokens, int64_t size) {
+      Values values = rig.normal(static_cast<int64_t>(tokens) * heads * size, dtype);
+      values.resize(values.size() + 3 * heads * size, NAN);
+      return values;
+    };
+    q = random(q_starts.back(), depth);
+    k = random(k_starts.back(), depth);
+    v = random(k_starts.back(), width);
+    return *this;
+  }
+
+  int64_t tokens() const { return std::ssize(q) / heads / depth; }
+
+  Oracle expected() const {
+    Oracle oracle{width};
+    for (int64_t row = 0; row < tokens() * heads; ++row) {
+      const int64_t token = row / heads;
+      const auto next = std::ranges::upper_bound(q_starts, token) - q_starts.begin();
+      const auto first = static_cast<int64_t>(k_starts[next - 1]);
+      int64_t count = 0;
+      if (next < std::ssize(q_starts))
+        count = static_cast<int64_t>(k_starts[next]) - first - (causal ? static_cast<int64_t>(q_starts[next]) - 1 - token : 0);
+      const int64_t key = first * heads + row % heads;
+      oracle.add(&q[row * depth], depth, {&k[key * depth], heads * depth}, {&v[key * width], heads * width}, count, scale);
+    }
+    return oracle;
+  }
+
+  Status attempt(Rig& rig, const Attended& result, Layout layout = Layout::kDense) const {
+    rig.trying(dtype, " ", depth, " / ", width, ", ", tokens(), " tokens, ", name_of(layout));
+    const int64_t keys = std::ssize(k) / heads / depth;
+    const std::array in{rig.input(dtype, {tokens(), heads, depth}, q, layout), rig.input(dtype, {keys, heads, depth}, k, layout),
+                        rig.input(dtype, {keys, heads, width}, v, layout), rig.input(index_type(rig), {std::ssize(q_starts)}, q_starts, layout),
+                        rig.input(index_type(rig), {std::ssize(k_starts)}, k_starts, layout)};
+    return rig.attempt([&](const Context& context) { return mla_prefill(context, result, in[0], in[1], in[2], in[3], in[4], scale, causal); });
+  }
+
+  std::array<Tensor, 2> outputs(Rig& rig, Layout layout = Layout::kDense) const {
+    return {rig.output(dtype, {tokens(), heads, width}, layout), rig.output(kFloat32, {tokens(), heads}, layout)};
+  }
+
+  void check(Rig& rig, Layout layout = Layout::kDense) const {
+    const auto results = outputs(rig, layout);
+    expect_ok(attempt(rig, {results[0], results[1]}, layout));
+    expected().compare(results[0], results[1]);
+  }
+};
+
+const Case kTuned("mla_prefill: 192 / 128 with lengths around each tile", [](Rig& rig) {
+  // On Hopper a negative scale takes the kernel of the older chips.
+  for (const float scale : {0.1F, -0.1F}) {
+    const Values starts{0, 1, 1, 129, 194, 455};
+    Prefill{kBFloat16, starts, starts, 1, 192, 128, true, scale}.fill(rig).check(rig);
+    for (const bool causal : {true, false})
+      Prefill{kFloat16, {0, 17, 157, 160, 160}, {0, 650, 680, 680, 685}, 2, 192, 128, causal, scale}.fill(rig).check(rig);
+  }
+});
+
+const Case kSizes("mla_prefill: other sizes and layouts", [](Rig& rig) {
+  for (const auto& [depth, width] : {std::pair<int64_t, int64_t>{96, 64}, {1, 1}, {7, 21}, {32, 16}, {192, 128}, {576, 512}}) {
+    for (const Layout layout : kLayouts) {
+      const double queries = depth > 200 ? 5 : 70;
+      Prefill{rig.pick(kFloatTypes), {0, queries, queries + 9}, {0, 75, 80}, 1 + rig.below(3), depth, width, rig.below(3) > 0}.fill(rig).check(rig, layout);
+    }
+  }
+  Values many{0};
+  while (many.size() < 70) many.push_back(many.back() + static_cast<double>(rig.below(4)));
+  Prefill{kBFloat16, many, many, 2, 32, 16}.fill(rig).check(rig);
+  Prefill{kBFloat16, {0}, {0}}.fill(rig).check(rig);
+});
+
+const Case kApart("mla_prefill: a NaN stays in its sequence", [](Rig& rig) {
+  Prefill prefill{kBFloat16, {0, 20, 22, 40}, {0, 20, 22, 40}, 1};
+  prefill.fill(rig);
+  prefill.k[20 * 192] = prefill.v[20 * 128] = NAN;
+  prefill.check(rig);
+});
+
+const Case kOutside("mla_prefill: starts outside the tokens read nothing", [](Rig& rig) {
+  for (const DType dtype : {kBFloat16, kFloat32}) {
+    for (const double start : {34.0, 2e9, -1.0, 9.0}) {
+      Prefill prefill{dtype, {0, 10, 30}, {0, 10, 30}, 1};
+      Oracle expected = prefill.fill(rig).expected();
+      prefill.k_starts[2] = start;
+      const auto results = prefill.outputs(rig);
+      const Status status = prefill.attempt(rig, {results[0], results[1]});
+      if (rig.on_host()) {
+        expect_error(status, StatusCode::kFailed, "cu_seqlens_k must rise from 0 to at most 33, got ");
+        expect(results[0].untouched(), "a refused call wrote its output");
+        continue;
+      }
+      expected.spoil(10, 20);
+      expected.compare(results[0], results[1]);
+      prefill.q_starts[1] = start;
+      expect_ok(prefill.attempt(rig, {results[0], results[1]}));
+      expect(!results[0].values().empty(), "reading them checks the guards");
+    }
+  }
+});
+
+const Case kChunks("merge_attention: a chunk after a cached prefix", [](Rig& rig) {
+  for (const DType dtype : kFloatTypes) {
+    for (const Layout layout : kLayouts) {
+      Prefill whole{dtype, {0, 9}, {0, 50}, 3, 32, rig.pick(std::array{16, 21, 300})};
+      Prefill prefix = whole.fill(rig);
+      prefix.causal = false;
+      prefix.k_starts[1] = 41;
+      Prefill chunk = whole;
+      chunk.k_starts[1] = 9;
+      chunk.k.erase(chunk.k.begin(), chunk.k.begin() + 41 * whole.heads * whole.depth);
+      chunk.v.erase(chunk.v.begin(), chunk.v.begin() + 41 * whole.heads * whole.width);
+      const auto a = whole.outputs(rig, layout);
+      const auto b = whole.outputs(rig);
+      expect_ok(prefix.attempt(rig, {a[0], a[1]}));
+      expect_ok(chunk.attempt(rig, {b[0], b[1]}));
+      rig.run([&](const Context& context) { return merge_attention(context, {a[0], a[1]}, {a[0], a[1]}, {b[0], b[1]}); });
+      whole.expected().compare(a[0], a[1]);
+    }
+  }
+});
+
+const Case kEmptyParts("merge_attention: empty parts, whatever they hold", [](Rig& rig) {
+  for (const DType dtype : kFloatTypes) {
+    const std::array in{rig.input(dtype, {5, 1}, {0, NAN, NAN, 1, 1}), rig.input(kFloat32, {5}, {-INFINITY, INFINITY, -INFINITY, 0, 1e30}),
+                        rig.input(dtype, {5, 1}, {0, 5, 5, 3, 3}, Layout::kOddRows), rig.input(kFloat32, {5}, {-INFINITY, 0, 0, 0, -1e30})};
+    const Tensor out = rig.output(dtype, {5, 1});
+    const Tensor lse = rig.output(kFloat32, {5});
+    rig.run([&](const Context& context) { return merge_attention(context, {out, lse}, {in[0], in[1]}, {in[2], in[3]}); });
+    expect_equal(out.values(), {0, 5, 5, 2, 1});
+    expect_within(lse.values(), {-INFINITY, 0, 0, std::log(2), 1e30F}, [](size_t /*i*/) { return 1e-6; });
+  }
+});
+
+}  // namespace
+}  // namespace ferrule::conformance

@@ -1,0 +1,26 @@
+// The sizes that have kernels of their own.
+#pragma once
+
+#include "kernel/mla_args.h"
+
+namespace ferrule::cuda {
+
+inline constexpr int kLatent = 512;
+inline constexpr int kCacheWidth = kLatent + 64;
+inline constexpr int kKeyWidth = 192;
+inline constexpr int kValueWidth = 128;
+
+inline bool is_tuned(const FlashArgs& args, int key_width, int value_width) {
+  return args.q.width == key_width && args.out.width == value_width && args.out.dtype != DType::kFloat32 && args.q.aligned_to(16) && args.out.aligned_to(4);
+}
+
+inline bool is_tuned(const MlaDecodeArgs& args) {
+  const bool is_plain = args.key_dtype() == args.q.dtype || args.key_dtype() == DType::kFloat8E4M3;
+  return is_tuned(args, kCacheWidth, kLatent) && is_plain && args.keys.cache.aligned_to(16);
+}
+
+inline bool is_tuned(const MlaPrefillArgs& args) {
+  return is_tuned(args, kKeyWidth, kValueWidth) && args.k.aligned_to(16) && args.v.aligned_to(16) && args.k.exists();
+}
+
+}  // namespace ferrule::cuda
