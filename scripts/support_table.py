@@ -34,6 +34,19 @@ def _experts(tokens: int) -> Callable[[Tensor], object]:
     return call
 
 
+def _decode(heads: int) -> Callable[[Tensor], object]:
+    def call(x: Tensor) -> object:
+        q, lengths = x.new_ones(1, 1, heads, 576).bfloat16(), x[0, :1].long()
+        return ferrule.mla_decode(q, q[0], lengths[None] - 1, lengths, 1, plan=ferrule.mla_plan(lengths))
+
+    return call
+
+
+def _prefill(x: Tensor) -> object:
+    q, starts = x.new_ones(1, 1, 192).bfloat16(), torch.arange(2, device=x.device)
+    return ferrule.mla_prefill(q, q, q[..., :128], starts, starts, 1)
+
+
 CALLS: dict[str, Callable[[Tensor], object]] = {
     "`rms_norm`": lambda x: ferrule.rms_norm(x, None),
     "`add_rms_norm`": lambda x: ferrule.add_rms_norm(x, x, None),
@@ -61,6 +74,13 @@ CALLS: dict[str, Callable[[Tensor], object]] = {
     "`attention`, 1 token": lambda x: ferrule.attention(*(each.bfloat16()[None, None] for each in (x[:1], x, x))),
     "`moe_route`": lambda x: ferrule.moe_route(x, 2),
     "`moe_combine`": lambda x: ferrule.moe_combine(x, x[0]),
+    "`mla_write_cache`": lambda x: ferrule.mla_write_cache(x[:, :48], x[:, 48:], x.clone()[None], x[0].long()),
+    "`mla_gather_cache`": lambda x: ferrule.mla_gather_cache(x[:, None], x.long(), x[0].long(), 64),
+    "`mla_plan`": lambda x: ferrule.mla_plan(x[0].long()),
+    "`mla_decode`, 16 heads": _decode(16),
+    "`mla_decode`, 128 heads": _decode(128),
+    "`mla_prefill`": _prefill,
+    "`merge_attention`": lambda x: ferrule.merge_attention(x, x[0], x, x[0]),
 }
 
 

@@ -8,7 +8,9 @@ namespace {
 void rope_into(const Tensor& q_out, const Tensor& k_out, const Tensor& q, const Tensor& k, const Tensor& cos,
                const Tensor& sin, int64_t pairs) {
   const Scope scope("rope", q);
-  scope.finish(ferrule::rope(scope.context(), view(q_out), view(k_out), view(q), view(k), {view(cos), view(sin), enum_of<RopePairs>(pairs)}), q_out, k_out, q, k, cos, sin, pairs);
+  scope.finish(ferrule::rope(scope.context(), view(q_out), view(k_out), view(q), view(k),
+                             {view(cos), view(sin), enum_of<RopePairs>(pairs)}),
+               q_out, k_out, q, k, cos, sin, pairs);
 }
 
 std::tuple<Tensor, Tensor> rope(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin, int64_t pairs) {
@@ -56,7 +58,8 @@ Tensor attention(const Tensor& q, const Tensor& keys, const Tensor& values, cons
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
   library.def("rope(Tensor q, Tensor k, Tensor cos, Tensor sin, int pairs=0) -> (Tensor, Tensor)");
-  library.def("rope_into(Tensor(a!) q_out, Tensor(b!) k_out, Tensor q, Tensor k, Tensor cos, Tensor sin, int pairs=0) -> ()");
+  library.def(
+      "rope_into(Tensor(a!) q_out, Tensor(b!) k_out, Tensor q, Tensor k, Tensor cos, Tensor sin, int pairs=0) -> ()");
   const std::string writes =
       "Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor "
       "slots)";

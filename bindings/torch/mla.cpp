@@ -13,17 +13,24 @@ Pair allocate_results(const Tensor& q, int64_t width, ScalarType dtype) {
   return {allocate(q, shape, dtype), allocate(q, Dims(std::span(shape.begin(), shape.end() - 1)), ScalarType::Float)};
 }
 
-void mla_write_cache(const Tensor& cache, const Tensor& latent, const Tensor& k_rope, const Tensor& slots, const MaybeTensor& scale) {
+void mla_write_cache(const Tensor& cache, const Tensor& latent, const Tensor& k_rope, const Tensor& slots,
+                     const MaybeTensor& scale) {
   const Scope scope("mla_write_cache", latent);
-  scope.finish(ferrule::mla_write_cache(scope.context(), view(latent), view(k_rope), {view(cache), view(scale)}, view(slots)), cache, latent, k_rope, slots, scale);
+  scope.finish(
+      ferrule::mla_write_cache(scope.context(), view(latent), view(k_rope), {view(cache), view(scale)}, view(slots)),
+      cache, latent, k_rope, slots, scale);
 }
 
-void mla_gather_cache_into(const Tensor& out, const Tensor& cache, const Tensor& table, const Tensor& lengths, const MaybeTensor& scale) {
+void mla_gather_cache_into(const Tensor& out, const Tensor& cache, const Tensor& table, const Tensor& lengths,
+                           const MaybeTensor& scale) {
   const Scope scope("mla_gather_cache", cache);
-  scope.finish(ferrule::mla_gather_cache(scope.context(), view(out), {view(cache), view(scale)}, {view(table), view(lengths)}), out, cache, table, lengths, scale);
+  scope.finish(
+      ferrule::mla_gather_cache(scope.context(), view(out), {view(cache), view(scale)}, {view(table), view(lengths)}),
+      out, cache, table, lengths, scale);
 }
 
-Tensor mla_gather_cache(const Tensor& cache, const Tensor& table, const Tensor& lengths, const MaybeTensor& scale, int64_t total, ScalarType dtype) {
+Tensor mla_gather_cache(const Tensor& cache, const Tensor& table, const Tensor& lengths, const MaybeTensor& scale,
+                        int64_t total, ScalarType dtype) {
   if (total < 0) throw std::invalid_argument(text("mla_gather_cache: total must be at least 0, got ", total));
   Tensor out = allocate(cache, {total, last_size(cache)}, dtype);
   mla_gather_cache_into(out, cache, table, lengths, scale);
@@ -41,39 +48,47 @@ Tensor mla_plan(const Tensor& lengths) {
   return out;
 }
 
-void mla_decode_into(const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& cache, const Tensor& table, const Tensor& lengths,
-                     double scale, const MaybeTensor& cache_scale, const MaybeTensor& q_scale, const MaybeTensor& plan) {
+void mla_decode_into(const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& cache, const Tensor& table,
+                     const Tensor& lengths, double scale, const MaybeTensor& cache_scale, const MaybeTensor& q_scale,
+                     const MaybeTensor& plan) {
   const Scope scope("mla_decode", q);
-  scope.finish(ferrule::mla_decode(scope.context(), {view(out), view(lse)}, view(q), {view(cache), view(cache_scale)}, {view(table), view(lengths)},
-                                   static_cast<float>(scale), {view(q_scale), view(plan)}),
-               out, lse, q, cache, table, lengths, scale, cache_scale, q_scale);
+  scope.finish(
+      ferrule::mla_decode(scope.context(), {view(out), view(lse)}, view(q), {view(cache), view(cache_scale)},
+                          {view(table), view(lengths)}, static_cast<float>(scale), {view(q_scale), view(plan)}),
+      out, lse, q, cache, table, lengths, scale, cache_scale, q_scale);
 }
 
 Pair mla_decode(const Tensor& q, const Tensor& cache, const Tensor& table, const Tensor& lengths, double scale,
                 const MaybeTensor& cache_scale, const MaybeTensor& q_scale, const MaybeTensor& plan, int64_t latent) {
   if (latent < 1 || latent > last_size(q))
-    throw std::invalid_argument(text("mla_decode: latent_dim must be from 1 to q's ", last_size(q), " channels, got ", latent));
+    throw std::invalid_argument(
+        text("mla_decode: latent_dim must be from 1 to q's ", last_size(q), " channels, got ", latent));
   const auto [out, lse] = allocate_results(q, latent, q_scale ? ScalarType::BFloat16 : q.scalar_type());
   mla_decode_into(out, lse, q, cache, table, lengths, scale, cache_scale, q_scale, plan);
   return {out, lse};
 }
 
-void mla_prefill_into(const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& q_starts,
-                      const Tensor& k_starts, double scale, bool causal) {
+void mla_prefill_into(const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& k, const Tensor& v,
+                      const Tensor& q_starts, const Tensor& k_starts, double scale, bool causal) {
   const Scope scope("mla_prefill", q);
-  scope.finish(ferrule::mla_prefill(scope.context(), {view(out), view(lse)}, view(q), view(k), view(v), view(q_starts), view(k_starts), static_cast<float>(scale), causal),
+  scope.finish(ferrule::mla_prefill(scope.context(), {view(out), view(lse)}, view(q), view(k), view(v), view(q_starts),
+                                    view(k_starts), static_cast<float>(scale), causal),
                out, lse, q, k, v, q_starts, k_starts, scale, causal);
 }
 
-Pair mla_prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& q_starts, const Tensor& k_starts, double scale, bool causal) {
+Pair mla_prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& q_starts, const Tensor& k_starts,
+                 double scale, bool causal) {
   const auto [out, lse] = allocate_results(q, last_size(v), q.scalar_type());
   mla_prefill_into(out, lse, q, k, v, q_starts, k_starts, scale, causal);
   return {out, lse};
 }
 
-void merge_attention_into(const Tensor& out, const Tensor& lse, const Tensor& out_a, const Tensor& lse_a, const Tensor& out_b, const Tensor& lse_b) {
+void merge_attention_into(const Tensor& out, const Tensor& lse, const Tensor& out_a, const Tensor& lse_a,
+                          const Tensor& out_b, const Tensor& lse_b) {
   const Scope scope("merge_attention", out_a);
-  scope.finish(ferrule::merge_attention(scope.context(), {view(out), view(lse)}, {view(out_a), view(lse_a)}, {view(out_b), view(lse_b)}), out, lse, out_a, lse_a, out_b, lse_b);
+  scope.finish(ferrule::merge_attention(scope.context(), {view(out), view(lse)}, {view(out_a), view(lse_a)},
+                                        {view(out_b), view(lse_b)}),
+               out, lse, out_a, lse_a, out_b, lse_b);
 }
 
 Pair merge_attention(const Tensor& out_a, const Tensor& lse_a, const Tensor& out_b, const Tensor& lse_b) {
@@ -89,7 +104,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
   const char* results = "_into(Tensor(a!) out, Tensor(b!) lse, ";
   const char* paged = "Tensor cache, Tensor block_table, Tensor seq_lens, ";
   const char* decodes = "float scale, Tensor? cache_scale, Tensor? q_scale, Tensor? plan";
-  const char* prefills = "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, float scale, bool causal)";
+  const char* prefills =
+      "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, float scale, bool causal)";
   const char* merges = "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b)";
   define("mla_write_cache(Tensor(a!) cache, Tensor latent, Tensor k_rope, Tensor slots, Tensor? cache_scale) -> ()");
   define("mla_gather_cache(", paged, "Tensor? cache_scale, SymInt total, ScalarType dtype) -> Tensor");

@@ -6,13 +6,16 @@
 namespace ferrule::pytorch {
 namespace {
 
-void moe_route_into(const Tensor& weights, const Tensor& ids, const Tensor& logits, bool normalize, bool sigmoid, const MaybeTensor& bias, int64_t groups, int64_t top_groups, double scale) {
+void moe_route_into(const Tensor& weights, const Tensor& ids, const Tensor& logits, bool normalize, bool sigmoid,
+                    const MaybeTensor& bias, int64_t groups, int64_t top_groups, double scale) {
   const RouteOptions options{normalize, sigmoid, view(bias), groups, top_groups, static_cast<float>(scale)};
   const Scope scope("moe_route", logits);
-  scope.finish(ferrule::moe_route_with(scope.context(), view(weights), view(ids), view(logits), options), weights, ids, logits, normalize, sigmoid, bias, groups, top_groups, scale);
+  scope.finish(ferrule::moe_route_with(scope.context(), view(weights), view(ids), view(logits), options), weights, ids,
+               logits, normalize, sigmoid, bias, groups, top_groups, scale);
 }
 
-std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t top_k, bool normalize, bool sigmoid, const MaybeTensor& bias, int64_t groups, int64_t top_groups, double scale) {
+std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t top_k, bool normalize, bool sigmoid,
+                                     const MaybeTensor& bias, int64_t groups, int64_t top_groups, double scale) {
   if (top_k < 1 || top_k > last_size(logits)) {
     throw std::invalid_argument(
         text("moe_route: top_k must be from 1 to the ", last_size(logits), " experts, got ", top_k));
@@ -37,7 +40,8 @@ Tensor moe_combine(const Tensor& results, const Tensor& weights) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
-  const char* routes = "bool normalize, bool sigmoid=False, Tensor? bias=None, int groups=1, int top_groups=1, float scale=1.0)";
+  const char* routes =
+      "bool normalize, bool sigmoid=False, Tensor? bias=None, int groups=1, int top_groups=1, float scale=1.0)";
   library.def(text("moe_route(Tensor logits, int top_k, ", routes, " -> (Tensor, Tensor)").c_str());
   library.def(text("moe_route_into(Tensor(a!) weights, Tensor(b!) ids, Tensor logits, ", routes, " -> ()").c_str());
   library.def("moe_combine(Tensor results, Tensor weights) -> Tensor");

@@ -85,7 +85,9 @@ struct Problem {
     expect_ok(attempt(rig, out, layout));
     const Values wanted = expected();
     // One zero may be a sum that cancels, and a row of them has no key.
-    expect_within(out.values(), wanted, [&](size_t i) { return wanted[i] == 0 && wanted[i - i % size] == 0 ? 0 : ulp(wanted[i], dtype) + slack; });
+    expect_within(out.values(), wanted, [&](size_t i) {
+      return wanted[i] == 0 && wanted[i - i % size] == 0 ? 0 : ulp(wanted[i], dtype) + slack;
+    });
     return out.values();
   }
 };

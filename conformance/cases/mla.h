@@ -67,7 +67,8 @@ struct Paged {
       for (int64_t at = 0, column = 0; at < count; at += page_size * width, ++column) {
         std::swap(free[rig.below(std::ssize(free))], free.back());
         table[sequence * columns + column] = static_cast<double>(free.back());
-        std::copy_n(&rows[sequence][at], std::min(page_size * width, count - at), &cache[free.back() * page_size * width]);
+        std::copy_n(&rows[sequence][at], std::min(page_size * width, count - at),
+                    &cache[free.back() * page_size * width]);
         free.pop_back();
       }
     }
@@ -81,8 +82,10 @@ struct Paged {
   };
 
   Tensors place(Rig& rig, Layout layout = Layout::kDense) const {
-    return {rig.input(dtype, {pages, page_size, width}, cache, layout), rig.input(DType::kFloat32, {1}, {fp8_scale_for_tests()}),
-            rig.input(index_type(rig), {sequences(), columns}, table, layout), rig.input(index_type(rig), {sequences()}, lengths, layout)};
+    return {rig.input(dtype, {pages, page_size, width}, cache, layout),
+            rig.input(DType::kFloat32, {1}, {fp8_scale_for_tests()}),
+            rig.input(index_type(rig), {sequences(), columns}, table, layout),
+            rig.input(index_type(rig), {sequences()}, lengths, layout)};
   }
 };
 
@@ -99,7 +102,8 @@ struct Oracle {
 
   void add(const double* query, int64_t depth, Run keys, Run values, int64_t count, double scale) {
     Values weights(std::max<int64_t>(count, 0));
-    for (int64_t key = 0; key < count; ++key) weights[key] = scale * std::inner_product(query, query + depth, keys.first + key * keys.pitch, 0.0);
+    for (int64_t key = 0; key < count; ++key)
+      weights[key] = scale * std::inner_product(query, query + depth, keys.first + key * keys.pitch, 0.0);
     const double largest = count > 0 ? std::ranges::max(weights) : 0;
     double total = 0;
     for (double& weight : weights) total += weight = std::exp(weight - largest);
@@ -131,7 +135,8 @@ struct Oracle {
       if (!std::isfinite(lse[at / width]) || width < 16) {
         expect_within(row, wanted, [&](size_t i) { return wanted[i] == 0 ? 0 : bound * (1 + std::abs(wanted[i])); });
       } else {
-        expect(row == wanted || relative_error(row, wanted) <= bound, "row ", at / width, " has the relative error ", relative_error(row, wanted));
+        expect(row == wanted || relative_error(row, wanted) <= bound, "row ", at / width, " has the relative error ",
+               relative_error(row, wanted));
       }
     }
   }

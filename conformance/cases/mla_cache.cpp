@@ -24,9 +24,13 @@ const Case kWrite("mla_write_cache: only the named slots change", [](Rig& rig) {
         const auto slot = static_cast<int64_t>(slots[i / width]);
         if (slot >= 0 && slot < 15) expected[slot * width + i % width] = elements[i];
       }
-      const std::array in{rig.input(dtype == kFloat8E4M3 ? kBFloat16 : dtype, {5, latent}, halves[0], layout), rig.input(kFloat32, {5, rope}, halves[1], layout),
-                          rig.input(index_type(rig), {5}, slots, layout), rig.input(kFloat32, {}, {fp8_scale_for_tests()})};
-      rig.run([&](const Context& context) { return mla_write_cache(context, in[0], in[1], {pages, if_fp8(dtype, in[3])}, in[2]); });
+      const std::array in{rig.input(dtype == kFloat8E4M3 ? kBFloat16 : dtype, {5, latent}, halves[0], layout),
+                          rig.input(kFloat32, {5, rope}, halves[1], layout),
+                          rig.input(index_type(rig), {5}, slots, layout),
+                          rig.input(kFloat32, {}, {fp8_scale_for_tests()})};
+      rig.run([&](const Context& context) {
+        return mla_write_cache(context, in[0], in[1], {pages, if_fp8(dtype, in[3])}, in[2]);
+      });
       expect_equal(pages.values(), expected);
     }
   }
@@ -34,10 +38,12 @@ const Case kWrite("mla_write_cache: only the named slots change", [](Rig& rig) {
 
 const Case kCodes("mla_write_cache: FP8 divides and saturates, and bad arguments write nothing", [](Rig& rig) {
   const Tensor pages = rig.input(kFloat8E4M3, {2, 2, 3}, Values(12, 1));
-  const std::array in{rig.input(kFloat32, {2, 2}, {2, -2, 7, 7}), rig.input(kFloat32, {2, 1}, {1000, 7}), rig.input(kFloat32, {1}, {2})};
+  const std::array in{rig.input(kFloat32, {2, 2}, {2, -2, 7, 7}), rig.input(kFloat32, {2, 1}, {1000, 7}),
+                      rig.input(kFloat32, {1}, {2})};
   const auto write = [&](const Values& slots, const std::optional<TensorView>& scale) {
     const Tensor places = rig.input(kInt64, {2}, slots);
-    return rig.attempt([&](const Context& context) { return mla_write_cache(context, in[0], in[1], {pages, scale}, places); });
+    return rig.attempt(
+        [&](const Context& context) { return mla_write_cache(context, in[0], in[1], {pages, scale}, places); });
   };
   expect_error(write({0, 1}, {}), StatusCode::kInvalidArgument, "cache_scale is needed, since cache is float8_e4m3fn");
   if (rig.on_host()) expect_error(write({0, 4}, in[2]), StatusCode::kFailed, "slots must be below 4, got 4");
@@ -54,7 +60,8 @@ const Case kGather("mla_gather_cache: the sequences end to end, and then zeros",
       const DType dtype = rig.pick(kFloatTypes);
       rig.trying(paged.dtype, " to ", dtype, " ", width, " ", name_of(layout));
       Values expected;
-      for (const Values& rows : paged.rows) std::ranges::copy(rounded(values_of(rows, paged.dtype), dtype), std::back_inserter(expected));
+      for (const Values& rows : paged.rows)
+        std::ranges::copy(rounded(values_of(rows, paged.dtype), dtype), std::back_inserter(expected));
       expected.resize(expected.size() + 2 * width);
       const Paged::Tensors in = paged.place(rig, layout);
       const Tensor out = rig.output(dtype, {std::ssize(expected) / width, width}, layout);
@@ -68,7 +75,8 @@ const Case kOutside("mla_gather_cache: indices past their tables read nothing", 
   const auto gives = [&](const Values& table, const Values& lengths, const Values& on_gpu, const char* message) {
     const Paged::Tensors in = Paged{kFloat32, 1, 2, lengths, {}, 1, 2, table, {1, 2, 3, 4}}.place(rig);
     const Tensor out = rig.output(kFloat32, {std::ssize(on_gpu), 1});
-    const Status status = rig.attempt([&](const Context& context) { return mla_gather_cache(context, out, in.cache(), in.sequences()); });
+    const Status status =
+        rig.attempt([&](const Context& context) { return mla_gather_cache(context, out, in.cache(), in.sequences()); });
     if (rig.on_host()) return expect_error(status, StatusCode::kFailed, message);
     expect_equal(out.values(), on_gpu);
   };

@@ -30,7 +30,8 @@ struct Decode {
       const Values rows = values_of(paged.rows[sequence], paged.dtype);
       const Oracle::Run keys{rows.data(), paged.width};
       for (int64_t row = 0; row < queries * heads; ++row, at += paged.width)
-        oracle.add(&query[at], paged.width, keys, keys, std::ssize(rows) / paged.width - queries + 1 + row / heads, scale);
+        oracle.add(&query[at], paged.width, keys, keys, std::ssize(rows) / paged.width - queries + 1 + row / heads,
+                   scale);
     }
     return oracle;
   }
@@ -41,9 +42,11 @@ struct Decode {
   };
 
   Results attempt(Rig& rig, Layout layout = Layout::kDense) const {
-    rig.trying(dtype, " q ", shape(paged.width), ", ", paged.dtype, " pages of ", paged.page_size, ", ", name_of(layout));
+    rig.trying(dtype, " q ", shape(paged.width), ", ", paged.dtype, " pages of ", paged.page_size, ", ",
+               name_of(layout));
     Results results{rig.output(dtype == kFloat8E4M3 ? kBFloat16 : dtype, shape(latent), layout),
-                    rig.output(kFloat32, {paged.sequences(), queries, heads}, layout), {}};
+                    rig.output(kFloat32, {paged.sequences(), queries, heads}, layout),
+                    {}};
     const Paged::Tensors in = paged.place(rig, layout);
     const Tensor query = rig.input(dtype, shape(paged.width), q, layout);
     const Tensor plan = rig.output(kInt64, {mla_plan_size(paged.sequences())}, layout);
@@ -71,7 +74,9 @@ const Case kTuned("mla_decode: 512 + 64 with any heads, queries and pages", [](R
   for (const auto& [queries, heads] : {std::pair<int64_t, int64_t>{1, 1}, {1, 16}, {3, 5}, {2, 16}, {8, 9}, {1, 128}}) {
     for (const DType dtype : {kBFloat16, kFloat16}) {
       const int64_t page_size = rig.pick(std::array{1, 3, 16, 64, 100});
-      Decode{{dtype, 576, page_size, {queries * heads > 32 ? 70.0 : 290.0, 0, 1, 33}}, dtype, queries, heads}.fill(rig).check(rig);
+      Decode{{dtype, 576, page_size, {queries * heads > 32 ? 70.0 : 290.0, 0, 1, 33}}, dtype, queries, heads}
+          .fill(rig)
+          .check(rig);
     }
   }
 });
@@ -88,11 +93,15 @@ const Case kFp8("mla_decode: FP8 caches and queries, and other mixed dtypes", []
 });
 
 const Case kSizes("mla_decode: other sizes, scales and layouts", [](Rig& rig) {
-  for (const auto& [width, latent] : {std::pair<int64_t, int64_t>{288, 256}, {1, 1}, {13, 9}, {48, 48}, {1280, 1024}, {576, 512}}) {
+  for (const auto& [width, latent] :
+       {std::pair<int64_t, int64_t>{288, 256}, {1, 1}, {13, 9}, {48, 48}, {1280, 1024}, {576, 512}}) {
     for (const Layout layout : kLayouts) {
       const DType dtype = rig.pick(kFloatTypes);
       const float scale = rig.pick(std::array{0.05F, 0.1F, -0.1F, 0.0F});
-      Decode{{dtype, width, 1 + rig.below(20), {width > 100 ? 40.0 : 700.0, 2}}, dtype, 1 + rig.below(3), 7, latent, scale}.fill(rig).check(rig, layout);
+      Decode{
+          {dtype, width, 1 + rig.below(20), {width > 100 ? 40.0 : 700.0, 2}}, dtype, 1 + rig.below(3), 7, latent, scale}
+          .fill(rig)
+          .check(rig, layout);
     }
   }
 });
@@ -111,9 +120,11 @@ const Case kShares("mla_decode: long, ragged and many sequences, with any plan",
 });
 
 const Case kRings("mla_decode: workers with many tiles and sequences each", [](Rig& rig) {
-  // A plan for short sequences keeps each with one worker, and one for a long last sequence gives the others to the first.
+  // A plan for short sequences keeps each with one worker, and one for a long last sequence gives the others to the
+  // first.
   for (const Values& planned : {Values{1, 1, 1, 1}, Values{1, 1, 1, 1e6}}) {
-    for (const auto& [cache_type, heads] : {std::pair<DType, int64_t>{kBFloat16, 4}, {kFloat8E4M3, 4}, {kBFloat16, 33}}) {
+    for (const auto& [cache_type, heads] :
+         {std::pair<DType, int64_t>{kBFloat16, 4}, {kFloat8E4M3, 4}, {kBFloat16, 33}}) {
       Decode decode{{cache_type, 576, 16, {300, 0, 95, 10}}, kBFloat16, 1, heads};
       decode.fill(rig).planned_lengths = planned;
       decode.check(rig);
@@ -148,16 +159,21 @@ const Case kLarge("mla_decode: large scores overflow nothing, and a NaN stays in
 });
 
 const Case kOutside("mla_decode: a length past the table or a page past the cache reads nothing", [](Rig& rig) {
-  for (const auto& [dtype, width, heads] : {std::tuple<DType, int64_t, int64_t>{kBFloat16, 576, 2}, {kBFloat16, 576, 33}, {kFloat16, 32, 2}, {kFloat32, 20, 2}}) {
+  for (const auto& [dtype, width, heads] : {std::tuple<DType, int64_t, int64_t>{kBFloat16, 576, 2},
+                                            {kBFloat16, 576, 33},
+                                            {kFloat16, 32, 2},
+                                            {kFloat32, 20, 2}}) {
     Decode good{{dtype, width, 16, {20, 140}}, dtype, 1, heads, width == 576 ? 512 : 16};
     Oracle expected = good.fill(rig).expected();
     expected.spoil(heads, heads);
-    for (const auto& [is_length, value] : {std::pair{true, 145.0}, {true, -1.0}, {true, 2e9}, {false, -1.0}, {false, 12.0}}) {
+    for (const auto& [is_length, value] :
+         {std::pair{true, 145.0}, {true, -1.0}, {true, 2e9}, {false, -1.0}, {false, 12.0}}) {
       Decode bad = good;
       (is_length ? bad.paged.lengths[1] : bad.paged.table[9 + rig.below(9)]) = value;
       const auto results = bad.attempt(rig);
       if (rig.on_host()) {
-        expect_error(results.status, StatusCode::kFailed, is_length ? "seq_lens must be in [0, 144]" : "block_table must be in [0, 12)");
+        expect_error(results.status, StatusCode::kFailed,
+                     is_length ? "seq_lens must be in [0, 144]" : "block_table must be in [0, 12)");
         expect(results.out.untouched(), "a refused call wrote its output");
       } else {
         expect_ok(results.status);

@@ -41,9 +41,11 @@ struct Prefill {
       const auto first = static_cast<int64_t>(k_starts[next - 1]);
       int64_t count = 0;
       if (next < std::ssize(q_starts))
-        count = static_cast<int64_t>(k_starts[next]) - first - (causal ? static_cast<int64_t>(q_starts[next]) - 1 - token : 0);
+        count = static_cast<int64_t>(k_starts[next]) - first -
+                (causal ? static_cast<int64_t>(q_starts[next]) - 1 - token : 0);
       const int64_t key = first * heads + row % heads;
-      oracle.add(&q[row * depth], depth, {&k[key * depth], heads * depth}, {&v[key * width], heads * width}, count, scale);
+      oracle.add(&q[row * depth], depth, {&k[key * depth], heads * depth}, {&v[key * width], heads * width}, count,
+                 scale);
     }
     return oracle;
   }
@@ -51,10 +53,14 @@ struct Prefill {
   Status attempt(Rig& rig, const Attended& result, Layout layout = Layout::kDense) const {
     rig.trying(dtype, " ", depth, " / ", width, ", ", tokens(), " tokens, ", name_of(layout));
     const int64_t keys = std::ssize(k) / heads / depth;
-    const std::array in{rig.input(dtype, {tokens(), heads, depth}, q, layout), rig.input(dtype, {keys, heads, depth}, k, layout),
-                        rig.input(dtype, {keys, heads, width}, v, layout), rig.input(index_type(rig), {std::ssize(q_starts)}, q_starts, layout),
+    const std::array in{rig.input(dtype, {tokens(), heads, depth}, q, layout),
+                        rig.input(dtype, {keys, heads, depth}, k, layout),
+                        rig.input(dtype, {keys, heads, width}, v, layout),
+                        rig.input(index_type(rig), {std::ssize(q_starts)}, q_starts, layout),
                         rig.input(index_type(rig), {std::ssize(k_starts)}, k_starts, layout)};
-    return rig.attempt([&](const Context& context) { return mla_prefill(context, result, in[0], in[1], in[2], in[3], in[4], scale, causal); });
+    return rig.attempt([&](const Context& context) {
+      return mla_prefill(context, result, in[0], in[1], in[2], in[3], in[4], scale, causal);
+    });
   }
 
   std::array<Tensor, 2> outputs(Rig& rig, Layout layout = Layout::kDense) const {
@@ -74,15 +80,20 @@ const Case kTuned("mla_prefill: 192 / 128 with lengths around each tile", [](Rig
     const Values starts{0, 1, 1, 129, 194, 455};
     Prefill{kBFloat16, starts, starts, 1, 192, 128, true, scale}.fill(rig).check(rig);
     for (const bool causal : {true, false})
-      Prefill{kFloat16, {0, 17, 157, 160, 160}, {0, 650, 680, 680, 685}, 2, 192, 128, causal, scale}.fill(rig).check(rig);
+      Prefill{kFloat16, {0, 17, 157, 160, 160}, {0, 650, 680, 680, 685}, 2, 192, 128, causal, scale}.fill(rig).check(
+          rig);
   }
 });
 
 const Case kSizes("mla_prefill: other sizes and layouts", [](Rig& rig) {
-  for (const auto& [depth, width] : {std::pair<int64_t, int64_t>{96, 64}, {1, 1}, {7, 21}, {32, 16}, {192, 128}, {576, 512}}) {
+  for (const auto& [depth, width] :
+       {std::pair<int64_t, int64_t>{96, 64}, {1, 1}, {7, 21}, {32, 16}, {192, 128}, {576, 512}}) {
     for (const Layout layout : kLayouts) {
       const double queries = depth > 200 ? 5 : 70;
-      Prefill{rig.pick(kFloatTypes), {0, queries, queries + 9}, {0, 75, 80}, 1 + rig.below(3), depth, width, rig.below(3) > 0}.fill(rig).check(rig, layout);
+      Prefill{rig.pick(kFloatTypes), {0, queries, queries + 9}, {0, 75, 80}, 1 + rig.below(3), depth, width,
+              rig.below(3) > 0}
+          .fill(rig)
+          .check(rig, layout);
     }
   }
   Values many{0};
@@ -135,7 +146,8 @@ const Case kChunks("merge_attention: a chunk after a cached prefix", [](Rig& rig
       const auto b = whole.outputs(rig);
       expect_ok(prefix.attempt(rig, {a[0], a[1]}));
       expect_ok(chunk.attempt(rig, {b[0], b[1]}));
-      rig.run([&](const Context& context) { return merge_attention(context, {a[0], a[1]}, {a[0], a[1]}, {b[0], b[1]}); });
+      rig.run(
+          [&](const Context& context) { return merge_attention(context, {a[0], a[1]}, {a[0], a[1]}, {b[0], b[1]}); });
       whole.expected().compare(a[0], a[1]);
     }
   }
@@ -143,11 +155,14 @@ const Case kChunks("merge_attention: a chunk after a cached prefix", [](Rig& rig
 
 const Case kEmptyParts("merge_attention: empty parts, whatever they hold", [](Rig& rig) {
   for (const DType dtype : kFloatTypes) {
-    const std::array in{rig.input(dtype, {5, 1}, {0, NAN, NAN, 1, 1}), rig.input(kFloat32, {5}, {-INFINITY, INFINITY, -INFINITY, 0, 1e30}),
-                        rig.input(dtype, {5, 1}, {0, 5, 5, 3, 3}, Layout::kOddRows), rig.input(kFloat32, {5}, {-INFINITY, 0, 0, 0, -1e30})};
+    const std::array in{rig.input(dtype, {5, 1}, {0, NAN, NAN, 1, 1}),
+                        rig.input(kFloat32, {5}, {-INFINITY, INFINITY, -INFINITY, 0, 1e30}),
+                        rig.input(dtype, {5, 1}, {0, 5, 5, 3, 3}, Layout::kOddRows),
+                        rig.input(kFloat32, {5}, {-INFINITY, 0, 0, 0, -1e30})};
     const Tensor out = rig.output(dtype, {5, 1});
     const Tensor lse = rig.output(kFloat32, {5});
-    rig.run([&](const Context& context) { return merge_attention(context, {out, lse}, {in[0], in[1]}, {in[2], in[3]}); });
+    rig.run(
+        [&](const Context& context) { return merge_attention(context, {out, lse}, {in[0], in[1]}, {in[2], in[3]}); });
     expect_equal(out.values(), {0, 5, 5, 2, 1});
     expect_within(lse.values(), {-INFINITY, 0, 0, std::log(2), 1e30F}, [](size_t /*i*/) { return 1e-6; });
   }

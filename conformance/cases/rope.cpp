@@ -148,10 +148,12 @@ const Case kPairs("rope: adjacent pairs, in place too", [](Rig& rig) {
       for (const RopePairs pairs : {RopePairs::kAdjacent, RopePairs::kAdjacentToHalves}) {
         const Turning t(rig, dtype, size, turned);
         rig.trying(dtype, ", ", turned, " of ", size);
-        const std::array in{rig.input(dtype, t.q.shape, interleaved(t.q.values)), rig.input(dtype, t.k.shape, interleaved(t.k.values)),
-                            t.place(rig, t.cos, Layout::kDense), t.place(rig, t.sin, Layout::kDense)};
+        const std::array in{rig.input(dtype, t.q.shape, interleaved(t.q.values)),
+                            rig.input(dtype, t.k.shape, interleaved(t.k.values)), t.place(rig, t.cos, Layout::kDense),
+                            t.place(rig, t.sin, Layout::kDense)};
         const Tensor k_out = rig.output(dtype, t.k.shape);
-        rig.run([&](const Context& context) { return rope(context, in[0], k_out, in[0], in[1], {in[2], in[3], pairs}); });
+        rig.run(
+            [&](const Context& context) { return rope(context, in[0], k_out, in[0], in[1], {in[2], in[3], pairs}); });
         t.expect_close(in[0], pairs == RopePairs::kAdjacent ? interleaved(t.turned(t.q)) : t.turned(t.q));
         t.expect_close(k_out, pairs == RopePairs::kAdjacent ? interleaved(t.turned(t.k)) : t.turned(t.k));
       }

@@ -64,6 +64,7 @@ FERRULE_API Status mla_prefill(const Context& context, const Attended& result, c
                                bool causal = true);
 
 /// The attention over the keys of both parts. One with an infinite `lse` is empty. The result may be a part.
-FERRULE_API Status merge_attention(const Context& context, const Attended& result, const Attended& a, const Attended& b);
+FERRULE_API Status merge_attention(const Context& context, const Attended& result, const Attended& a,
+                                   const Attended& b);
 
 }  // namespace ferrule

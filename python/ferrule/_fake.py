@@ -145,7 +145,9 @@ def _moe_combine(results: Tensor, weights: Tensor) -> Tensor:
 
 
 @register_fake("ferrule::mla_gather_cache")
-def _mla_gather_cache(cache: Tensor, table: Tensor, lengths: Tensor, scale: Tensor | None, total: int, dtype: torch.dtype) -> Tensor:
+def _mla_gather_cache(
+    cache: Tensor, table: Tensor, lengths: Tensor, scale: Tensor | None, total: int, dtype: torch.dtype
+) -> Tensor:
     return cache.new_empty([total, cache.shape[-1]], dtype=dtype)
 
 

@@ -24,11 +24,13 @@ class GgufTensor:
     """In values, in PyTorch's order."""
     data: Tensor = field(repr=False)
     """uint8 `[..., row_bytes]` for block types, else the numbers. Writing to it never changes the file."""
-    _mapping: mmap.mmap = field(repr=False)
-    _offset: int = field(repr=False)
+    _mapping: mmap.mmap | None = field(default=None, repr=False)
+    _offset: int = field(default=0, repr=False)
 
     def _release_pages(self) -> None:
         """Gives the memory back until `data` is next read. Writes to it, and to its neighbours' edges, are lost."""
+        if self._mapping is None:
+            return
         start = self._offset - self._offset % mmap.PAGESIZE
         self._mapping.madvise(mmap.MADV_DONTNEED, start, self._offset + self.data.nbytes - start)
 

@@ -98,10 +98,16 @@ def mla_prefill(
 ) -> Attended:
     """`(out, lse)` of `q [Tq, H, D]` over `k [Tk, H, D]` and `v [Tk, H, Dv]`. A causal mask aligns to the end."""
     arguments = q, k, v, cu_seqlens_q, cu_seqlens_k, scale, causal
-    return call(_prefill, *arguments) if out is None else write_pair(_prefill_into, pair("mla_prefill", out), *arguments)
+    return (
+        call(_prefill, *arguments) if out is None else write_pair(_prefill_into, pair("mla_prefill", out), *arguments)
+    )
 
 
-def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, out: Attended | None = None) -> Attended:
+def merge_attention(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, out: Attended | None = None
+) -> Attended:
     """The attention over the keys of both parts. One whose `lse` is infinite is empty."""
     arguments = out_a, lse_a, out_b, lse_b
-    return call(_merge, *arguments) if out is None else write_pair(_merge_into, pair("merge_attention", out), *arguments)
+    return (
+        call(_merge, *arguments) if out is None else write_pair(_merge_into, pair("merge_attention", out), *arguments)
+    )

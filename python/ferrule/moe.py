@@ -13,7 +13,16 @@ _combine_into = ops.moe_combine_into.default
 
 
 def moe_route(
-    logits: Tensor, top_k: int, *, normalize: bool = True, sigmoid: bool = False, bias: Tensor | None = None, groups: int = 1, top_groups: int | None = None, scale: float = 1.0, out: tuple[Tensor, Tensor] | None = None
+    logits: Tensor,
+    top_k: int,
+    *,
+    normalize: bool = True,
+    sigmoid: bool = False,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    scale: float = 1.0,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`(weights, ids)`, each `[..., top_k]`: the experts with the largest logits, and their softmax.
 

@@ -28,7 +28,8 @@ FERRULE_INLINE Float fp8_value(const Word& code) {
   const Word size = code & 0x7fU;
   const Word normal = (size << 20) + ((127U - 7U) << 23);
   const auto subnormal = bit_cast<Word>(bit_cast<Float>(normal + (1U << 23)) - 0x1p-6F);
-  return bit_cast<Float>((size < 8U ? subnormal : (size == 0x7fU ? normal | 0x7fc00000U : normal)) | (code & 0x80U) << 24);
+  return bit_cast<Float>((size < 8U ? subnormal : (size == 0x7fU ? normal | 0x7fc00000U : normal)) | (code & 0x80U)
+                                                                                                         << 24);
 }
 
 /// |value|, or 0 for an infinity or a NaN.

@@ -129,8 +129,12 @@ struct MlaPrefillArgs : FlashArgs {
             !is_padding && !has_keys};
   }
 
-  FERRULE_INLINE const uint8_t* key(const QueryBlock& block, int64_t index) const { return k.row(block.source + index * heads); }
-  FERRULE_INLINE const uint8_t* value(const QueryBlock& block, int64_t index) const { return v.row(block.source + index * heads); }
+  FERRULE_INLINE const uint8_t* key(const QueryBlock& block, int64_t index) const {
+    return k.row(block.source + index * heads);
+  }
+  FERRULE_INLINE const uint8_t* value(const QueryBlock& block, int64_t index) const {
+    return v.row(block.source + index * heads);
+  }
 };
 
 struct MergeArgs {

@@ -8,20 +8,22 @@ namespace ferrule {
 inline void check_indices(const WriteCacheArgs& args) {
   for (int64_t token = 0; token < args.tokens; ++token) {
     if (args.slots[token] >= args.cache.slots())
-      throw std::out_of_range(text("slots must be below ", args.cache.slots(), ", got ", args.slots[token], " at position ", token));
+      throw std::out_of_range(
+          text("slots must be below ", args.cache.slots(), ", got ", args.slots[token], " at position ", token));
   }
 }
 
 inline void check_indices(const PagedKeys& keys) {
   for (int64_t sequence = 0; sequence < keys.sequences; ++sequence) {
     if (!keys.fits(sequence)) {
-      throw std::out_of_range(text("seq_lens must be in [0, ", keys.capacity, "], which block_table and cache hold, got ",
-                                   keys.lengths[sequence], " at position ", sequence));
+      throw std::out_of_range(text("seq_lens must be in [0, ", keys.capacity,
+                                   "], which block_table and cache hold, got ", keys.lengths[sequence], " at position ",
+                                   sequence));
     }
     for (int column = 0; column < ceil_div<int64_t>(keys.length(sequence), keys.cache.page_size.value); ++column) {
       if (keys.exists(keys.page(sequence, column))) continue;
-      throw std::out_of_range(text("block_table must be in [0, ", keys.cache.pages, "), got ", keys.page(sequence, column),
-                                   " at position [", sequence, ", ", column, "]"));
+      throw std::out_of_range(text("block_table must be in [0, ", keys.cache.pages, "), got ",
+                                   keys.page(sequence, column), " at position [", sequence, ", ", column, "]"));
     }
   }
 }
@@ -29,14 +31,16 @@ inline void check_indices(const PagedKeys& keys) {
 inline void check_indices(const GatherCacheArgs& args) {
   check_indices(args.keys);
   const int64_t total = args.starts[args.keys.sequences];
-  if (total > args.out.count) throw std::out_of_range(text("total must be at least the sum of seq_lens, ", total, ", got ", args.out.count));
+  if (total > args.out.count)
+    throw std::out_of_range(text("total must be at least the sum of seq_lens, ", total, ", got ", args.out.count));
 }
 
 inline void check_indices(const MlaPrefillArgs& args) {
   const auto check = [&](const char* name, const Indices& starts, int tokens) {
     for (int64_t i = 0; i <= args.sequences; ++i) {
       if (i == 0 ? starts[0] == 0 : MlaPrefillArgs::is_run(starts, i - 1, tokens)) continue;
-      throw std::out_of_range(text(name, " must rise from 0 to at most ", tokens, ", got ", starts[i], " at position ", i));
+      throw std::out_of_range(
+          text(name, " must rise from 0 to at most ", tokens, ", got ", starts[i], " at position ", i));
     }
   };
   check("cu_seqlens_q", args.q_starts, args.q_tokens);

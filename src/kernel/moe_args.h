@@ -56,8 +56,10 @@ struct ExpertScoresArgs {
   /// Of a tie, the lower group wins.
   FERRULE_INLINE void drop_unless_best(float* scores, const uint32_t* ranks, int group) const {
     int better = 0;
-    for (int other = 0; other < groups; ++other) better += ranks[other] > ranks[group] || (ranks[other] == ranks[group] && other < group) ? 1 : 0;
-    for (int i = 0; better >= top_groups && i < group_size(); ++i) scores[group * group_size() + i] = bit_cast<float>(0xff800000U);
+    for (int other = 0; other < groups; ++other)
+      better += ranks[other] > ranks[group] || (ranks[other] == ranks[group] && other < group) ? 1 : 0;
+    for (int i = 0; better >= top_groups && i < group_size(); ++i)
+      scores[group * group_size() + i] = bit_cast<float>(0xff800000U);
   }
 };
 

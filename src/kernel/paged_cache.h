@@ -59,7 +59,9 @@ struct PagedKeys {
     const int within = key - column(key) * static_cast<int>(cache.page_size.value);
     return cache.data + (exists(page) ? page : 0) * cache.page_pitch + within * cache.row_pitch;
   }
-  FERRULE_INLINE const uint8_t* row(int64_t sequence, int key) const { return row_in(page(sequence, column(key)), key); }
+  FERRULE_INLINE const uint8_t* row(int64_t sequence, int key) const {
+    return row_in(page(sequence, column(key)), key);
+  }
 };
 
 struct WriteCacheArgs {

@@ -32,7 +32,8 @@ Check check_rope(const char* op, const TensorView& q, const TensorView& k, const
   const int64_t turned = angles.cos.size(-1);
   check.that(turned > 0 && turned % 2 == 0 && turned <= q.size(3), "cos must have rows of an even size from 2 to ",
              q.size(3), ", got ", turned);
-  check.that(angles.pairs <= RopePairs::kAdjacentToHalves, "pairs must be one of RopePairs, got ", static_cast<int>(angles.pairs));
+  check.that(angles.pairs <= RopePairs::kAdjacentToHalves, "pairs must be one of RopePairs, got ",
+             static_cast<int>(angles.pairs));
   check.broadcasts("cos", angles.cos, {q.size(0), q.size(1), turned});
   return check;
 }
@@ -41,8 +42,8 @@ Rows rope_input(Call& call, const TensorView& x, const TensorView& out, const An
   return call.input(x, {.copied = angles.pairs == RopePairs::kAdjacentToHalves && x.data() == out.data()});
 }
 
-RopeArgs rope_args(Call& call, const TensorView& q_out, const TensorView& k_out, const TensorView& q, const TensorView& k,
-                   const Angles& angles) {
+RopeArgs rope_args(Call& call, const TensorView& q_out, const TensorView& k_out, const TensorView& q,
+                   const TensorView& k, const Angles& angles) {
   const Dims shape{q.size(0), q.size(1), angles.cos.size(-1)};
   return {call.output(q_out),
           rope_input(call, q, q_out, angles),
@@ -130,14 +131,13 @@ Status attention(const Context& context, const TensorView& out, const TensorView
 
   Call call(context, "attention", q.device());
   if (q.element_count() == 0) return call.run_nothing();
-  return call.run(
-      AttentionArgs{call.output(out), call.input(q), call.input(cache.keys), call.input(cache.values),
-                    options.mask ? call.input(broadcast(*options.mask, mask_shape)) : Rows{},
-                    lengths ? call.indices(*lengths) : Indices{},
-                    q.size(0) * q.size(1), q.size(1), key_heads, q.size(2) / key_heads, static_cast<int>(capacity),
-                    static_cast<int>(min_of(options.window.value_or(capacity), capacity)), options.causal,
-                    options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q.size(3))))),
-                    options.softcap.value_or(0)});
+  return call.run(AttentionArgs{
+      call.output(out), call.input(q), call.input(cache.keys), call.input(cache.values),
+      options.mask ? call.input(broadcast(*options.mask, mask_shape)) : Rows{},
+      lengths ? call.indices(*lengths) : Indices{}, q.size(0) * q.size(1), q.size(1), key_heads, q.size(2) / key_heads,
+      static_cast<int>(capacity), static_cast<int>(min_of(options.window.value_or(capacity), capacity)), options.causal,
+      options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q.size(3))))),
+      options.softcap.value_or(0)});
 }
 
 }  // namespace ferrule

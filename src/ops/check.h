@@ -29,7 +29,8 @@ class Check {
   Check& output(const char* name, const TensorView& tensor);
   Check& has_rows(const char* name, const TensorView& tensor);
   Check& rank(const char* name, const TensorView& tensor, int rank) {
-    return that(tensor.rank() == rank, name, " must have ", rank, rank == 1 ? " dimension" : " dimensions", ", got shape ", tensor.shape());
+    return that(tensor.rank() == rank, name, " must have ", rank, rank == 1 ? " dimension" : " dimensions",
+                ", got shape ", tensor.shape());
   }
   Check& dtype(const char* name, const TensorView& tensor, std::initializer_list<DType> allowed);
   Check& floating(const char* name, const TensorView& tensor);

@@ -19,7 +19,8 @@ void check_width(Check& check, const char* name, int64_t width) {
 }
 
 void check_count(Check& check, const char* name, int64_t count, const char* things) {
-  check.that(count < PagedKeys::kMaxLength, name, " must have fewer than ", PagedKeys::kMaxLength, " ", things, ", got ", count);
+  check.that(count < PagedKeys::kMaxLength, name, " must have fewer than ", PagedKeys::kMaxLength, " ", things,
+             ", got ", count);
 }
 
 /// As rows of one element, which need no copy for any strides.
@@ -32,7 +33,8 @@ TensorView as_column(const TensorView& tensor) {
 }
 
 FlashArgs flash_args(Call& call, const Attended& result, const TensorView& q, float scale) {
-  return {call.output(result.out), call.output(as_column(result.lse)), call.input(q), scale, static_cast<int>(q.size(-2))};
+  return {call.output(result.out), call.output(as_column(result.lse)), call.input(q), scale,
+          static_cast<int>(q.size(-2))};
 }
 
 }  // namespace
@@ -49,7 +51,8 @@ Status mla_decode(const Context& context, const Attended& result, const TensorVi
   check_count(check, "q", q.size(1) * q.size(2), "tokens times heads");
   check.shape("cache", cache.pages, with_width(cache.pages.shape(), q.size(3)));
   check.shape("block_table", sequences.block_table, {q.size(0), sequences.block_table.size(1)});
-  check.that(latent >= 1 && latent <= q.size(3), "latent_dim must be from 1 to q's ", q.size(3), " channels, got ", latent);
+  check.that(latent >= 1 && latent <= q.size(3), "latent_dim must be from 1 to q's ", q.size(3), " channels, got ",
+             latent);
   check_result(check, result, options.q_scale ? DType::kBFloat16 : q.dtype(), with_width(q.shape(), latent));
   if (const auto& plan = options.plan)
     check.tensor("plan", *plan).dtype("plan", *plan, {DType::kInt64}).shape("plan", *plan, {mla_plan_size(q.size(0))});
@@ -60,11 +63,13 @@ Status mla_decode(const Context& context, const Attended& result, const TensorVi
   const PagedKeys keys = paged_keys(call, cache, sequences);
   const int64_t* plan =
       options.plan ? static_cast<const int64_t*>(call.contiguous_input(*options.plan)) : plan_first(call, keys, true);
-  return call.run(MlaDecodeArgs{flash_args(call, result, q, scale), keys, scale_of(options.q_scale), plan, static_cast<int>(q.size(1))});
+  return call.run(MlaDecodeArgs{flash_args(call, result, q, scale), keys, scale_of(options.q_scale), plan,
+                                static_cast<int>(q.size(1))});
 }
 
 Status mla_prefill(const Context& context, const Attended& result, const TensorView& q, const TensorView& k,
-                   const TensorView& v, const TensorView& q_starts, const TensorView& k_starts, float scale, bool causal) {
+                   const TensorView& v, const TensorView& q_starts, const TensorView& k_starts, float scale,
+                   bool causal) {
   Check check("mla_prefill");
   check.tensor("q", q).floating("q", q).rank("q", q, 3).tensor("k", k).rank("k", k, 3).tensor("v", v).rank("v", v, 3);
   check.indices("cu_seqlens_q", q_starts).rank("cu_seqlens_q", q_starts, 1);
@@ -84,23 +89,27 @@ Status mla_prefill(const Context& context, const Attended& result, const TensorV
 
   Call call(context, "mla_prefill", q.device());
   if (q.element_count() == 0) return call.run_nothing();
-  return call.run(MlaPrefillArgs{flash_args(call, result, q, scale), call.input(k), call.input(v), call.indices(q_starts),
-                                 call.indices(k_starts), q_starts.size(0) - 1, static_cast<int>(q.size(0)),
-                                 static_cast<int>(k.size(0)), causal});
+  return call.run(MlaPrefillArgs{flash_args(call, result, q, scale), call.input(k), call.input(v),
+                                 call.indices(q_starts), call.indices(k_starts), q_starts.size(0) - 1,
+                                 static_cast<int>(q.size(0)), static_cast<int>(k.size(0)), causal});
 }
 
 Status merge_attention(const Context& context, const Attended& result, const Attended& a, const Attended& b) {
   Check check("merge_attention");
   check.tensor("out_a", a.out).floating("out_a", a.out).has_rows("out_a", a.out);
   if (!check) return check.error();
-  check.tensor("lse_a", a.lse).dtype("lse_a", a.lse, {DType::kFloat32}).shape("lse_a", a.lse, without_width(a.out.shape()));
+  check.tensor("lse_a", a.lse)
+      .dtype("lse_a", a.lse, {DType::kFloat32})
+      .shape("lse_a", a.lse, without_width(a.out.shape()));
   check.tensor("out_b", b.out).like("out_b", b.out, a.out).tensor("lse_b", b.lse).like("lse_b", b.lse, a.lse);
   check_result(check, result, a.out.dtype(), a.out.shape());
   if (!check) return check.error();
 
   Call call(context, "merge_attention", a.out.device());
   if (a.lse.element_count() == 0) return call.run_nothing();
-  const auto part = [&](const Attended& each) { return MergeArgs::Part{call.input(each.out), call.input(as_column(each.lse))}; };
+  const auto part = [&](const Attended& each) {
+    return MergeArgs::Part{call.input(each.out), call.input(as_column(each.lse))};
+  };
   return call.run(MergeArgs{{call.output(result.out), call.output(as_column(result.lse))}, {part(a), part(b)}});
 }
 

@@ -40,7 +40,8 @@ void check_scaled(Check& check, const char* name, const TensorView& codes, const
 void check_sequences(Check& check, const LatentCache& cache, const PagedSequences& sequences) {
   check_cache(check, cache);
   check.indices("block_table", sequences.block_table).rank("block_table", sequences.block_table, 2);
-  if (check) check.indices("seq_lens", sequences.lengths).shape("seq_lens", sequences.lengths, {sequences.block_table.size(0)});
+  if (check)
+    check.indices("seq_lens", sequences.lengths).shape("seq_lens", sequences.lengths, {sequences.block_table.size(0)});
 }
 
 const float* scale_of(const std::optional<TensorView>& scale) {
@@ -69,7 +70,8 @@ Status mla_write_cache(const Context& context, const TensorView& latent, const T
   if (!check) return check.error();
   const int64_t tokens = latent.size(0);
   check.shape("k_rope", k_rope, {tokens, k_rope.size(1)}).indices("slots", slots).shape("slots", slots, {tokens});
-  check.output("cache", cache.pages).shape("cache", cache.pages, with_width(cache.pages.shape(), latent.size(1) + k_rope.size(1)));
+  check.output("cache", cache.pages)
+      .shape("cache", cache.pages, with_width(cache.pages.shape(), latent.size(1) + k_rope.size(1)));
   if (!check) return check.error();
 
   Call call(context, "mla_write_cache", latent.device());
@@ -95,7 +97,8 @@ Status mla_gather_cache(const Context& context, const TensorView& out, const Lat
 Status mla_plan(const Context& context, const TensorView& plan, const TensorView& lengths) {
   Check check("mla_plan");
   check.indices("seq_lens", lengths).rank("seq_lens", lengths, 1);
-  if (check) check.output("out", plan).dtype("out", plan, {DType::kInt64}).shape("out", plan, {mla_plan_size(lengths.size(0))});
+  if (check)
+    check.output("out", plan).dtype("out", plan, {DType::kInt64}).shape("out", plan, {mla_plan_size(lengths.size(0))});
   if (!check) return check.error();
 
   Call call(context, "mla_plan", lengths.device());

@@ -15,10 +15,12 @@ void check_options(Check& check, const RouteOptions& options, int64_t experts, i
   }
   check.that(std::isfinite(options.scale), "scale must be finite, got ", options.scale);
   check.divides("groups", options.groups, experts);
-  check.that(options.groups <= ExpertScoresArgs::kMaxGroups, "groups must be at most ", ExpertScoresArgs::kMaxGroups, ", got ", options.groups);
+  check.that(options.groups <= ExpertScoresArgs::kMaxGroups, "groups must be at most ", ExpertScoresArgs::kMaxGroups,
+             ", got ", options.groups);
   if (!check) return;
   const int64_t least = ceil_div(chosen, experts / options.groups);
-  check.that(options.top_groups >= least && options.top_groups <= options.groups, "top_groups must be from ", least, " to ", options.groups, ", got ", options.top_groups);
+  check.that(options.top_groups >= least && options.top_groups <= options.groups, "top_groups must be from ", least,
+             " to ", options.groups, ", got ", options.top_groups);
 }
 
 }  // namespace
@@ -28,8 +30,8 @@ Status moe_route(const Context& context, const TensorView& weights, const Tensor
   return moe_route_with(context, weights, ids, logits, {.normalize = normalize});
 }
 
-Status moe_route_with(const Context& context, const TensorView& weights, const TensorView& ids, const TensorView& logits,
-                      const RouteOptions& options) {
+Status moe_route_with(const Context& context, const TensorView& weights, const TensorView& ids,
+                      const TensorView& logits, const RouteOptions& options) {
   Check check("moe_route");
   check.tensor("logits", logits).floating("logits", logits).has_rows("logits", logits);
   check.output("out[0]", weights).floating("out[0]", weights).has_rows("out[0]", weights);
@@ -46,11 +48,13 @@ Status moe_route_with(const Context& context, const TensorView& weights, const T
   Call call(context, "moe_route", logits.device());
   if (logits.element_count() == 0) return call.run_nothing();
   const Rows rows = call.input(logits);
-  TopExpertsArgs args{call.output(weights), call.output(ids), rows, rows, options.normalize, options.sigmoid, options.scale};
+  TopExpertsArgs args{call.output(weights), call.output(ids), rows,         rows,
+                      options.normalize,    options.sigmoid,  options.scale};
   if (options.bias || options.top_groups < options.groups) {
     const Rows bias = options.bias ? call.input(*options.bias) : Rows{};
     args.ranked = call.temporary(DType::kFloat32, rows.count, experts);
-    call.run_first(ExpertScoresArgs{args.ranked, rows, bias, static_cast<int>(options.groups), static_cast<int>(options.top_groups)});
+    call.run_first(ExpertScoresArgs{args.ranked, rows, bias, static_cast<int>(options.groups),
+                                    static_cast<int>(options.top_groups)});
   }
   return call.run(args);
 }

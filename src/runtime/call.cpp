@@ -35,7 +35,8 @@ const void* Call::contiguous_input(const TensorView& tensor) {
 Rows Call::rows_of(const TensorView& tensor, RowNeeds needs, bool is_input) {
   if (tensor.element_count() == 0) return Rows::dense(nullptr, tensor.dtype(), 0, tensor.size(-1));
   const std::optional<Rows> rows = rows_in_place(tensor);
-  if (rows && !needs.copied && rows->aligned_to(needs.alignment) && (!needs.contiguous || is_contiguous(tensor))) return *rows;
+  if (rows && !needs.copied && rows->aligned_to(needs.alignment) && (!needs.contiguous || is_contiguous(tensor)))
+    return *rows;
   const int64_t width = tensor.size(-1);
   return Rows::dense(stage(tensor, is_input), tensor.dtype(), tensor.element_count() / width, width);
 }

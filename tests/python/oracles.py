@@ -56,7 +56,7 @@ def dequantize(weight, qtype):
 
 def quantize(values, qtype):
     data = gguf.quantize(values.float().cpu().numpy(), gguf.GGMLQuantizationType(qtype))
-    return torch.tensor(data).view(torch.uint8)
+    return torch.tensor(data).contiguous().view(torch.uint8)
 
 
 def relative_error(got, expected):

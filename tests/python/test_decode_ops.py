@@ -139,3 +139,27 @@ def test_they_compile_and_refuse_a_backward_pass(device, has_gradients):
 def test_bad_arguments(call, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         call(torch.ones(1, 3, 3, 8))
+
+
+def test_rope_with_adjacent_pairs(target):
+    q = torch.randn(1, 3, 2, 24, device=target)
+    cos, sin = torch.randn(2, 1, 3, 12, device=target).repeat(1, 1, 1, 2)
+    expected = torch.view_as_real(
+        torch.view_as_complex(q.unflatten(-1, (12, 2))) * torch.complex(cos, sin)[:, :, None, :12]
+    )
+    assert_close(ferrule.rope(q, q, cos, sin, pairs="adjacent")[0], expected.flatten(-2))
+    assert_close(ferrule.rope(q, q, cos, sin, pairs="adjacent_to_halves")[1], expected.mT.flatten(-2))
+
+
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_routing_by_groups(target, sigmoid):
+    logits, bias = torch.randn(9, 256, device=target), torch.randn(256, device=target) / 8 if sigmoid else None
+    scores = logits.double().sigmoid() if sigmoid else logits.double().softmax(-1)
+    groups = (scores + bias if sigmoid else scores).view(9, 8, 32)
+    merits = groups.topk(1 + sigmoid).values.sum(-1)
+    is_kept = merits >= merits.topk(3).values[:, -1:]
+    expected = groups.where(is_kept[..., None], -torch.inf).flatten(1).topk(8).indices
+    options = {"sigmoid": sigmoid, "bias": bias, "groups": 8, "top_groups": 3, "scale": 2.5}
+    weights, ids = ferrule.moe_route(logits, 8, normalize=False, **options)
+    assert_same(ids, expected)
+    assert_close(weights, scores.gather(1, expected) * 2.5)

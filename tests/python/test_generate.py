@@ -14,7 +14,7 @@ from transformers import DynamicCache, Gemma3Config, Gemma3ForConditionalGenerat
 import ferrule
 from ferrule.transformers import attention, band, generation
 from oracles import assert_same, relative_error
-from tiny_models import MODEL_TYPES, stock_model
+from tiny_models import LATENT, MODEL_TYPES, stock_model
 
 each_family = pytest.mark.parametrize("architecture", [*MODEL_TYPES, "gemma2"])
 IDS = torch.tensor([[0, 0, 0, 9, 8, 7, 30], [5, 6, 7, 8, 11, 12, 13]])
@@ -71,13 +71,13 @@ def test_a_hook_gets_the_ordinary_path_and_the_same_bits(device, architecture, q
     hook = model.model.layers[1].mlp.register_forward_hook(lambda *_: seen.append(1))
     got, replayed = generate(model, do_sample=True)
     assert (replayed, len(seen)) == (False, 13)
-    # On the ordinary path, a head in floating point is PyTorch's.
-    assert_agree(got, expected, 1e-30 if quantize else 1e-3)
+    # On the ordinary path, a head in floating point is PyTorch's, and so are the products with each head's matrix.
+    assert_agree(got, expected, 2e-2 if architecture in LATENT else 1e-30 if quantize else 1e-3)
     hook.remove()
     assert generate(model)[1]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "deepseek_v3"])
 @pytest.mark.parametrize(
     ("options", "replays"),
     [
@@ -114,6 +114,13 @@ def test_modes(architecture, options, replays):
             False,
         ),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, True),
+        (
+            "deepseek_v2",
+            {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "q_lora_rank": 32},
+            True,
+        ),
+        ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False, "attention_bias": True}, True),
+        ("youtu", {"attn_implementation": "eager"}, True),
         ("llama", {"hidden_act": "relu"}, False),
         ("llama", {"attention_bias": True, "mlp_bias": True, "attn_implementation": "eager"}, True),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, True),
@@ -153,7 +160,7 @@ def test_the_text_of_a_multimodal_gemma():
     assert_agree(got, expected)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "deepseek_v2"])
 def test_a_conversation_goes_on_from_the_callers_cache(architecture):
     def two_turns(model):
         cache = DynamicCache()

@@ -49,3 +49,18 @@ def test_byte_pairs_split_as_the_model_s_own_tokenizer():
         }
     )
     assert tokenizer(TEXTS)["input_ids"] == original(TEXTS)["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("split", "words"),
+    [
+        ("deepseek-llm", ["NewYork", "'", "s", " ", "12345", " .", "com", "\n", "日本", "  "]),
+        ("deepseek-v3", ["NewYork", "'s", " ", "123", "45", " .", "com", "\n", "日本", "  "]),
+        ("youtu", ["New", "York's", " ", *"12345", " .", "com", "\n", "日本", "  "]),
+    ],
+)
+def test_the_words_of_the_latent_families(split, words):
+    metadata = {"model": "gpt2", "pre": split, "tokens": ["a"], "merges": []}
+    cutter = build_tokenizer({f"tokenizer.ggml.{key}": value for key, value in metadata.items()}).backend_tokenizer
+    text = "".join(words)
+    assert [text[slice(*span)] for _, span in cutter.pre_tokenizer.pre_tokenize_str(text)] == words

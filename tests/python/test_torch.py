@@ -26,8 +26,23 @@ def samples(device):
     heads = x.reshape(1, 3, 2, 32)
     angles = x[:, :32], x[:, 32:]
     writes = new(1, 2, 5, 32), new(1, 2, 5, 32), heads, heads, heads, *angles, torch.tensor([[4, -1, 0]], device=device)
+    lengths, starts = ids[0, :1], torch.tensor([0, 3], device=device)
+    pages = heads[0], (ids % 3).int(), lengths
+    decodes = heads, *pages, 0.1, None, None, ferrule.mla_plan(lengths)
+    prefills = heads[0], heads[0], heads[0, :, :, :16], starts, starts, 0.1, True
 
     return {
+        "mla_write_cache": (new(2, 2, 64), x[:, :48], x[:, 48:], torch.tensor([3, -1, 0], device=device), None),
+        "mla_gather_cache": (*pages, None, 4, torch.float16),
+        "mla_gather_cache_into": (new(3, 32), *pages, None),
+        "mla_plan": (lengths,),
+        "mla_plan_into": (new(3).long(), lengths),
+        "mla_decode": (*decodes, 16),
+        "mla_decode_into": (new(1, 3, 2, 16), new(1, 3, 2).float(), *decodes),
+        "mla_prefill": prefills,
+        "mla_prefill_into": (new(3, 2, 16), new(3, 2).float(), *prefills),
+        "merge_attention": (x, gain[:3], x + 1, gain[3:6]),
+        "merge_attention_into": (new(3, 64), new(3).float(), x, gain[:3], x + 1, gain[3:6]),
         "rms_norm": (x, gain, 1e-6, 1.0),
         "rms_norm_into": (new(3, 64), x, None, 1e-6, 0.0),
         "add_rms_norm": (x, x + 1, gain, 1e-6, 0.0),

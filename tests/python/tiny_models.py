@@ -7,7 +7,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import oracles
 from ferrule import QuantType
 
-MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text", "qwen3moe": "qwen3_moe"}
+MODEL_TYPES = {
+    "llama": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "gemma3": "gemma3_text",
+    "qwen3moe": "qwen3_moe",
+    "deepseek_v2": "deepseek_v2",
+    "deepseek_v3": "deepseek_v3",
+    "youtu": "youtu",
+}
 _EXPERTS = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
@@ -21,19 +30,24 @@ _DELTA_NET = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
-_DEEPSEEK = {
+_LATENT = {
     "num_key_value_heads": 4,
     "kv_lora_rank": 32,
     "q_lora_rank": 32,
-    "qk_nope_head_dim": 16,
+    "qk_nope_head_dim": 32,
     "qk_rope_head_dim": 16,
-    "v_head_dim": 16,
-    "n_routed_experts": 4,
+    "v_head_dim": 32,
+}
+_DEEPSEEK = _LATENT | {
+    "n_routed_experts": 8,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
     "first_k_dense_replace": 1,
-    "n_group": 1,
-    "topk_group": 1,
+}
+LATENT = {
+    "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "n_group": 1, "topk_group": 1},
+    "deepseek_v3": _DEEPSEEK | {"n_group": 4, "topk_group": 2},
+    "youtu": _LATENT,
 }
 # The families that `load` reads from no GGUF file, with the fields of their configs.
 CHECKPOINT_ONLY = {
@@ -41,8 +55,6 @@ CHECKPOINT_ONLY = {
     "qwen3_next": _DELTA_NET | _EXPERTS,
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": _DELTA_NET | _EXPERTS,
-    "deepseek_v2": _DEEPSEEK,
-    "deepseek_v3": _DEEPSEEK,
 }
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "ab", "▁ab"]
 
@@ -66,13 +78,16 @@ def stock_model(architecture, **overrides):
         fields |= {"sliding_window": 4, "query_pre_attn_scalar": 32}
     if architecture == "qwen3moe":
         fields |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
-    fields |= CHECKPOINT_ONLY.get(architecture, {}) | overrides
+    fields |= (CHECKPOINT_ONLY | LATENT).get(architecture, {}) | overrides
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(MODEL_TYPES.get(architecture, architecture), **fields)
     )
     for name, parameter in model.named_parameters():
         mean = float("norm" in name and architecture != "gemma3")
         parameter.data.normal_(mean, parameter.shape[-1] ** -0.5 if parameter.dim() >= 2 else 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(0, 0.2)
     return model.eval()
 
 
@@ -81,6 +96,35 @@ def finish(writer):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _latent_settings(config):
+    settings = {
+        "attention.head_count_kv": 1,
+        "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
+        "attention.value_length": config.kv_lora_rank,
+        "attention.key_length_mla": config.qk_nope_head_dim + config.qk_rope_head_dim,
+        "attention.value_length_mla": config.v_head_dim,
+        "attention.kv_lora_rank": config.kv_lora_rank,
+        "attention.q_lora_rank": config.q_lora_rank or 0,
+        "rope.dimension_count": config.qk_rope_head_dim,
+        "leading_dense_block_count": getattr(config, "first_k_dense_replace", config.num_hidden_layers),
+        "expert_feed_forward_length": getattr(config, "moe_intermediate_size", config.intermediate_size),
+        "expert_shared_count": getattr(config, "n_shared_experts", 0),
+    }
+    if "mscale_all_dim" in config.rope_parameters:
+        settings["rope.scaling.yarn_log_multiplier"] = config.rope_parameters["mscale_all_dim"] / 10
+    if config.model_type == "youtu":
+        return settings
+    return settings | {
+        "expert_count": config.n_routed_experts,
+        "expert_used_count": config.num_experts_per_tok,
+        "expert_group_count": config.n_group,
+        "expert_group_used_count": config.topk_group,
+        "expert_weights_scale": config.routed_scaling_factor,
+        "expert_weights_norm": config.norm_topk_prob,
+        "expert_gating_func": 1 if config.model_type == "deepseek_v2" else 2,
+    }
 
 
 def gguf_metadata(config, architecture):
@@ -109,6 +153,8 @@ def gguf_metadata(config, architecture):
             "expert_used_count": config.num_experts_per_tok,
             "expert_feed_forward_length": config.moe_intermediate_size,
         }
+    if architecture == "deepseek2":
+        settings |= _latent_settings(config)
     return {f"{architecture}.{key}": value for key, value in settings.items()} | {
         "tokenizer.ggml.model": "llama",
         "tokenizer.ggml.tokens": TOKENS,
@@ -118,8 +164,17 @@ def gguf_metadata(config, architecture):
 
 
 def _stored_parameters(model):
+    for key, buffer in model.named_buffers():
+        if key.endswith("correction_bias"):
+            yield key.replace("correction_bias", "correction.bias"), buffer
     for key, parameter in model.named_parameters():
-        if key.endswith("experts.gate_up_proj"):
+        if "kv_b_proj" in key:
+            keys, values = parameter.data.unflatten(0, (model.config.num_attention_heads, -1)).tensor_split(
+                [model.config.qk_nope_head_dim], 1
+            )
+            yield key.replace("kv_b", "k_b"), keys.mT
+            yield key.replace("kv_b", "v_b"), values
+        elif key.endswith("experts.gate_up_proj"):
             yield from zip(
                 (key.replace("gate_up_proj", f"{part}_proj.weight") for part in ("gate", "up")),
                 parameter.data.chunk(2, 1),
@@ -151,6 +206,7 @@ def gguf_tensors(model, architecture, qtype, exceptions):
 def write_gguf(
     path, model, architecture, qtype=QuantType.F32, edit=lambda metadata, tensors: None, exceptions=(), **options
 ):
+    architecture = "deepseek2" if architecture in LATENT else architecture
     metadata, tensors = gguf_metadata(model.config, architecture), gguf_tensors(model, architecture, qtype, exceptions)
     edit(metadata, tensors)
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", architecture), **options)

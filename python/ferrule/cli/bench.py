@@ -29,9 +29,17 @@ def _shape(text: str) -> tuple[int, int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("family", nargs="?", choices=_FAMILIES, help="default: all")
     add_device_arguments(parser)
-    parser.add_argument("--shape", type=_shape, nargs="+", metavar="ROWSxWIDTH", help="of a norm's input or a weight; for mla, tokens by heads")
+    parser.add_argument(
+        "--shape",
+        type=_shape,
+        nargs="+",
+        metavar="ROWSxWIDTH",
+        help="of a norm's input or a weight; for mla, tokens by heads",
+    )
     parser.add_argument("--types", nargs="+", metavar="TYPE", help="weight types, such as q4_0 q6_k")
-    parser.add_argument("--batch", type=positive, nargs="+", metavar="N", help="tokens in a matmul, or sequences in a decode")
+    parser.add_argument(
+        "--batch", type=positive, nargs="+", metavar="N", help="tokens in a matmul, or sequences in a decode"
+    )
     parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="default: %(default)s")
     parser.add_argument("--no-peers", action="store_true", help="time only Ferrule and the ceiling")
     parser.add_argument("--ggml", metavar="FOLDER", help="where libggml is (default: in the llama_cpp package)")

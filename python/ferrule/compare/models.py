@@ -2,7 +2,9 @@
 
 import functools
 import os
+import sys
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, StaticCache
@@ -68,11 +70,16 @@ def compile_model(model: Any, job: Job) -> Any:
     eager = model.forward
     prefill = torch.compile(eager, dynamic=False)
     decode = torch.compile(eager, dynamic=False, mode="reduce-overhead" if model.device.type == "cuda" else None)
+    # Traced, it builds a mask that it would otherwise leave out, and that costs SDPA its fastest kernel.
+    home = sys.modules[type(model.get_decoder()).__module__]
+    untraced = {name: torch.compiler.disable(each) for name, each in vars(home).items() if name == "create_causal_mask"}
 
     @functools.wraps(eager)
     def forward(*arguments: Any, **named: Any) -> Any:
-        is_step = not arguments and named["input_ids"].shape[1] == 1
-        return (decode if is_step else prefill)(*arguments, **named)
+        if not arguments and named["input_ids"].shape[1] == 1:
+            return decode(**named)
+        with patch.dict(vars(home), untraced):
+            return prefill(*arguments, **named)
 
     if job.new_tokens == 1:  # Prefill alone is faster without a cache of fixed size.
         model.forward = forward

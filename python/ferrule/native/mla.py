@@ -105,9 +105,20 @@ def _runs(name: str, starts: Tensor, tokens: int) -> list[slice]:
     return [slice(*each) for each in pairwise(ends)]
 
 
-@fallback("mla_prefill", f"{_RESULTS}, Tensor q, Tensor k, Tensor v, Tensor q_starts, Tensor k_starts, float scale, bool causal")
+@fallback(
+    "mla_prefill",
+    f"{_RESULTS}, Tensor q, Tensor k, Tensor v, Tensor q_starts, Tensor k_starts, float scale, bool causal",
+)
 def mla_prefill(
-    out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor, scale: float, causal: bool
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_starts: Tensor,
+    k_starts: Tensor,
+    scale: float,
+    causal: bool,
 ) -> None:
     runs = zip(_runs("cu_seqlens_q", q_starts, len(q)), _runs("cu_seqlens_k", k_starts, len(k)), strict=True)
     out.zero_()

@@ -13,7 +13,17 @@ def _best(scores: Tensor) -> Tensor:
     "Tensor(a!) weights, Tensor(b!) ids, Tensor logits, bool normalize, bool sigmoid, Tensor? bias, int groups, "
     "int top_groups, float scale",
 )
-def moe_route(weights: Tensor, ids: Tensor, logits: Tensor, normalize: bool, sigmoid: bool, bias: Tensor | None, groups: int, top_groups: int, scale: float) -> None:
+def moe_route(
+    weights: Tensor,
+    ids: Tensor,
+    logits: Tensor,
+    normalize: bool,
+    sigmoid: bool,
+    bias: Tensor | None,
+    groups: int,
+    top_groups: int,
+    scale: float,
+) -> None:
     logits = logits.float()
     ranked = (logits if bias is None else logits.sigmoid() + bias).unflatten(-1, (groups, logits.shape[-1] // groups))
     merits = ranked.topk(min(1 if bias is None else 2, ranked.shape[-1])).values.sum(-1)

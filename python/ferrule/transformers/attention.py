@@ -12,7 +12,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ferrule.grouped_attention import attention, rope, rope_write_cache
 from ferrule.transformers.band import band_of
 from ferrule.transformers.extension import suits_kernels, vendor_wins_prefill
-from ferrule.transformers.projections import Projecting, apply_linear
+from ferrule.transformers.masks import is_plain
+from ferrule.transformers.projections import apply_linear
+from ferrule.transformers.replayable import Counters, ReplayableAttention
 
 _MAX_HEAD_SIZE = 512
 # From here on, it pays to write a prompt's keys and values as the cache wants them, and spare its copy.
@@ -30,26 +32,26 @@ class LayerCache:
     mask: Tensor | None
 
 
-class FusedAttention(Projecting):
+class FusedAttention(ReplayableAttention):
     projection_names = ("q_proj", "k_proj", "v_proj")
-    config: Any
-    layer_idx: int
     head_dim: int
-    scaling: float
-    attention_dropout: float
-    is_causal: bool
-    o_proj: torch.nn.Module
-
-    @property
-    def window(self) -> int | None:
-        return self.__dict__.get("sliding_window")
 
     @property
     def softcap(self) -> float | None:
         return self.__dict__.get("attn_logit_softcapping") if self.family.caps_scores else None
 
     def can_fuse(self) -> bool:
-        return self.head_dim <= _MAX_HEAD_SIZE and not (self.training and self.attention_dropout)
+        return self.head_dim <= _MAX_HEAD_SIZE and super().can_fuse()
+
+    def new_cache(self, like: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+        shape = (*like.shape[:2], capacity, like.shape[3])
+        return like.new_empty(shape), like.new_empty(shape)
+
+    def places(self, counters: Counters, mask: Tensor | None, filled: int, capacity: int) -> Any:
+        return counters.new(filled)[:, None], counters.new(filled + 1), mask
+
+    def step_cache(self, keys: Tensor, values: Tensor, places: Any) -> LayerCache:
+        return LayerCache(keys, values, *places)
 
     def forward(
         self,
@@ -106,10 +108,8 @@ class FusedAttention(Projecting):
         self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, pass_token: Tensor
     ) -> Tensor:
         queries = q.shape[1]
-        is_plain = mask is None or (
-            mask.dtype == torch.bool and mask.dim() == 4 and mask.shape[1] == 1 and mask.shape[3] == keys.shape[2]
-        )
-        if is_plain and keys.dtype == q.dtype and (queries == 1 or not vendor_wins_prefill(q)):
+        fits = mask is None or (is_plain(mask) and mask.shape[3] == keys.shape[2])
+        if fits and keys.dtype == q.dtype and (queries == 1 or not vendor_wins_prefill(q)):
             if mask is not None:
                 return attention(q, keys, values, scale=self.scaling, causal=False, mask=mask[:, 0])
             if causal and queries > 1:  # With no mask they are the first tokens, even in a cache of fixed size.
@@ -120,7 +120,7 @@ class FusedAttention(Projecting):
             sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
             return sdpa(self, q.transpose(1, 2), keys, values, mask, scaling=self.scaling, is_causal=causal)[0]
 
-        band = band_of(mask, q, pass_token) if mask is not None and is_plain and self.window else None
+        band = band_of(mask, q, pass_token) if mask is not None and fits and self.window else None
         return stock(q, keys, values, mask) if band is None else band.attend(stock, q, keys, values)
 
 

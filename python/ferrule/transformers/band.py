@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.weak import WeakIdKeyDictionary
+
+from ferrule.transformers.masks import learn, may_wait
 
 _BLOCK_QUERIES = 256
 _LEAST_QUERIES = 1024
 _TILE_KEYS = 64  # Matrix units like whole tiles.
-_known = WeakIdKeyDictionary()
 
 
 @dataclass
@@ -50,13 +50,5 @@ def _find(mask: Tensor) -> Band | None:
 
 
 def band_of(mask: Tensor, q: Tensor, pass_token: Tensor) -> Band | None:
-    """Finding it waits for the device, so the layers share it while `pass_token`, a tensor of their pass, lives."""
-    if q.shape[1] < _LEAST_QUERIES or mask.shape[2] != q.shape[1] or torch.compiler.is_compiling():
-        return None
-    if q.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None
-    state = (len(q), None if mask.is_inference() else mask._version)
-    known = _known.get(pass_token)
-    if known is None or known[0] is not mask or known[1] != state:
-        known = _known[pass_token] = mask, state, _find(mask[:, 0].expand(len(q), -1, -1))
-    return known[2]
+    is_long = q.shape[1] >= _LEAST_QUERIES and mask.shape[2] == q.shape[1]
+    return learn(_find, mask, len(q), pass_token) if is_long and may_wait(q) else None

@@ -12,6 +12,10 @@ from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantiz
 from ferrule.transformers.mlp import glu
 from ferrule.transformers.projections import FEW_TOKENS
 
+_MAX_GROUPS = 256
+# Up to here a step can be replayed. Beyond, PyTorch's fp32 product is the faster.
+_ROUTED_TOKENS = 256
+
 
 class ExpertMatrices(QuantizedMatrix):
     """One projection of all the experts."""
@@ -72,6 +76,39 @@ class FusedRouter(Extension):
             return self.stock_class.forward(self, hidden_states)
         logits = linear(hidden_states.reshape(-1, hidden_states.shape[-1]), self.weight)
         return logits, *moe_route(logits, self.top_k, normalize=self.norm_topk_prob)
+
+
+class GroupedRouter(Extension):
+    """DeepSeek's, in fp32: V2's softmax, or V3's sigmoids with a bias."""
+
+    weight: nn.Parameter
+    top_k: int
+    num_group: int
+    topk_group: int
+    routed_scaling_factor: float
+    norm_topk_prob: bool
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        bias = getattr(self, "e_score_correction_bias", None)
+        method = getattr(self, "topk_method", "group_limited_greedy")
+        groups, top_groups = (1, 1) if method == "greedy" else (self.num_group, self.topk_group)
+        is_known = method in ("greedy", "group_limited_greedy") and groups and top_groups
+        fits = is_known and groups <= _MAX_GROUPS and self.top_k <= len(self.weight) // groups * top_groups
+        if not (fits and suits_kernels(hidden_states)):
+            return self.stock_class.forward(self, hidden_states)
+        x = hidden_states.reshape(-1, hidden_states.shape[-1]).float()
+        logits = linear(x, self.weight) if len(x) <= _ROUTED_TOKENS else x @ self.weight.float().T
+        weights, ids = moe_route(
+            logits,
+            self.top_k,
+            normalize=bias is not None and bool(self.norm_topk_prob),
+            sigmoid=bias is not None,
+            bias=bias,
+            groups=groups,
+            top_groups=top_groups,
+            scale=self.routed_scaling_factor,
+        )
+        return logits, weights, ids
 
 
 def is_stock_experts(module: nn.Module) -> bool:

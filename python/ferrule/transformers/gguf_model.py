@@ -1,5 +1,6 @@
 """Builds a Transformers model from a GGUF file, with its matrices still quantised."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +35,12 @@ class Placement:
 
 def _family_of(file: GgufFile) -> tuple[Family, GgufForm]:
     architecture = file.metadata.get("general.architecture")
-    forms = {family.gguf.architecture: (family, family.gguf) for family in FAMILIES if family.gguf}
-    if not isinstance(architecture, str) or architecture not in forms:
-        raise ValueError(f"its architecture must be one of {', '.join(forms)}, got {architecture!r:.60}")
-    return forms[architecture]
+    forms = [(family, family.gguf) for family in FAMILIES if family.gguf]
+    for family, form in forms:
+        if form.architecture == architecture and form.claims(Settings(file)):
+            return family, form
+    names = ", ".join(dict.fromkeys(form.architecture for _, form in forms))
+    raise ValueError(f"its architecture must be one of {names}, got {architecture!r:.60}")
 
 
 def _empty_model(file: GgufFile, family: Family, form: GgufForm, dtype: torch.dtype) -> Any:
@@ -64,16 +67,26 @@ def _empty_model(file: GgufFile, family: Family, form: GgufForm, dtype: torch.dt
 
 def _match_parameters(file: GgufFile, form: GgufForm, model: Any) -> dict[str, GgufTensor]:
     """The tensor for each of the model's parameters. Any that is missing, left over or misshapen is an error."""
-    gguf_names = {path: name for name, path in MODEL_MODULES.items()} | {
-        f"model.layers.{layer}.{path}": f"blk.{layer}.{name}"
-        for layer in range(model.config.num_hidden_layers)
-        for name, path in form.layer_modules.items()
-    }
-    left = {name: tensor for name, tensor in file.tensors.items() if name != _ROPE_DIVISORS}
+    layers = model.config.num_hidden_layers
+
+    def in_layers(names: Mapping[str, str]) -> dict[str, str]:
+        return {f"model.layers.{i}.{path}": f"blk.{i}.{name}" for i in range(layers) for name, path in names.items()}
+
+    modules = {path: name for name, path in MODEL_MODULES.items()} | in_layers(form.layer_modules)
+    others = in_layers(form.layer_tensors)
+    # Blocks after the model's own draft tokens for speculative decoding.
+    drafts = tuple(f"blk.{i}." for i in range(layers, Settings(file).count("block_count")))
+    left = form.rearrange(
+        {
+            name: tensor
+            for name, tensor in file.tensors.items()
+            if name != _ROPE_DIVISORS and not name.startswith(drafts)
+        }
+    )
     matches = {}
-    for key, parameter in list(model.named_parameters()):
+    for key, parameter in [*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in others)]:
         path, _, kind = key.rpartition(".")
-        name = f"{gguf_names[path]}.{kind}"
+        name = others.get(key) or f"{modules[path]}.{kind}"
         if name not in left:
             if kind == "bias":  # One flag gives all of a block's projections a bias.
                 model.get_submodule(path).bias = None
@@ -118,8 +131,12 @@ def _fill(model: Any, key: str, data: Tensor, qtype: QuantType, placement: Place
         return
     if isinstance(module, RMSNorm):
         data, qtype = dequantize(data, qtype) - module.weight_offset, QuantType.F32
-    values = dequantize(data, qtype, placement.dtype).to(placement.device)
-    setattr(module, kind, nn.Parameter(values, requires_grad=False))
+    empty = getattr(module, kind)
+    # A model may keep some in fp32, as a router's are.
+    values = dequantize(data, qtype, torch.float32 if empty.dtype == torch.float32 else placement.dtype).to(
+        placement.device
+    )
+    setattr(module, kind, nn.Parameter(values, requires_grad=False) if isinstance(empty, nn.Parameter) else values)
 
 
 def _tie_output(model: Any, dtype: torch.dtype) -> None:

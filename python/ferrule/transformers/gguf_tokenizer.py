@@ -5,31 +5,14 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from ferrule.transformers.word_splits import LLAMA3_SPLITS, SPLITS
+
 Metadata = dict[str, Any]
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPACE = "\u2581"
 # Chat models end a turn with one of these, whatever the file names as its end token.
 _END_TOKENS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "<|end|>"}
-
-_CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
-_GPT2_WORDS = rf"{_CONTRACTIONS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
-
-
-def _words_with_digits(digits: str) -> str:
-    spaces = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-    return rf"(?i:{_CONTRACTIONS})|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{spaces}"
-
-
-_LLAMA3_SPLITS = ("llama3", "llama-v3", "llama-bpe", "falcon3")
-# For each value of tokenizer.ggml.pre, the patterns that cut text into words, in turn.
-_SPLITS = {
-    "default": (r"[\p{P}\$\+<=>\^~\|]+", _GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]"),
-    "gpt-2": (_GPT2_WORDS,),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", _GPT2_WORDS)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_words_with_digits(r"\p{N}"),)),
-    **dict.fromkeys((*_LLAMA3_SPLITS, "smaug-bpe"), (_words_with_digits(r"\p{N}{1,3}"),)),
-}
 
 
 def _list_of(metadata: Metadata, name: str, kind: type, default: list[Any] | None = None) -> list[Any]:
@@ -93,12 +76,12 @@ def _sentencepiece(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -
 
 def _byte_pairs(metadata: Metadata, ids: dict[str, int]) -> Tokenizer:
     split = metadata.get("tokenizer.ggml.pre", "default")
-    if not isinstance(split, str) or split not in _SPLITS:
-        raise ValueError(f"tokenizer.ggml.pre must be one of {', '.join(_SPLITS)}, got {split!r:.60}")
+    if not isinstance(split, str) or split not in SPLITS:
+        raise ValueError(f"tokenizer.ggml.pre must be one of {', '.join(SPLITS)}, got {split!r:.60}")
     pairs = (merge.partition(" ")[::2] for merge in _texts(metadata, "merges"))
     merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=split in _LLAMA3_SPLITS))
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[split]]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=split in (*LLAMA3_SPLITS, "youtu")))
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[split]]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
@@ -108,7 +91,7 @@ def _byte_pairs(metadata: Metadata, ids: dict[str, int]) -> Tokenizer:
 
 def _frame(metadata: Metadata, tokens: list[str]) -> processors.TemplateProcessing:
     """Adds the begin and end tokens that the file asks for."""
-    usual_bos = metadata["tokenizer.ggml.model"] == "llama" or metadata.get("tokenizer.ggml.pre") in _LLAMA3_SPLITS
+    usual_bos = metadata["tokenizer.ggml.model"] == "llama" or metadata.get("tokenizer.ggml.pre") in LLAMA3_SPLITS
     added = {}
     for role, default in (("bos", usual_bos), ("eos", False)):
         index = special_token_id(metadata, role, len(tokens))

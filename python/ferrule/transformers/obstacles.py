@@ -8,9 +8,9 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ferrule.runtime import chosen_backend
-from ferrule.transformers.attention import FusedAttention
 from ferrule.transformers.extension import suits_kernels
 from ferrule.transformers.layers import FusedLayer
+from ferrule.transformers.replayable import ReplayableAttention
 
 CACHE_NAMES = ("cache", "past_key_values")
 _STEP_INPUTS = {
@@ -47,7 +47,7 @@ def _in_modules(model: Any) -> str | None:
 def _in_decoder(decoder: Any) -> str | None:
     for layer in decoder.layers:
         attention = getattr(layer, "self_attn", None)
-        if not (isinstance(layer, FusedLayer) and isinstance(attention, FusedAttention) and attention.can_fuse()):
+        if not (isinstance(layer, FusedLayer) and isinstance(attention, ReplayableAttention) and attention.can_fuse()):
             return "a layer's attention is not Ferrule's"
         if not (attention.is_causal and getattr(decoder.config, "is_causal", True)):
             return "the attention is not causal"

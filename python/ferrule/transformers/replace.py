@@ -11,10 +11,11 @@ from transformers import GenerationMixin
 from ferrule.models import Progress
 from ferrule.quant_type import FLOAT_TYPES, QuantType, QuantTypeLike, type_id
 from ferrule.transformers.attention import FusedAttention
-from ferrule.transformers.experts import FloatExperts, FusedRouter, is_stock_experts, quantize_experts
+from ferrule.transformers.experts import FloatExperts, FusedRouter, GroupedRouter, is_stock_experts, quantize_experts
 from ferrule.transformers.extension import extend
 from ferrule.transformers.families import FAMILIES, FAMILY_OF_MODULE, SUPPORTED
 from ferrule.transformers.generation import install_replay
+from ferrule.transformers.latent_attention import LatentAttention
 from ferrule.transformers.layers import fuse_layer
 from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in
 from ferrule.transformers.mlp import FusedMlp
@@ -80,6 +81,8 @@ def _extension_of(module: nn.Module) -> Any:
         return FloatExperts
     if not family.replays:
         return None
+    if family.is_latent:
+        return {"Attention": LatentAttention, "TopkRouter": GroupedRouter}.get(kind)
     return {"Attention": FusedAttention, "TopKRouter": FusedRouter}.get(kind)
 
 

@@ -16,10 +16,10 @@ class Settings:
     def get(self, name: str, default: Any = None) -> Any:
         return self.file.metadata.get(f"{self.architecture}.{name}", default)
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def count(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(name, default)
-        if type(value) is not int or not 0 < value < 2**31:
-            raise self.refusal(name, "a positive whole number")
+        if type(value) is not int or not least <= value < 2**31:
+            raise self.refusal(name, "a positive whole number" if least else "a whole number")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:

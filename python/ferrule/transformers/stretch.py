@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ferrule.recording import record
-from ferrule.transformers.attention import LayerCache
 from ferrule.transformers.norms import add_and_norm
 from ferrule.transformers.projections import apply_linear
+from ferrule.transformers.replayable import Counters, ReplayableAttention
 
 
 @dataclass
@@ -27,10 +27,9 @@ class _HeldLayer:
         return min(stock.keys.shape[2], stock.sliding_window - 1) if stock.is_sliding else stock.keys.shape[2]
 
     @classmethod
-    def with_room(cls, stock: Any, room: int) -> "_HeldLayer":
+    def with_room(cls, stock: Any, room: int, attention: ReplayableAttention) -> "_HeldLayer":
         filled = cls.tokens_kept(stock)
-        sequences, heads, _, size = stock.keys.shape
-        keys, values = (stock.keys.new_empty(sequences, heads, filled + room, size) for _ in range(2))
+        keys, values = attention.new_cache(stock.keys, filled + room)
         keys[:, :, :filled] = stock.keys[:, :, -filled:]
         values[:, :, :filled] = stock.values[:, :, -filled:]
         held = cls(stock, keys, values, filled)
@@ -68,39 +67,40 @@ class Stretch:
     def __init__(self, decoder: Any, head: Any, cache: Any, positions: Tensor, mask: Tensor | None, room: int) -> None:
         self.steps_left = room
         self._cache = cache
-        self._layers = [_HeldLayer.with_room(layer, room) for layer in cache.layers]
+        attentions = [layer.self_attn for layer in decoder.layers]
+        self._layers = [
+            _HeldLayer.with_room(stock, room, each) for stock, each in zip(cache.layers, attentions, strict=True)
+        ]
         sequences, device = len(cache.layers[0].keys), cache.layers[0].keys.device
         self._ids = torch.zeros(sequences, 1, dtype=torch.long, device=device)
 
-        # All that changes between steps but the ids, so that one addition advances it: the rows of the angles, and a
-        # slot and a length for each amount of tokens that a layer holds.
-        amounts = sorted({layer.filled for layer in self._layers})
-        starts = [range(0, sequences * room, room), *([n + extra] * sequences for n in amounts for extra in (0, 1))]
-        self._counters = torch.tensor([list(row) for row in starts], device=device)
-        places = {
-            amount: (self._counters[2 * i + 1, :, None], self._counters[2 * i + 2], _key_mask(mask, amount, room))
-            for i, amount in enumerate(amounts)
-        }
+        amounts = {layer.filled for layer in self._layers}
+        self._counters = Counters(1 + 2 * len(amounts), sequences, device)
+        rows = self._counters.new(0, room)[:, None]
+        places = {n: attentions[0].places(self._counters, _key_mask(mask, n, room), n, n + room) for n in amounts}
+        caches = [
+            each.step_cache(held.keys, held.values, places[held.filled])
+            for held, each in zip(self._layers, attentions, strict=True)
+        ]
         future = positions.expand(sequences, 1) + torch.arange(room, device=device)
         kinds = [
             getattr(layer.self_attn, "layer_type", None) if layer.self_attn.family.turns_by_layer_type else None
             for layer in decoder.layers
         ]
-        tables = {kind: decoder.rotary_emb(cache.layers[0].keys, future, *filter(None, [kind])) for kind in set(kinds)}
+        tables = {
+            kind: attentions[0].angles_of(decoder.rotary_emb(cache.layers[0].keys, future, *filter(None, [kind])))
+            for kind in set(kinds)
+        }
 
         with record() as self._recording:
-            rows = self._counters[0, :, None]
             angles = {
                 kind: [torch.embedding(table.flatten(0, 1), rows) for table in both] for kind, both in tables.items()
             }
             residual = decoder.embed_tokens(self._ids)
             normed = decoder.layers[0].input_layernorm(residual)
             next_norms = [*(layer.input_layernorm for layer in decoder.layers[1:]), decoder.norm]
-            for layer, held, kind, norm in zip(decoder.layers, self._layers, kinds, next_norms, strict=True):
-                options = {
-                    "position_embeddings": angles[kind],
-                    layer.cache_name: LayerCache(held.keys, held.values, *places[held.filled]),
-                }
+            for layer, step_cache, kind, norm in zip(decoder.layers, caches, kinds, next_norms, strict=True):
+                options = {"position_embeddings": angles[kind], layer.cache_name: step_cache}
                 normed, residual = add_and_norm(norm, *layer.branches(normed, residual, options))
             self._logits = apply_linear(head, normed)
 
@@ -112,7 +112,7 @@ class Stretch:
         """The logits, which the next step overwrites."""
         self._ids.copy_(ids)
         self._recording.replay()
-        self._counters.add_(1)
+        self._counters.advance()
         self.steps_left -= 1
         for layer in self._layers:
             layer.advance()

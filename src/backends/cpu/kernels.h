@@ -83,19 +83,32 @@ struct Kernels {
                             []<class T>(T) { return make_kernel<top_experts<Simd, T>>("top_experts"); });
   }
 
-  static Kernel choose(const WriteCacheArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<write_cache<Simd>>("write_cache"); }
+  static Kernel choose(const WriteCacheArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<write_cache<Simd>>("write_cache");
+  }
 
-  static Kernel choose(const GatherCacheArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<gather_cache<Simd>>("gather_cache"); }
+  static Kernel choose(const GatherCacheArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<gather_cache<Simd>>("gather_cache");
+  }
 
   static Kernel choose(const PlanArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<make_plan>("plan"); }
 
-  static Kernel choose(const MlaDecodeArgs& args, const Queue& /*queue*/) { return make_kernel<MlaDecode<Simd>::run>("query_lanes", MlaDecode<Simd>(args).scratch_bytes()); }
+  static Kernel choose(const MlaDecodeArgs& args, const Queue& /*queue*/) {
+    return make_kernel<MlaDecode<Simd>::run>("query_lanes", MlaDecode<Simd>(args).scratch_bytes());
+  }
 
-  static Kernel choose(const MlaPrefillArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<mla_prefill<Simd>>("query_lanes"); }
+  static Kernel choose(const MlaPrefillArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<mla_prefill<Simd>>("query_lanes");
+  }
 
-  static Kernel choose(const MergeArgs& args, const Queue& /*queue*/) { return visit_float_type(args.result.out.dtype, []<class T>(T) { return make_kernel<merge<Simd, T>>("merge"); }); }
+  static Kernel choose(const MergeArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.result.out.dtype, []<class T>(T) { return make_kernel<merge<Simd, T>>("merge"); });
+  }
 
-  static Kernel choose(const ExpertScoresArgs& args, const Queue& /*queue*/) { return visit_float_type(args.logits.dtype, []<class T>(T) { return make_kernel<expert_scores<Simd, T>>("expert_scores"); }); }
+  static Kernel choose(const ExpertScoresArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.logits.dtype,
+                            []<class T>(T) { return make_kernel<expert_scores<Simd, T>>("expert_scores"); });
+  }
 
   static Kernel choose(const CombineArgs& args, const Queue& /*queue*/) {
     return visit_float_type(args.out.dtype, []<class T>(T) { return make_kernel<combine<Simd, T>>("combine"); });

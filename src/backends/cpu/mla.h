@@ -13,18 +13,22 @@ template <class Simd, class Args>
 class BlockAttention {
  public:
   static int most_rows(const Args& args) {
-    return Lanes::kWidth * static_cast<int>(min_of<int64_t>(kMaxGroups, kLines / Lanes::lines_for(args.q.width, args.out.width)));
+    return Lanes::kWidth *
+           static_cast<int>(min_of<int64_t>(kMaxGroups, kLines / Lanes::lines_for(args.q.width, args.out.width)));
   }
 
-  BlockAttention(const Args& args, const QueryBlock& block) : args_(args), block_(block), group_count_(ceil_div(block.rows, Lanes::kWidth)) {
+  BlockAttention(const Args& args, const QueryBlock& block)
+      : args_(args), block_(block), group_count_(ceil_div(block.rows, Lanes::kWidth)) {
     for (int group = 0; group < group_count_; ++group) {
       const int first = group * Lanes::kWidth;
-      groups_[group].start(lines_ + group * Lanes::lines_for(args.q.width, args.out.width), args.q.width, args.out.width,
-                           block.rows - first, buffer_, [&](int lane, float* query) {
-                             read_values<Simd>(query, args.q.row(block.row(first + lane)), args.q.dtype, args.q.width, 1);
+      groups_[group].start(lines_ + group * Lanes::lines_for(args.q.width, args.out.width), args.q.width,
+                           args.out.width, block.rows - first, buffer_, [&](int lane, float* query) {
+                             read_values<Simd>(query, args.q.row(block.row(first + lane)), args.q.dtype, args.q.width,
+                                               1);
                            });
     }
-    for (int key = block.keys.begin; key < block.keys.end; key += Lanes::kTileKeys) add_tile(key, min_of(Lanes::kTileKeys, block.keys.end - key));
+    for (int key = block.keys.begin; key < block.keys.end; key += Lanes::kTileKeys)
+      add_tile(key, min_of(Lanes::kTileKeys, block.keys.end - key));
   }
 
   void store(const Rows& out, const Rows& lse, int64_t first_row) {
@@ -34,7 +38,8 @@ class BlockAttention {
       const auto end = SoftmaxEnd::of(group.largest(lane), group.total(lane), log2f(group.total(lane)), false);
       const int64_t row = first_row + index * block_.row_step;
       group.read_sums(buffer_, lane, end.factor);
-      write_values<Simd>(out.row(row), out.dtype, reinterpret_cast<const uint8_t*>(buffer_), DType::kFloat32, out.width, args_.value_scale());
+      write_values<Simd>(out.row(row), out.dtype, reinterpret_cast<const uint8_t*>(buffer_), DType::kFloat32, out.width,
+                         args_.value_scale());
       *lse.row<float>(row) = end.lse;
     }
   }
@@ -71,9 +76,12 @@ class BlockAttention {
         for (; end <= first + key; end = block_.end_of(first_row + ++lane)) seeing <<= 1;
         seers[key] = seeing;
       }
-      if (counts[group] > 0) groups_[group].weigh_keys(weights_[group], tile, counts[group], seers, [&](auto products) FERRULE_INLINE_LAMBDA { return products * scale; });
+      if (counts[group] > 0)
+        groups_[group].weigh_keys(weights_[group], tile, counts[group], seers,
+                                  [&](auto products) FERRULE_INLINE_LAMBDA { return products * scale; });
     }
-    if (!Args::kKeysHoldValues) tile = convert_tile(first, count, args_.out.width, [&](int key) { return args_.value(block_, key); });
+    if (!Args::kKeysHoldValues)
+      tile = convert_tile(first, count, args_.out.width, [&](int key) { return args_.value(block_, key); });
     for (int group = 0; group < group_count_; ++group) {
       if (counts[group] > 0) groups_[group].add_values(weights_[group], tile, counts[group]);
     }
@@ -106,7 +114,8 @@ float merge_row(T* result, int64_t width, int parts, const Out& out_of, const Ls
   const float inverse = inverse_total(total);
   for_each_vector<Simd>(0, width, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
     typename Simd::Floats sums{};
-    for (int part = 0; part < count; ++part) sums = Simd::fma(load_some<Simd>(rows[part] + i, lanes), Simd::splat(weights[part]), sums);
+    for (int part = 0; part < count; ++part)
+      sums = Simd::fma(load_some<Simd>(rows[part] + i, lanes), Simd::splat(weights[part]), sums);
     store_some<Simd>(result + i, lanes, sums * inverse);
   });
   return largest + logf(total);
@@ -117,7 +126,8 @@ void merge(const MergeArgs& args, const Queue& queue) {
   const auto& [out, lse] = args.result;
   parallel_for(queue, lse.count, 3 * out.row_bytes() + 64, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      *lse.row<float>(row) = merge_row<Simd, T, T>(out.row<T>(row), out.width, 2, [&](int part) { return args.parts[part].out.template row<T>(row); },
+      *lse.row<float>(row) = merge_row<Simd, T, T>(
+          out.row<T>(row), out.width, 2, [&](int part) { return args.parts[part].out.template row<T>(row); },
           [&](int part) { return args.parts[part].lse_of(row); });
     }
   });
@@ -127,10 +137,13 @@ void merge(const MergeArgs& args, const Queue& queue) {
 template <class Simd>
 class MlaDecode {
  public:
-  explicit MlaDecode(const MlaDecodeArgs& args) : args_(args), rows_(Block::most_rows(args)), blocks_(ceil_div(args.sequence_rows(), rows_)) {}
+  explicit MlaDecode(const MlaDecodeArgs& args)
+      : args_(args), rows_(Block::most_rows(args)), blocks_(ceil_div(args.sequence_rows(), rows_)) {}
 
   /// Sequences that are cut have at most twice kPieces parts in all.
-  size_t scratch_bytes() const { return size_t{2} * kPieces * args_.sequence_rows() * (args_.out.width + 1) * sizeof(float); }
+  size_t scratch_bytes() const {
+    return size_t{2} * kPieces * args_.sequence_rows() * (args_.out.width + 1) * sizeof(float);
+  }
 
   static void run(const MlaDecodeArgs& args, const Queue& queue) {
     check_indices(args.keys);
@@ -156,7 +169,8 @@ class MlaDecode {
     for (int64_t sequence = 0; sequence < args_.keys.sequences; ++sequence) {
       const int64_t length = args_.keys.length(sequence);
       for (int64_t i = 0, count = ceil_div(length, most_keys); count > 1 && i < count; ++i)
-        parts[part_count++] = {sequence, {static_cast<int>(length * i / count), static_cast<int>(length * (i + 1) / count)}};
+        parts[part_count++] = {sequence,
+                               {static_cast<int>(length * i / count), static_cast<int>(length * (i + 1) / count)}};
     }
     const int64_t part_rows = int64_t{part_count} * args_.sequence_rows();
     const Rows outs = Rows::dense(queue.scratch, DType::kFloat32, part_rows, args_.out.width);
@@ -182,13 +196,15 @@ class MlaDecode {
     }
   }
 
-  void merge_parts(const Queue& queue, int64_t sequence, const Rows& outs, const Rows& lses, int first, int count) const {
+  void merge_parts(const Queue& queue, int64_t sequence, const Rows& outs, const Rows& lses, int first,
+                   int count) const {
     const int64_t rows = args_.sequence_rows();
     parallel_for(queue, rows, count * outs.row_bytes(), [&](int64_t begin, int64_t end) {
       on_float_type(args_.out.dtype, [&]<class T>(T) {
         for (int64_t row = begin; row < end; ++row) {
           *args_.lse.row<float>(sequence * rows + row) = merge_row<Simd, T, float>(
-              args_.out.row<T>(sequence * rows + row), outs.width, count, [&](int part) { return outs.row<float>((first + part) * rows + row); },
+              args_.out.row<T>(sequence * rows + row), outs.width, count,
+              [&](int part) { return outs.row<float>((first + part) * rows + row); },
               [&](int part) { return *lses.row<float>((first + part) * rows + row); });
         }
       });

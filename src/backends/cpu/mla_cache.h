@@ -28,9 +28,9 @@ FERRULE_INLINE void for_each_value(const uint8_t* row, DType dtype, int64_t coun
 
 template <class Simd, class T>
 void read_values(T* to, const uint8_t* row, DType dtype, int64_t count, float factor) {
-  for_each_value<Simd>(row, dtype, count, [&](int64_t i, int64_t lanes, typename Simd::Floats values) FERRULE_INLINE_LAMBDA {
-    store_some<Simd>(to + i, lanes, values * factor);
-  });
+  for_each_value<Simd>(row, dtype, count,
+                       [&](int64_t i, int64_t lanes, typename Simd::Floats values)
+                           FERRULE_INLINE_LAMBDA { store_some<Simd>(to + i, lanes, values * factor); });
 }
 
 template <class Simd>
@@ -44,11 +44,12 @@ void write_cache(const WriteCacheArgs& args, const Queue& queue) {
   const PagedCache& cache = args.cache;
   const auto write = [&](uint8_t* to, const Rows& rows, int64_t token) {
     if (cache.scale == nullptr) return write_values<Simd>(to, cache.dtype, rows.row(token), rows.dtype, rows.width, 1);
-    for_each_value<Simd>(rows.row(token), rows.dtype, rows.width, [&](int64_t i, int64_t lanes, typename Simd::Floats values) FERRULE_INLINE_LAMBDA {
-      uint8_t codes[Simd::kLanes];
-      Simd::store_bytes(codes, fp8_code<typename Simd::Words>(values / *cache.scale));
-      memcpy(to + i, codes, lanes);
-    });
+    for_each_value<Simd>(rows.row(token), rows.dtype, rows.width,
+                         [&](int64_t i, int64_t lanes, typename Simd::Floats values) FERRULE_INLINE_LAMBDA {
+                           uint8_t codes[Simd::kLanes];
+                           Simd::store_bytes(codes, fp8_code<typename Simd::Words>(values / *cache.scale));
+                           memcpy(to + i, codes, lanes);
+                         });
   };
   // A slot belongs to one thread, so that of two writes to it one wins whole.
   constexpr int kOwners = 8;
@@ -74,8 +75,9 @@ void gather_cache(const GatherCacheArgs& args, const Queue& queue) {
       if (sequence == keys.sequences) {
         memset(args.out.row(row), 0, args.out.row_bytes());
       } else {
-        write_values<Simd>(args.out.row(row), args.out.dtype, keys.row(sequence, static_cast<int>(row - args.starts[sequence])),
-                           keys.cache.dtype, args.out.width, scale_or_one(keys.cache.scale));
+        write_values<Simd>(args.out.row(row), args.out.dtype,
+                           keys.row(sequence, static_cast<int>(row - args.starts[sequence])), keys.cache.dtype,
+                           args.out.width, scale_or_one(keys.cache.scale));
       }
     }
   });

@@ -35,7 +35,9 @@ void top_experts(const TopExpertsArgs& args, const Queue& queue) {
     for (int64_t token = begin; token < end; ++token) {
       const T* logits = args.logits.row<T>(token);
       for (int32_t place = 0, expert = -1; place < args.ids.width; ++place) {
-        expert = args.ranked.dtype == args.logits.dtype ? next_expert<Simd>(args.ranked.row<T>(token), experts, expert) : next_expert<Simd>(args.ranked.row<float>(token), experts, expert);
+        expert = args.ranked.dtype == args.logits.dtype
+                     ? next_expert<Simd>(args.ranked.row<T>(token), experts, expert)
+                     : next_expert<Simd>(args.ranked.row<float>(token), experts, expert);
         args.set_id(token, place, expert);
       }
       const float largest = to_float(logits[args.id(token, 0)]);
@@ -71,7 +73,9 @@ void expert_scores(const ExpertScoresArgs& args, const Queue& queue) {
       if (args.bias.exists()) {
         on_float_type(args.bias.dtype, [&]<class Bias>(Bias) {
           for_each_vector<Simd>(0, args.out.width, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
-            store_some<Simd>(scores + i, lanes, sigmoid<Simd>(load_some<Simd>(scores + i, lanes)) + load_some<Simd>(args.bias.row<Bias>(0) + i, lanes));
+            store_some<Simd>(
+                scores + i, lanes,
+                sigmoid<Simd>(load_some<Simd>(scores + i, lanes)) + load_some<Simd>(args.bias.row<Bias>(0) + i, lanes));
           });
         });
       }

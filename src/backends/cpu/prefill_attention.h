@@ -99,7 +99,8 @@ class PrefillAttention {
 
   void add_tile(int count) {
     typename Lanes::Line weights[kTileKeys];
-    queries_.weigh_keys(weights, floats_of(keys_, args_.keys.pitches[0], count), count, seers_, [&](auto products) FERRULE_INLINE_LAMBDA { return scores_of<Simd>(args_, products); });
+    queries_.weigh_keys(weights, floats_of(keys_, args_.keys.pitches[0], count), count, seers_,
+                        [&](auto products) FERRULE_INLINE_LAMBDA { return scores_of<Simd>(args_, products); });
     queries_.add_values(weights, floats_of(values_, args_.values.pitches[0], count), count);
   }
 

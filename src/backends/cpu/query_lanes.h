@@ -48,12 +48,14 @@ class QueryLanes {
   template <class Score>
   void weigh_keys(Line* weights, FloatTile keys, int count, const uint32_t* seers, const Score& score) {
     memset(static_cast<void*>(weights), 0, count * sizeof(Line));
-    Panel::multiply(weights, queries_, key_width_, [&](int64_t key) { return keys.first + key * keys.pitch; }, 1, 0, count);
+    Panel::multiply(
+        weights, queries_, key_width_, [&](int64_t key) { return keys.first + key * keys.pitch; }, 1, 0, count);
     for (int vector = 0; vector < Panel::kVectors; ++vector) weigh(weights, count, vector, seers, score);
   }
 
   void add_values(const Line* weights, FloatTile values, int count) {
-    Panel::multiply(sums_, weights, count, [&](int64_t channel) { return values.first + channel; }, values.pitch, 0, value_width_);
+    Panel::multiply(
+        sums_, weights, count, [&](int64_t channel) { return values.first + channel; }, values.pitch, 0, value_width_);
   }
 
   float largest(int lane) { return largest_.lanes()[lane]; }
@@ -67,7 +69,8 @@ class QueryLanes {
   /// Turns products into weights, and rescales what came before them.
   template <class Score>
   FERRULE_INLINE void weigh(Line* weights, int count, int vector, const uint32_t* seers, const Score& score_of) {
-    const auto lane_bits = Simd::splat(1U) << bit_cast<typename Simd::Words>(Simd::lane_numbers() + vector * Simd::kLanes);
+    const auto lane_bits = Simd::splat(1U)
+                           << bit_cast<typename Simd::Words>(Simd::lane_numbers() + vector * Simd::kLanes);
     const Floats none = Simd::splat(no_score());
     const Floats before = largest_.vectors[vector];
     Floats largest = before;

@@ -19,7 +19,8 @@ FERRULE_INLINE void turn_head(const RopeArgs& args, const RopeArgs::Head& head, 
     const auto low = load_some<Simd>(args.reads_adjacent ? parted[0] : from + i, lanes);
     const auto high = load_some<Simd>(args.reads_adjacent ? parted[1] : from + half + i, lanes);
     store_some<Simd>(args.writes_adjacent ? parted[0] : to + i, lanes, Simd::fma(low, load(cos), -high * load(sin)));
-    store_some<Simd>(args.writes_adjacent ? parted[1] : to + half + i, lanes, Simd::fma(high, load(cos + half), low * load(sin + half)));
+    store_some<Simd>(args.writes_adjacent ? parted[1] : to + half + i, lanes,
+                     Simd::fma(high, load(cos + half), low * load(sin + half)));
     for (int64_t k = 0; args.writes_adjacent && k < 2 * lanes; ++k) to[2 * i + k] = parted[k % 2][k / 2];
   });
   if (head.turned < width) memmove(to + head.turned, from + head.turned, (width - head.turned) * sizeof(T));

@@ -67,6 +67,16 @@ struct Arrival {
                  : "memory");
   }
 
+  /// Of bytes that should push no others out of L2.
+  FERRULE_INLINE void copy_once(void* local, const void* global, int bytes) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+        " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+        "policy; }" ::"r"(local_address(local)),
+        "l"(global), "r"(bytes), "r"(local_address(this))
+        : "memory");
+  }
+
   /// `local` is aligned to 128 bytes. What lies outside the matrices arrives as zeros.
   FERRULE_INLINE void copy_box(void* local, const TensorMap& map, int byte, int row, int matrix) {
     asm volatile(
@@ -87,9 +97,14 @@ struct Arrival {
 #else
   FERRULE_INLINE void expect(int /*bytes*/) {}
   FERRULE_INLINE void copy(void* /*local*/, const void* /*global*/, int /*bytes*/) {}
+  FERRULE_INLINE void copy_once(void* /*local*/, const void* /*global*/, int /*bytes*/) {}
   FERRULE_INLINE void copy_box(void* /*local*/, const TensorMap& /*map*/, int /*byte*/, int /*row*/, int /*matrix*/) {}
   FERRULE_INLINE void await(int parity) {
-    asm volatile("{ .reg .pred done; again: mbarrier.test_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(local_address(this)), "r"(parity) : "memory");
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.test_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+            local_address(this)),
+        "r"(parity)
+        : "memory");
   }
 #endif
 };

@@ -11,7 +11,8 @@ inline constexpr int kKeyWidth = 192;
 inline constexpr int kValueWidth = 128;
 
 inline bool is_tuned(const FlashArgs& args, int key_width, int value_width) {
-  return args.q.width == key_width && args.out.width == value_width && args.out.dtype != DType::kFloat32 && args.q.aligned_to(16) && args.out.aligned_to(4);
+  return args.q.width == key_width && args.out.width == value_width && args.out.dtype != DType::kFloat32 &&
+         args.q.aligned_to(16) && args.out.aligned_to(4);
 }
 
 inline bool is_tuned(const MlaDecodeArgs& args) {

@@ -28,10 +28,11 @@ FERRULE_INLINE void mma(float* sums, const Words4& left, uint32_t right_low, uin
 template <bool kTransposes>
 FERRULE_INLINE Words4 load_matrices(const void* row) {
   Words4 words;
-#define FERRULE_LOAD(form)                                                             \
+#define FERRULE_LOAD(form)                                                                \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])        \
-               : "r"(local_address(row)) : "memory")
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
+               : "r"(local_address(row))                                                  \
+               : "memory")
   if constexpr (kTransposes) {
     FERRULE_LOAD(".trans");
   } else {
@@ -41,13 +42,23 @@ FERRULE_INLINE Words4 load_matrices(const void* row) {
   return words;
 }
 
-/// sums (16 x 16) += left times a tile of 16 rows in local memory, or times its transpose.
-template <class T, bool kTransposes>
-FERRULE_INLINE void multiply_tile(float* sums, const Words4& left, const uint8_t* tile, int pitch) {
+/// A tile of 16 rows in local memory, or its transpose, as two right operands.
+template <bool kTransposes>
+FERRULE_INLINE Words4 load_tile(const uint8_t* tile, int pitch, int octet_pitch) {
   const int deeper = Simt::lane() / 8 % 2;
   const int further = Simt::lane() / 16;
-  const int row = Simt::lane() % 8 + 8 * (kTransposes ? further : deeper);
-  const Words4 right = load_matrices<!kTransposes>(tile + row * pitch + 16 * (kTransposes ? deeper : further));
+  const uint8_t* row = tile + Simt::lane() % 8 * pitch + (kTransposes ? further : deeper) * octet_pitch;
+  return load_matrices<!kTransposes>(row + 16 * (kTransposes ? deeper : further));
+}
+
+template <bool kTransposes>
+FERRULE_INLINE Words4 load_tile(const uint8_t* tile, int pitch) {
+  return load_tile<kTransposes>(tile, pitch, 8 * pitch);
+}
+
+/// sums (16 x 16) += left times such a tile.
+template <class T>
+FERRULE_INLINE void multiply_tile(float* sums, const Words4& left, const Words4& right) {
   mma<T>(sums, left, right[0], right[1]);
   mma<T>(sums + 4, left, right[2], right[3]);
 }

@@ -7,17 +7,22 @@
 namespace ferrule::cuda {
 namespace {
 
-/// Of the two codes in a word's low half.
-FERRULE_INLINE uint32_t halves_of_codes(uint32_t codes) {
-  uint32_t halves;
+/// A word's four codes, as two pairs of fp16.
+FERRULE_INLINE Array<uint32_t, 2> halves_of_codes(uint32_t codes) {
+  Array<uint32_t, 2> halves;
 #if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(codes)));
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(halves[0]), "=r"(halves[1])
+      : "r"(codes));
 #else
-  const uint32_t spread = __byte_perm(codes, 0, 0x1404);
-  const uint32_t sizes = spread >> 1 & 0x3f803f80U;
-  const uint32_t nans = (sizes + 0x00800080U) & 0x40004000U;
-  constexpr uint32_t kBiasDifference = 0x5c005c00U;  // 2^8, twice.
-  asm("mul.f16x2 %0, %1, %2;" : "=r"(halves) : "r"((spread & 0x80008000U) | sizes | nans), "r"(kBiasDifference));
+  FERRULE_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const uint32_t spread = __byte_perm(codes, 0, i == 0 ? 0x1404 : 0x3424);
+    const uint32_t sizes = spread >> 1 & 0x3f803f80U;
+    const uint32_t nans = (sizes + 0x00800080U) & 0x40004000U;
+    constexpr uint32_t kBiasDifference = 0x5c005c00U;  // 2^8, twice.
+    asm("mul.f16x2 %0, %1, %2;" : "=r"(halves[i]) : "r"((spread & 0x80008000U) | sizes | nans), "r"(kBiasDifference));
+  }
 #endif
   return halves;
 }
@@ -29,15 +34,20 @@ struct MmaDecode {
   using Operand = std::conditional_t<kCodes, Half, T>;
   static constexpr int kWarps = 4;
   static constexpr int kMaxThreads = (kWarps + 1) * Simt::kLanes;
-  static constexpr int kCoreThreads = 2 * kMaxThreads;
-  static constexpr bool kStartsEarly = true;
+  static constexpr int kCoreThreads = (kCodes ? 2 : 1) * kMaxThreads;
+  static constexpr bool kAwaitsFirst = true;
   static constexpr int kRows = 16;
   static constexpr int kKeys = 32;
   static constexpr int kChannels = kLatent / kWarps;
   static constexpr int kSteps = kChannels / 16 + 1;
   static constexpr int kElement = kCodes ? 1 : 2;
   static constexpr int kRowBytes = kCacheWidth * kElement;
-  static constexpr int kPitch = kRowBytes + 16;
+  // A warp starts copies one by one, so a run of keys is one copy. An operand's octet has a key of each run, which puts
+  // its rows in different banks.
+  static constexpr int kRunKeys = kKeys / 8;
+  static constexpr int kRunPitch = kRunKeys * kRowBytes + 16;
+  static constexpr int kTileBytes = 8 * kRunPitch;
+  // More in flight only lengthens the queue ahead of the table's and the queries' loads.
   static constexpr int kMaxStages = 8;
 
   struct Local {
@@ -52,43 +62,47 @@ struct MmaDecode {
   Work work;
   int stages;
   bool uses_copy_engine;
+  bool once;
 
   static int fitting_stages(const Queue& queue, int core_groups) {
     constexpr int kReservedBytes = 1024;
     const int bytes = (Simt::limits(queue).local_bytes + kReservedBytes) / core_groups - kReservedBytes;
-    return min_of<int>((bytes - sizeof(Local)) / (kKeys * kPitch), int{kMaxStages});
+    return min_of<int>((bytes - sizeof(Local)) / kTileBytes, int{kMaxStages});
   }
 
-  static int core_groups(const MlaDecodeArgs& args, const Queue& queue) {
+  static int core_groups(const Queue& queue) {
     if (getenv("FK_G")) return atoi(getenv("FK_G"));
-    return (kCodes || args.sequence_rows() > kRows) && fitting_stages(queue, 2) >= 2 ? 2 : 1;
+    return kCodes && fitting_stages(queue, 2) >= 2 ? 2 : 1;
   }
 
   static Work work_for(const MlaDecodeArgs& args, const Queue& queue) {
-    return Work::of(args, kRows, core_groups(args, queue) * Simt::limits(queue).cores, queue);
+    return Work::of(args, kRows, core_groups(queue) * Simt::limits(queue).cores, queue);
   }
 
   static void launch(const Work& work, const Queue& queue) {
-    int stages = fitting_stages(queue, core_groups(work.args, queue));
+    int stages = fitting_stages(queue, core_groups(queue));
     if (getenv("FK_S")) stages = min_of(stages, atoi(getenv("FK_S")));
-    Simt::launch(queue, {work.groups(), kMaxThreads, static_cast<int>(sizeof(Local)) + stages * kKeys * kPitch},
-                 MmaDecode{work, stages, facts(queue.device).has_copy_engine && !getenv("FK_A")});
+    Simt::launch(queue, {work.groups(), kMaxThreads, static_cast<int>(sizeof(Local)) + stages * kTileBytes},
+                 MmaDecode{work, stages, facts(queue.device).has_copy_engine && !getenv("FK_A"),
+                           work.row_blocks == 1 && !getenv("FK_N")});
   }
 
   static FERRULE_INLINE Local& local() { return *reinterpret_cast<Local*>(Simt::local()); }
-  static FERRULE_INLINE uint8_t* tile(int stage) { return Simt::local() + sizeof(Local) + stage * (kKeys * kPitch); }
+  static FERRULE_INLINE uint8_t* tile(int stage) { return Simt::local() + sizeof(Local) + stage * kTileBytes; }
+
+  static FERRULE_INLINE int offset_of(int key) { return key / kRunKeys * kRunPitch + key % kRunKeys * kRowBytes; }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     if (Simt::thread() < stages) {
-      local().full[Simt::thread()].reset(Simt::kLanes);
-      local().empty[Simt::thread()].reset(kWarps);
+      local().full[Simt::thread()].reset(uses_copy_engine ? 1 : Simt::kLanes);
+      local().empty[Simt::thread()].reset();
     }
     Simt::barrier();
-    Simt::await_earlier_kernels();
     RingPlace place;
     if (Simt::sub_group() == kWarps) {
       work.for_each_block(simt, [&](const QueryBlock& block) {
-        for (int first = block.keys.begin; first < block.keys.end; first += kKeys, place.advance(stages)) feed(block, first, place);
+        for (int first = block.keys.begin; first < block.keys.end; first += kKeys, place.advance(stages))
+          feed(block, first, place);
       });
       Simt::commit_copies();
       Simt::await_copies<0>();
@@ -104,17 +118,23 @@ struct MmaDecode {
     Arrival& full = local().full[place.stage];
     local().empty[place.stage].await(place.parity ^ 1);
     if (uses_copy_engine) {
-      full.expect(kRowBytes);
-      return full.copy(tile(place.stage) + Simt::lane() * kPitch, row, kRowBytes);
+      const bool follows =
+          row == row_of_lane(row, Simt::lane() / kRunKeys * kRunKeys) + Simt::lane() % kRunKeys * kRowBytes;
+      const int keys = __all_sync(0xffffffffU, follows) ? kRunKeys : 1;
+      if (Simt::lane() == 0) full.expect(kKeys * kRowBytes);
+      __syncwarp();
+      if ((Simt::lane() & (keys - 1)) != 0) return;
+      uint8_t* to = tile(place.stage) + offset_of(Simt::lane());
+      return once ? full.copy_once(to, row, keys * kRowBytes) : full.copy(to, row, keys * kRowBytes);
     }
     constexpr int kRowLanes = 4 * kElement;
     FERRULE_NO_UNROLL
     for (int key = Simt::lane() / kRowLanes; key < kKeys; key += Simt::kLanes / kRowLanes) {
-      const auto* from = reinterpret_cast<const uint8_t*>(__shfl_sync(0xffffffffU, reinterpret_cast<uintptr_t>(row), key));
+      const uint8_t* from = row_of_lane(row, key);
       FERRULE_UNROLL
       for (int i = 0; i < kRowBytes / 16 / kRowLanes; ++i) {
         const int at = 16 * (i * kRowLanes + Simt::lane() % kRowLanes);
-        Simt::copy_async(tile(place.stage) + key * kPitch + at, from + at);
+        Simt::copy_async(tile(place.stage) + offset_of(key) + at, from + at);
       }
     }
     full.arrive_after_copies();
@@ -131,13 +151,14 @@ struct MmaDecode {
     const auto load = [&]<class Word>(Word /*four_values*/, const auto& value_of) {
       FERRULE_UNROLL
       for (int i = 0; i < 2 * kSteps; ++i) {
-        const Word four = reinterpret_cast<const Word*>(lane_query(q, block, 0, i / kSteps))[channel_of(i % kSteps) / 4 + Simt::lane() % 4];
+        const Word four = reinterpret_cast<const Word*>(
+            lane_query(q, block, 0, i / kSteps))[channel_of(i % kSteps) / 4 + Simt::lane() % 4];
         FERRULE_UNROLL
         for (int k = 0; k < 4; ++k) values[i / kSteps][i % kSteps][k] = value_of(four >> (2 * sizeof(Word) * k));
       }
     };
     if (q.dtype == DType::kFloat8E4M3) {
-      load(uint32_t{}, [](uint32_t code) { return to_float(Half{static_cast<uint16_t>(halves_of_codes(code))}); });
+      load(uint32_t{}, [](uint32_t code) { return to_float(Half{static_cast<uint16_t>(halves_of_codes(code)[0])}); });
     } else {
       load(uint64_t{}, [](uint64_t bits) { return to_float(T{static_cast<uint16_t>(bits)}); });
     }
@@ -168,18 +189,18 @@ struct MmaDecode {
     }
     scales = {scales[0] * work.args.score_scale(), scales[1] * work.args.score_scale()};
     const bool is_bad = work.is_bad(simt, block);
-    RunningSoftmax softmax(block, 0);
+    RunningSoftmax<1, kRunKeys> softmax(block, 0);
     Sums sums{};
     FERRULE_NO_UNROLL
     for (int first = block.keys.begin; first < block.keys.end; first += kKeys, place.advance(stages), turn ^= 1) {
       local().full[place.stage].await(place.parity);
-      Scores scores = multiply_keys(queries, tile(place.stage));
+      Scores scores = multiply_keys(queries, load_operands<kSteps, true>(tile(place.stage)));
+      const auto values = load_operands<kSteps - 1, false>(tile(place.stage));
       scale_rows(scores, scales);
       add_other_warps(scores, turn);
+      if (Simt::thread() == 0) local().empty[place.stage].arrive();
       rescale(sums, softmax.weigh(scores, first, 1));
-      add_values(sums, as_operands<Operand>(scores), tile(place.stage));
-      __syncwarp();
-      if (Simt::lane() == 0) local().empty[place.stage].arrive();
+      add_values(sums, as_operands<Operand>(scores), values);
     }
     const RowPair factors = softmax.finish(work, block, 0, is_bad, Simt::sub_group() == 0);
     const int pair = Simt::lane() % 4;
@@ -193,20 +214,41 @@ struct MmaDecode {
         row[4] = third;
       }
     }
-    store_results<T>(work, block, 0, sums, factors, [&](int i) { return channel_of(i / 2) + (kCodes ? 4 * pair + i % 2 * 2 : i % 2 * 8 + 2 * pair); });
+    store_results<T>(work, block, 0, sums, factors,
+                     [&](int i) { return channel_of(i / 2) + (kCodes ? 4 * pair + i % 2 * 2 : i % 2 * 8 + 2 * pair); });
   }
 
-  static FERRULE_INLINE Scores multiply_keys(const Array<Words4, kSteps>& queries, const uint8_t* keys) {
+  /// All at once, since a warp has no other to hide each load's latency.
+  template <int kCount, bool kAreKeys>
+  static FERRULE_INLINE Array<Words4, kCount * kElement> load_operands(const uint8_t* rows) {
+    Array<Words4, kCount * kElement> operands;
+    FERRULE_UNROLL
+    for (int i = 0; i < kCount * kElement; ++i) {
+      if constexpr (kCodes) {
+        operands[i] = load_matrices<!kAreKeys>(rows + Simt::lane() % 8 * kRunPitch + Simt::lane() / 8 * kRowBytes +
+                                               channel_of(i));
+      } else {
+        operands[i] = load_tile<kAreKeys>(rows + i % 2 * 2 * kRowBytes + 2 * channel_of(i / 2), kRunPitch, kRowBytes);
+      }
+    }
+    return operands;
+  }
+
+  static FERRULE_INLINE Scores multiply_keys(const Array<Words4, kSteps>& queries,
+                                             const Array<Words4, kSteps * kElement>& keys) {
     Scores scores{};
     FERRULE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       if constexpr (kCodes) {
-        const Words4 codes = load_matrices<false>(keys + Simt::lane() * kPitch + channel_of(step));
+        const Words4& codes = keys[step];
         FERRULE_UNROLL
-        for (int i = 0; i < 4; ++i) mma<Half>(&scores[4 * i], queries[step], halves_of_codes(codes[i]), halves_of_codes(codes[i] >> 16));
+        for (int i = 0; i < 4; ++i) {
+          const auto halves = halves_of_codes(codes[i]);
+          mma<Half>(&scores[4 * i], queries[step], halves[0], halves[1]);
+        }
       } else {
         FERRULE_UNROLL
-        for (int i = 0; i < 2; ++i) multiply_tile<T, true>(&scores[8 * i], queries[step], keys + 16 * i * kPitch + 2 * channel_of(step), kPitch);
+        for (int i = 0; i < 2; ++i) multiply_tile<T>(&scores[8 * i], queries[step], keys[2 * step + i]);
       }
     }
     return scores;
@@ -217,7 +259,8 @@ struct MmaDecode {
     auto& parts = local().scores[turn];
     FERRULE_UNROLL
     for (int i = 0; i < kKeys / 8; ++i)
-      parts[Simt::sub_group()][i][Simt::lane()] = make_float4(scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]);
+      parts[Simt::sub_group()][i][Simt::lane()] =
+          make_float4(scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]);
     barrier_of<1, kWarps * Simt::kLanes>();
     FERRULE_UNROLL
     for (int i = 0; i < kWarps * kKeys / 8; ++i) {
@@ -227,22 +270,22 @@ struct MmaDecode {
     }
   }
 
-  static FERRULE_INLINE void add_values(Sums& sums, const Array<Words4, 2>& weights, const uint8_t* values) {
+  static FERRULE_INLINE void add_values(Sums& sums, const Array<Words4, 2>& weights,
+                                        const Array<Words4, (kSteps - 1) * kElement>& values) {
     FERRULE_UNROLL
     for (int step = 0; step < kSteps - 1; ++step) {
       if constexpr (kCodes) {
         // A word has two channels of two keys.
-        Words4 codes = load_matrices<true>(values + Simt::lane() * kPitch + channel_of(step));
         FERRULE_UNROLL
-        for (uint32_t& word : codes.items) word = __byte_perm(word, 0, 0x3120);
-        FERRULE_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const int shift = i % 2 * 16;
-          mma<Half>(&sums[8 * step + i % 2 * 4], weights[i / 2], halves_of_codes(codes[i / 2 * 2] >> shift), halves_of_codes(codes[i / 2 * 2 + 1] >> shift));
+        for (int i = 0; i < 2; ++i) {
+          const auto first = halves_of_codes(__byte_perm(values[step][2 * i], 0, 0x3120));
+          const auto second = halves_of_codes(__byte_perm(values[step][2 * i + 1], 0, 0x3120));
+          mma<Half>(&sums[8 * step], weights[i], first[0], second[0]);
+          mma<Half>(&sums[8 * step + 4], weights[i], first[1], second[1]);
         }
       } else {
         FERRULE_UNROLL
-        for (int i = 0; i < 2; ++i) multiply_tile<T, false>(&sums[8 * step], weights[i], values + 16 * i * kPitch + 2 * channel_of(step), kPitch);
+        for (int i = 0; i < 2; ++i) multiply_tile<T>(&sums[8 * step], weights[i], values[2 * step + i]);
       }
     }
   }
@@ -250,7 +293,8 @@ struct MmaDecode {
 
 template <class T>
 Kernel of_type(const MlaDecodeArgs& args, const Queue& queue) {
-  if (args.key_dtype() == DType::kFloat8E4M3) return simt::flash_kernel<Simt, MmaDecode<T, true>>("mma_decode", args, queue);
+  if (args.key_dtype() == DType::kFloat8E4M3)
+    return simt::flash_kernel<Simt, MmaDecode<T, true>>("mma_decode", args, queue);
   return simt::flash_kernel<Simt, MmaDecode<T, false>>("mma_decode", args, queue);
 }
 

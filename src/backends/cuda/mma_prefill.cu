@@ -53,7 +53,7 @@ struct MmaPrefill {
     load_queries(queries, work.args.q, block, top, [](int step) { return 16 * step; });
     const float scale = work.args.score_scale();
     const int end = top < block.rows ? block.end_of(top + 15) : 0;
-    RunningSoftmax softmax(block, top);
+    RunningSoftmax<> softmax(block, top);
     Array<float, kValueWidth / 2> sums{};
     FERRULE_NO_UNROLL
     for (int first = 0; first < block.keys.end; first += kKeys) {
@@ -64,15 +64,18 @@ struct MmaPrefill {
       Array<float, kKeys / 2> scores{};
       FERRULE_UNROLL
       for (int i = 0; i < kKeyWidth / 16 * 4; ++i)
-        multiply_tile<T, true>(&scores[i % 4 * 8], queries[i / 4], tile(first) + i % 4 * 16 * kPitch + i / 4 * 32, kPitch);
+        multiply_tile<T>(&scores[i % 4 * 8], queries[i / 4],
+                         load_tile<true>(tile(first) + i % 4 * 16 * kPitch + i / 4 * 32, kPitch));
       if (scale <= 0) scale_rows(scores, {scale, scale});
       rescale(sums, softmax.weigh(scores, first, scale > 0 ? scale : 1));
       const auto weights = as_operands<T>(scores);
       FERRULE_UNROLL
       for (int i = 0; i < kKeys / 16 * 8; ++i)
-        multiply_tile<T, false>(&sums[i % 8 * 8], weights[i / 8], tile(first) + i / 8 * 16 * kPitch + 2 * kKeyWidth + i % 8 * 32, kPitch);
+        multiply_tile<T>(&sums[i % 8 * 8], weights[i / 8],
+                         load_tile<false>(tile(first) + i / 8 * 16 * kPitch + 2 * kKeyWidth + i % 8 * 32, kPitch));
     }
-    store_results<T>(work, block, top, sums, softmax.finish(work, block, top, block.is_bad, true), [](int i) { return 8 * i + Simt::lane() % 4 * 2; });
+    store_results<T>(work, block, top, sums, softmax.finish(work, block, top, block.is_bad, true),
+                     [](int i) { return 8 * i + Simt::lane() % 4 * 2; });
   }
 };
 

@@ -129,11 +129,18 @@ struct Simt {
   static void launch(const Queue& queue, const simt::Grid& grid, const Body& body);
 };
 
+/// Such a kernel starts early only to be in place. The next may read at once what came before them both.
+template <class Body>
+inline constexpr bool kAwaitsFirst = [] {
+  if constexpr (requires { Body::kAwaitsFirst; }) return Body::kAwaitsFirst;
+  return false;
+}();
+
 /// Such a kernel may start while the one before it on the stream still runs.
 template <class Body>
 inline constexpr bool kStartsEarly = [] {
   if constexpr (requires { Body::kStartsEarly; }) return Body::kStartsEarly;
-  return false;
+  return kAwaitsFirst<Body>;
 }();
 
 /// Work-groups that a multiprocessor must have registers for. Zero leaves it to the compiler.
@@ -145,6 +152,7 @@ inline constexpr int kResidentGroups = [] {
 
 template <class Body>
 FERRULE_INLINE void enter(const Body& body, int64_t first_group) {
+  if constexpr (kAwaitsFirst<Body>) Simt::await_earlier_kernels();
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -16,13 +16,14 @@ class MmaTile {
   template <bool kTransposes>
   FERRULE_INLINE void add(const Simt& /*simt*/, const T* left, int left_pitch, const T* right, int right_pitch) {
     const Words4 rows = load_matrices<false>(left + Simt::lane() % 16 * left_pitch + Simt::lane() / 16 * 8);
-    multiply_tile<T, kTransposes>(sums_, rows, reinterpret_cast<const uint8_t*>(right), 2 * right_pitch);
+    multiply_tile<T>(sums_, rows, load_tile<kTransposes>(reinterpret_cast<const uint8_t*>(right), 2 * right_pitch));
   }
 
   template <class Visit>
   FERRULE_INLINE void for_each(const Simt& /*simt*/, const Visit& visit) {
     FERRULE_UNROLL
-    for (int i = 0; i < 8; ++i) visit(sums_[i], Simt::lane() / 4 + i / 2 % 2 * 8, i / 4 * 8 + Simt::lane() % 4 * 2 + i % 2);
+    for (int i = 0; i < 8; ++i)
+      visit(sums_[i], Simt::lane() / 4 + i / 2 % 2 * 8, i / 4 * 8 + Simt::lane() % 4 * 2 + i % 2);
   }
 
  private:
@@ -32,7 +33,8 @@ class MmaTile {
 template <class Args>
 Kernel choose(const Args& args, const Queue& queue) {
   if (simt::FlashLayout::of(args, Simt::limits(queue)).rows == 0) return {};
-  if (args.out.dtype == DType::kFloat16) return simt::flash_kernel<Simt, simt::FlashTiles<Simt, MmaTile<Half>, Args>>("tile_flash", args, queue);
+  if (args.out.dtype == DType::kFloat16)
+    return simt::flash_kernel<Simt, simt::FlashTiles<Simt, MmaTile<Half>, Args>>("tile_flash", args, queue);
   return simt::flash_kernel<Simt, simt::FlashTiles<Simt, MmaTile<BFloat16>, Args>>("tile_flash", args, queue);
 }
 

@@ -11,7 +11,9 @@ inline constexpr int kWarpGroup = 128;
 inline constexpr int kBandRowBytes = 128;
 inline constexpr int kBandAlignment = 8 * kBandRowBytes;
 
-FERRULE_INLINE uint8_t* aligned_local() { return Simt::local() + (-local_address(Simt::local()) & (kBandAlignment - 1)); }
+FERRULE_INLINE uint8_t* aligned_local() {
+  return Simt::local() + (-local_address(Simt::local()) & (kBandAlignment - 1));
+}
 
 FERRULE_INLINE int swizzled(int row, int piece) { return row * kBandRowBytes + ((piece ^ row) & 7) * 16; }
 
@@ -24,7 +26,8 @@ class Bands {
  public:
   static constexpr int kBandBytes = kRows * kBandRowBytes;
 
-  FERRULE_INLINE explicit Bands(const uint8_t* local) : low_((local_address(local) & 0x3ffff) >> 4 | kBandBytes / 16 << 16) {}
+  FERRULE_INLINE explicit Bands(const uint8_t* local)
+      : low_((local_address(local) & 0x3ffff) >> 4 | kBandBytes / 16 << 16) {}
 
   /// For a sum over 16 channels.
   FERRULE_INLINE uint64_t channels(int step) const { return at(step / 4 * kBandBytes + step % 4 * 32); }
@@ -34,7 +37,9 @@ class Bands {
  private:
   static constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
 
-  FERRULE_INLINE uint64_t at(int offset) const { return kSwizzle128 | uint64_t{kBandAlignment / 16} << 32 | (low_ + offset / 16); }
+  FERRULE_INLINE uint64_t at(int offset) const {
+    return kSwizzle128 | uint64_t{kBandAlignment / 16} << 32 | (low_ + offset / 16);
+  }
 
   uint32_t low_;
 };
@@ -47,14 +52,16 @@ class Bands {
 
 #define FERRULE_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
 #define FERRULE_SUMS_16(i) FERRULE_SUMS_4(i), FERRULE_SUMS_4((i) + 4), FERRULE_SUMS_4((i) + 8), FERRULE_SUMS_4((i) + 12)
-#define FERRULE_SUMS_64(i) FERRULE_SUMS_16(i), FERRULE_SUMS_16((i) + 16), FERRULE_SUMS_16((i) + 32), FERRULE_SUMS_16((i) + 48)
-#define FERRULE_TEN(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
+#define FERRULE_SUMS_64(i) \
+  FERRULE_SUMS_16(i), FERRULE_SUMS_16((i) + 16), FERRULE_SUMS_16((i) + 32), FERRULE_SUMS_16((i) + 48)
+#define FERRULE_TEN(n) \
+  "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
 #define FERRULE_SIXTY FERRULE_TEN() FERRULE_TEN(1) FERRULE_TEN(2) FERRULE_TEN(3) FERRULE_TEN(4) FERRULE_TEN(5)
 #define FERRULE_WORDS(left) "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3])
-#define FERRULE_WGMMA(width, operands, ...)                                                                      \
-  if constexpr (std::is_same_v<T, Half>) {                                                                       \
+#define FERRULE_WGMMA(width, operands, ...)                                                                     \
+  if constexpr (std::is_same_v<T, Half>) {                                                                      \
     FERRULE_HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.f16.f16 " operands : __VA_ARGS__);   \
-  } else {                                                                                                       \
+  } else {                                                                                                      \
     FERRULE_HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 " operands : __VA_ARGS__); \
   }
 
@@ -106,8 +113,8 @@ FERRULE_INLINE void pin(Array<Words4, kCount>& operands) {
 }
 
 /// Comes between other instructions' use of registers and that of products.
-FERRULE_INLINE void open_products() { FERRULE_HOPPER_ASM("wgmma.fence.sync.aligned;" ::: "memory"); }
-FERRULE_INLINE void commit_products() { FERRULE_HOPPER_ASM("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+FERRULE_INLINE void open_products() { FERRULE_HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
+FERRULE_INLINE void commit_products() { FERRULE_HOPPER_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
 /// For all but the newest `kPending` commits.
 template <int kPending>
@@ -115,8 +122,8 @@ FERRULE_INLINE void await_products() {
   FERRULE_HOPPER_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Lets products read what this thread has written to local memory.
-FERRULE_INLINE void publish_writes() { FERRULE_HOPPER_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
+/// Lets products read the writes to local memory that this thread has seen.
+FERRULE_INLINE void publish_writes() { FERRULE_HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
 
 /// A work-group of three warp groups starts with 168 registers for each thread.
 template <int kCount>

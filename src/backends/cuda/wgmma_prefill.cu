@@ -1,5 +1,5 @@
-// Flash attention on Hopper. One warp has the copy engine fetch tiles, for two warp groups of 64 queries. Each takes the
-// softmax of one tile while its product with the values of the tile before runs.
+// Flash attention on Hopper. One warp has the copy engine fetch tiles, for two warp groups of 64 queries. Each takes
+// the softmax of one tile while its product with the values of the tile before runs.
 #include "backends/cuda/attention.h"
 #include "backends/cuda/flash_softmax.cuh"
 #include "backends/cuda/mla_shapes.h"
@@ -59,12 +59,12 @@ struct WgmmaPrefill {
 
   Maps maps;
   Work work;
-  bool takes_turns;
 
   static Work work_for(const MlaPrefillArgs& args, const Queue& /*queue*/) { return {args, kTileTokens}; }
 
   static void launch(const Work& work, const Queue& queue) {
-    Simt::launch(queue, {work.groups(), kMaxThreads, sizeof(Local) + kBandAlignment}, WgmmaPrefill{maps_of(work.args, queue).value(), work, getenv("FK_T") != nullptr});
+    Simt::launch(queue, {work.groups(), kMaxThreads, sizeof(Local) + kBandAlignment},
+                 WgmmaPrefill{maps_of(work.args, queue).value(), work});
   }
 
   static FERRULE_INLINE Local& local() { return *reinterpret_cast<Local*>(aligned_local()); }
@@ -90,11 +90,13 @@ struct WgmmaPrefill {
   }
 
   template <int kBytes>
-  FERRULE_INLINE void fetch(uint8_t (&tile)[kBytes], Arrival& arrival, const TensorMap& map, int token, int head) const {
+  FERRULE_INLINE void fetch(uint8_t (&tile)[kBytes], Arrival& arrival, const TensorMap& map, int token,
+                            int head) const {
     if (Simt::lane() != 0) return;
     arrival.expect(kBytes);
     FERRULE_UNROLL
-    for (int band = 0; band < kBytes / Tile::kBandBytes; ++band) arrival.copy_box(tile + band * Tile::kBandBytes, map, band * kBandRowBytes, token, head);
+    for (int band = 0; band < kBytes / Tile::kBandBytes; ++band)
+      arrival.copy_box(tile + band * Tile::kBandBytes, map, band * kBandRowBytes, token, head);
   }
 
   /// With the last value repeated. Those after it are another sequence's, and their weight of 0 would not stop a NaN.
@@ -129,8 +131,17 @@ struct WgmmaPrefill {
       if (tile < 0) continue;
       to.value_ring.await_empty(tile);
       if ((tile + 1) * kTileTokens > block.keys.end) return fetch_last_values(block, tile);
-      fetch(to.values[tile % kStages], to.value_ring.full[tile % kStages], maps.v, first_key + tile * kTileTokens, head);
+      fetch(to.values[tile % kStages], to.value_ring.full[tile % kStages], maps.v, first_key + tile * kTileTokens,
+            head);
     }
+  }
+
+  /// The warp groups start their products in turns, so that one's run during the other's softmax.
+  static FERRULE_INLINE void await_turn(int half) {
+    half == 0 ? barrier_of<1, 2 * kWarpGroup>() : barrier_of<2, 2 * kWarpGroup>();
+  }
+  static FERRULE_INLINE void end_turn(int half) {
+    half == 0 ? pass_barrier<2, 2 * kWarpGroup>() : pass_barrier<1, 2 * kWarpGroup>();
   }
 
   static FERRULE_INLINE void multiply_keys(Scores& scores, int half, int tile) {
@@ -139,7 +150,8 @@ struct WgmmaPrefill {
     open_products();
     start_scores<T, false>(scores, queries.channels(0), keys.channels(0));
     FERRULE_UNROLL
-    for (int step = 1; step < kKeyWidth / 16; ++step) start_scores<T, true>(scores, queries.channels(step), keys.channels(step));
+    for (int step = 1; step < kKeyWidth / 16; ++step)
+      start_scores<T, true>(scores, queries.channels(step), keys.channels(step));
     commit_products();
   }
 
@@ -156,7 +168,7 @@ struct WgmmaPrefill {
     const int top = 16 * Simt::sub_group();
     const int tiles = ceil_div(block.keys.end, kTileTokens);
     const float scale = work.args.score_scale();
-    RunningSoftmax softmax(block, top);
+    RunningSoftmax<> softmax(block, top);
     Sums sums{};
     if (tiles > 0) {
       Scores scores;
@@ -169,15 +181,15 @@ struct WgmmaPrefill {
       softmax.weigh(scores, 0, scale);
       Weights weights = as_operands<T>(scores);
       if (tiles > 1) local().key_ring.await_full(1);
-      if (takes_turns && half == 1) pass_barrier<1, 2 * kWarpGroup>();
+      if (half == 1) end_turn(half);
       FERRULE_NO_UNROLL
       for (int tile = 1; tile < tiles; ++tile) {
         pin(weights);
         pin(sums);
-        if (takes_turns) half == 0 ? barrier_of<1, 2 * kWarpGroup>() : barrier_of<2, 2 * kWarpGroup>();
+        await_turn(half);
         multiply_keys(scores, half, tile);
         multiply_values(sums, weights, tile - 1);
-        if (takes_turns) half == 0 ? pass_barrier<2, 2 * kWarpGroup>() : pass_barrier<1, 2 * kWarpGroup>();
+        end_turn(half);
         await_products<1>();
         pin(scores);
         local().key_ring.release(tile);
@@ -192,14 +204,15 @@ struct WgmmaPrefill {
         weights = as_operands<T>(scores);
         rescale(sums, factors);
       }
-      if (takes_turns && half == 0) barrier_of<1, 2 * kWarpGroup>();
+      if (half == 0) await_turn(half);
       pin(weights);
       pin(sums);
       multiply_values(sums, weights, tiles - 1);
       await_products<0>();
       pin(sums);
     }
-    store_results<T>(work, block, top, sums, softmax.finish(work, block, top, block.is_bad, true), [](int i) { return 8 * i + Simt::lane() % 4 * 2; });
+    store_results<T>(work, block, top, sums, softmax.finish(work, block, top, block.is_bad, true),
+                     [](int i) { return 8 * i + Simt::lane() % 4 * 2; });
   }
 };
 
@@ -208,7 +221,8 @@ struct WgmmaPrefill {
 Kernel wgmma_flash(const MlaPrefillArgs& args, const Queue& queue) {
   const bool suits = is_tuned(args) && std::isnormal(args.scale * kLog2E) && args.scale > 0;
   if (!suits || !has_wgmma_code(queue) || !maps_of(args, queue)) return {};
-  if (args.out.dtype == DType::kFloat16) return simt::flash_kernel<Simt, WgmmaPrefill<Half>>("wgmma_prefill", args, queue);
+  if (args.out.dtype == DType::kFloat16)
+    return simt::flash_kernel<Simt, WgmmaPrefill<Half>>("wgmma_prefill", args, queue);
   return simt::flash_kernel<Simt, WgmmaPrefill<BFloat16>>("wgmma_prefill", args, queue);
 }
 

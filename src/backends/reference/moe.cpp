@@ -12,15 +12,19 @@ void run(const TopExpertsArgs& args, const Queue& /*queue*/) {
     const auto logit = [&](int32_t expert) { return element(args.logits, token, expert); };
     std::vector<int32_t> experts(args.logits.width);
     std::iota(experts.begin(), experts.end(), 0);
-    std::ranges::stable_sort(experts, std::greater{},
-                             [&](int32_t expert) { return rank_of(static_cast<float>(element(args.ranked, token, expert))); });
+    std::ranges::stable_sort(experts, std::greater{}, [&](int32_t expert) {
+      return rank_of(static_cast<float>(element(args.ranked, token, expert)));
+    });
     if (args.normalize) experts.resize(args.ids.width);
-    const auto power = [&](int32_t expert) { return args.sigmoid ? 1 / (1 + std::exp(-logit(expert))) : std::exp(logit(expert) - logit(experts[0])); };
+    const auto power = [&](int32_t expert) {
+      return args.sigmoid ? 1 / (1 + std::exp(-logit(expert))) : std::exp(logit(expert) - logit(experts[0]));
+    };
     double total = args.sigmoid ? kLeastScoreSum : 0;
     for (const int32_t expert : experts) total += power(expert);
     for (int64_t place = 0; place < args.ids.width; ++place) {
       args.set_id(token, place, experts[place]);
-      set_element(args.weights, token, place, power(experts[place]) / (args.sigmoid && !args.normalize ? 1 : total) * args.scale);
+      set_element(args.weights, token, place,
+                  power(experts[place]) / (args.sigmoid && !args.normalize ? 1 : total) * args.scale);
     }
   }
 }
@@ -29,11 +33,13 @@ void run(const ExpertScoresArgs& args, const Queue& /*queue*/) {
   for (int64_t token = 0; token < args.out.count; ++token) {
     for (int64_t i = 0; i < args.out.width; ++i) {
       const double logit = element(args.logits, token, i);
-      set_element(args.out, token, i, args.bias.exists() ? 1 / (1 + std::exp(-logit)) + element(args.bias, 0, i) : logit);
+      set_element(args.out, token, i,
+                  args.bias.exists() ? 1 / (1 + std::exp(-logit)) + element(args.bias, 0, i) : logit);
     }
     std::vector<uint32_t> ranks(args.groups);
     for (int group = 0; group < args.groups; ++group) ranks[group] = args.group_rank(args.out.row<float>(token), group);
-    for (int group = 0; group < args.groups; ++group) args.drop_unless_best(args.out.row<float>(token), ranks.data(), group);
+    for (int group = 0; group < args.groups; ++group)
+      args.drop_unless_best(args.out.row<float>(token), ranks.data(), group);
   }
 }
 

@@ -1,5 +1,5 @@
-// Latent attention in fp32, for any dtype, size and alignment. A sub-group has one query: its lanes each score a key, and
-// then each sum some channels of those keys' values.
+// Latent attention in fp32, for any dtype, size and alignment. A sub-group has one query: its lanes each score a key,
+// and then each sum some channels of those keys' values.
 #pragma once
 
 #include "backends/simt/mla_cache.h"
@@ -21,7 +21,9 @@ struct FlashRows {
     Simt::launch(queue, {work.groups(), kMaxThreads, kRows * local_floats(work.args) * 4}, FlashRows{work});
   }
 
-  static FERRULE_HOST_INLINE int local_floats(const Args& args) { return Simt::kLanes + round_up(static_cast<int>(args.out.width), kPack); }
+  static FERRULE_HOST_INLINE int local_floats(const Args& args) {
+    return Simt::kLanes + round_up(static_cast<int>(args.out.width), kPack);
+  }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     work.for_each_block(simt, [&](const QueryBlock& block) FERRULE_INLINE_LAMBDA { attend(simt, block); });
@@ -57,11 +59,14 @@ struct FlashRows {
     FERRULE_NO_UNROLL
     for (int first = block.keys.begin; first < block.keys.end; first += Simt::kLanes) {
       const int key = first + simt.lane();
-      const float score = key < end ? product(simt, args.q.row(block.row(index)), args.key(block, key)) * args.score_scale() : no_score();
+      const float score = key < end
+                              ? product(simt, args.q.row(block.row(index)), args.key(block, key)) * args.score_scale()
+                              : no_score();
       const float before = largest;
       largest = simt.max(largest, score);
       FERRULE_UNROLL
-      for (int distance = Simt::kLanes / 2; distance > 0; distance /= 2) largest = simt.max(largest, simt.shuffle_xor(largest, distance));
+      for (int distance = Simt::kLanes / 2; distance > 0; distance /= 2)
+        largest = simt.max(largest, simt.shuffle_xor(largest, distance));
       const float factor = simt.exp2(before - score_base(largest));
       weights[simt.lane()] = simt.exp2(score - score_base(largest));
       total = simt.fma(total, factor, weights[simt.lane()]);
@@ -71,7 +76,8 @@ struct FlashRows {
         Pack added{};
         FERRULE_NO_UNROLL
         for (int i = 0; i < min_of(end - first, int{Simt::kLanes}); ++i)
-          added = added + load_values(simt, args.value(block, first + i), args.key_dtype(), at, width - at) * filled<kPack>(weights[i]);
+          added = added + load_values(simt, args.value(block, first + i), args.key_dtype(), at, width - at) *
+                              filled<kPack>(weights[i]);
         Sums::round(Sums::load(simt, sums + at).values() * filled<kPack>(factor) + added).store(simt, sums + at);
       }
       simt.sub_group_barrier();

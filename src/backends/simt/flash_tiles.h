@@ -18,7 +18,7 @@ struct FlashLayout {
   static constexpr int kTilesEach = 2;  // Of the results, for a sub-group.
   static constexpr int kWeightPitch = kKeys + kPack;
 
-  int rows = 0;  // 0 if the arguments do not fit.
+  int rows = 0;    // 0 if the arguments do not fit.
   int splits = 0;  // Sub-groups that share the depth of a tile of scores.
   int keys = 0, values = 0, scores = 0, weights = 0, softmax = 0, bytes = 0;
 
@@ -33,10 +33,12 @@ struct FlashLayout {
     const auto depth = static_cast<int>(args.q.width);
     const auto width = static_cast<int>(args.out.width);
     const bool is_operand = args.key_dtype() == args.out.dtype || args.key_dtype() == DType::kFloat8E4M3;
-    if (args.out.dtype == DType::kFloat32 || !is_operand || depth % kSide != 0 || width % kSide != 0 || !args.q.aligned_to(16) || !is_aligned(args))
+    if (args.out.dtype == DType::kFloat32 || !is_operand || depth % kSide != 0 || width % kSide != 0 ||
+        !args.q.aligned_to(16) || !is_aligned(args))
       return {};
     for (int rows = 4 * kSide; rows >= kSide; rows /= 2) {
-      if (rows * width > kSubGroups * kTilesEach * kSide * kSide || (rows > kSide && rows / 2 >= most_rows(args))) continue;
+      if (rows * width > kSubGroups * kTilesEach * kSide * kSide || (rows > kSide && rows / 2 >= most_rows(args)))
+        continue;
       for (int splits = kSubGroups * kSide * kSide / (rows * kKeys); splits > 0; splits /= 2) {
         FlashLayout layout{rows, splits, 2 * rows * (depth + kPack)};
         const int keys_end = layout.keys + 2 * kKeys * (depth + kPack);
@@ -65,7 +67,8 @@ struct FlashTiles {
   FlashLayout layout;
 
   static FlashWork<Args> work_for(const Args& args, const Queue& queue) {
-    return FlashWork<Args>::of(args, FlashLayout::of(args, Simt::limits(queue)).rows, 2 * Simt::limits(queue).cores, queue);
+    return FlashWork<Args>::of(args, FlashLayout::of(args, Simt::limits(queue)).rows, 2 * Simt::limits(queue).cores,
+                               queue);
   }
 
   static void launch(const FlashWork<Args>& work, const Queue& queue) {
@@ -80,7 +83,9 @@ struct FlashTiles {
   };
 
   template <class Item>
-  static FERRULE_INLINE Item* local(const Simt& simt, int offset) { return reinterpret_cast<Item*>(simt.local() + offset); }
+  static FERRULE_INLINE Item* local(const Simt& simt, int offset) {
+    return reinterpret_cast<Item*>(simt.local() + offset);
+  }
   FERRULE_INLINE int depth() const { return static_cast<int>(work.args.q.width); }
   FERRULE_INLINE int width() const { return static_cast<int>(work.args.out.width); }
 
@@ -119,7 +124,8 @@ struct FlashTiles {
     const Args& args = work.args;
     auto* softmax = local<Softmax>(simt, layout.softmax);
     if (simt.thread() < layout.rows) softmax[simt.thread()] = {no_score(), 0.0F, 0.0F};
-    load(simt, local<T>(simt, 0), layout.rows, depth(), args.q.dtype, [&](int row) FERRULE_INLINE_LAMBDA { return args.q.row(block.row(min_of(row, block.rows - 1))); });
+    load(simt, local<T>(simt, 0), layout.rows, depth(), args.q.dtype,
+         [&](int row) FERRULE_INLINE_LAMBDA { return args.q.row(block.row(min_of(row, block.rows - 1))); });
     Tile results[] = {Tile(simt), Tile(simt)};
     const int value_pitch = (Args::kKeysHoldValues ? depth() : width()) + kPack;
 
@@ -127,19 +133,23 @@ struct FlashTiles {
     for (int first = block.keys.begin; first < block.keys.end; first += kKeys) {
       // The last key is repeated, since the slots after it may hold NaN.
       const auto key_of = [&](int row) FERRULE_INLINE_LAMBDA { return min_of(first + row, block.keys.end - 1); };
-      load(simt, local<T>(simt, layout.keys), kKeys, depth(), args.key_dtype(), [&](int row) FERRULE_INLINE_LAMBDA { return args.key(block, key_of(row)); });
+      load(simt, local<T>(simt, layout.keys), kKeys, depth(), args.key_dtype(),
+           [&](int row) FERRULE_INLINE_LAMBDA { return args.key(block, key_of(row)); });
       if constexpr (!Args::kKeysHoldValues)
-        load(simt, local<T>(simt, layout.values), kKeys, width(), args.key_dtype(), [&](int row) FERRULE_INLINE_LAMBDA { return args.value(block, key_of(row)); });
+        load(simt, local<T>(simt, layout.values), kKeys, width(), args.key_dtype(),
+             [&](int row) FERRULE_INLINE_LAMBDA { return args.value(block, key_of(row)); });
       settle(simt);
       multiply_keys(simt);
       simt.barrier();
       weigh(simt, block, first);
       simt.barrier();
       for_each_tile(simt, results, [&](Tile& tile, int top, int channel) FERRULE_INLINE_LAMBDA {
-        tile.for_each(simt, [&](float& sum, int row, int /*column*/) FERRULE_INLINE_LAMBDA { sum *= softmax[top + row].factor; });
+        tile.for_each(
+            simt, [&](float& sum, int row, int /*column*/) FERRULE_INLINE_LAMBDA { sum *= softmax[top + row].factor; });
         FERRULE_NO_UNROLL
         for (int key = 0; key < kKeys; key += kSide) {
-          tile.template add<false>(simt, local<T>(simt, layout.weights) + top * FlashLayout::kWeightPitch + key, FlashLayout::kWeightPitch,
+          tile.template add<false>(simt, local<T>(simt, layout.weights) + top * FlashLayout::kWeightPitch + key,
+                                   FlashLayout::kWeightPitch,
                                    local<T>(simt, layout.values) + key * value_pitch + channel, value_pitch);
         }
       });
@@ -164,9 +174,11 @@ struct FlashTiles {
     Tile tile(simt);
     FERRULE_NO_UNROLL
     for (int at = split * kSide; at < depth(); at += layout.splits * kSide)
-      tile.template add<true>(simt, local<T>(simt, 0) + top * pitch + at, pitch, local<T>(simt, layout.keys) + key * pitch + at, pitch);
+      tile.template add<true>(simt, local<T>(simt, 0) + top * pitch + at, pitch,
+                              local<T>(simt, layout.keys) + key * pitch + at, pitch);
     float* scores = local<float>(simt, layout.scores) + (split * layout.rows + top) * kKeys + key;
-    tile.for_each(simt, [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA { scores[row * kKeys + column] = sum; });
+    tile.for_each(simt,
+                  [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA { scores[row * kKeys + column] = sum; });
   }
 
   FERRULE_INLINE void weigh(const Simt& simt, const QueryBlock& block, int first) const {
@@ -178,7 +190,9 @@ struct FlashTiles {
       const Softmax before = softmax;
       Array<float, kEach> scores{};
       for (int split = 0; split < layout.splits; ++split)
-        scores = scores + Stored<float, kEach>::load(simt, local<float>(simt, layout.scores) + (split * layout.rows + row) * kKeys + key).values();
+        scores = scores + Stored<float, kEach>::load(
+                              simt, local<float>(simt, layout.scores) + (split * layout.rows + row) * kKeys + key)
+                              .values();
       const int seen = block.end_of(row) - first - key;
       float largest = before.largest;
       FERRULE_UNROLL
@@ -187,7 +201,8 @@ struct FlashTiles {
         largest = simt.max(largest, scores[i]);
       }
       FERRULE_UNROLL
-      for (int distance = kRowLanes / 2; distance > 0; distance /= 2) largest = simt.max(largest, simt.shuffle_xor(largest, distance));
+      for (int distance = kRowLanes / 2; distance > 0; distance /= 2)
+        largest = simt.max(largest, simt.shuffle_xor(largest, distance));
       float total = 0;
       FERRULE_UNROLL
       for (int i = 0; i < kEach; ++i) {

@@ -30,7 +30,9 @@ struct FlashWork<MlaPrefillArgs> {
   MlaPrefillArgs args;
   int block_rows;
 
-  static FlashWork of(const MlaPrefillArgs& args, int block_rows, int /*resident_groups*/, const Queue& /*queue*/) { return {args, block_rows}; }
+  static FlashWork of(const MlaPrefillArgs& args, int block_rows, int /*resident_groups*/, const Queue& /*queue*/) {
+    return {args, block_rows};
+  }
   int64_t groups() const { return args.block_count(block_rows) * args.heads; }
   static size_t scratch_bytes() { return 0; }
   template <class Simt>
@@ -41,21 +43,27 @@ struct FlashWork<MlaPrefillArgs> {
     // The longest go first, so that the short ones even out the cores.
     const int64_t turn = divide(simt.group(), args.heads);
     const int64_t number = args.block_count(block_rows) - 1 - turn;
-    const int64_t sequence = last_at_most(simt, args.sequences + 1, number, [&](int64_t each) FERRULE_INLINE_LAMBDA { return args.first_block(each, block_rows); });
-    const int64_t first = min_of<int64_t>((number - args.first_block(sequence, block_rows)) * block_rows, args.q_tokens);
-    const QueryBlock block = args.block(sequence, static_cast<int>(simt.group() - turn * args.heads), static_cast<int>(first), block_rows);
+    const int64_t sequence = last_at_most(simt, args.sequences + 1, number, [&](int64_t each) FERRULE_INLINE_LAMBDA {
+      return args.first_block(each, block_rows);
+    });
+    const int64_t first =
+        min_of<int64_t>((number - args.first_block(sequence, block_rows)) * block_rows, args.q_tokens);
+    const QueryBlock block =
+        args.block(sequence, static_cast<int>(simt.group() - turn * args.heads), static_cast<int>(first), block_rows);
     if (block.rows > 0) visit(block);
   }
 
   template <class Simt>
-  static FERRULE_INLINE bool is_bad(const Simt& /*simt*/, const QueryBlock& block) { return block.is_bad; }
+  static FERRULE_INLINE bool is_bad(const Simt& /*simt*/, const QueryBlock& block) {
+    return block.is_bad;
+  }
   FERRULE_INLINE DType out_dtype(const QueryBlock& /*block*/) const { return args.out.dtype; }
   FERRULE_INLINE uint8_t* out(const QueryBlock& block, int index) const { return args.out.row(block.row(index)); }
   FERRULE_INLINE float& lse(const QueryBlock& block, int index) const { return *args.lse.row<float>(block.row(index)); }
 };
 
-/// The plan lays the sequences' tiles end to end, and each worker takes an equal run of them. So a worker has at most two
-/// sequences that it shares with others, whose results wait in its slots for a second kernel.
+/// The plan lays the sequences' tiles end to end, and each worker takes an equal run of them. So a worker has at most
+/// two sequences that it shares with others, whose results wait in its slots for a second kernel.
 template <>
 struct FlashWork<MlaDecodeArgs> {
   MlaDecodeArgs args;
@@ -66,16 +74,21 @@ struct FlashWork<MlaDecodeArgs> {
 
   static FlashWork of(const MlaDecodeArgs& args, int block_rows, int resident_groups, const Queue& queue) {
     const int row_blocks = ceil_div(args.sequence_rows(), block_rows);
-    return {args, block_rows, row_blocks, max_of(resident_groups / row_blocks, 1), reinterpret_cast<float*>(queue.scratch)};
+    return {args, block_rows, row_blocks, max_of(resident_groups / row_blocks, 1),
+            reinterpret_cast<float*>(queue.scratch)};
   }
   int64_t groups() const { return int64_t{workers} * row_blocks; }
-  size_t scratch_bytes() const { return workers == 1 ? 0 : size_t{2} * workers * args.sequence_rows() * pitch() * sizeof(float); }
+  size_t scratch_bytes() const {
+    return workers == 1 ? 0 : size_t{2} * workers * args.sequence_rows() * pitch() * sizeof(float);
+  }
   template <class Simt>
   void finish(const Queue& queue) const;
 
   /// A row's values, and at its end its lse.
   FERRULE_HOST_INLINE int64_t pitch() const { return round_up(args.out.width, kPack) + kPack; }
-  FERRULE_INLINE float* partial(int slot, int64_t row) const { return partials + (int64_t{slot} * args.sequence_rows() + row) * pitch(); }
+  FERRULE_INLINE float* partial(int slot, int64_t row) const {
+    return partials + (int64_t{slot} * args.sequence_rows() + row) * pitch();
+  }
 
   struct Shares {
     int64_t tiles;
@@ -86,7 +99,8 @@ struct FlashWork<MlaDecodeArgs> {
     const int64_t count = args.keys.sequences;
     const int64_t tiles = max_of<int64_t>(divide(args.plan[count] + workers - 1, workers), 1);
     const int64_t whole = divide(count + workers - 1, workers);
-    return {tiles, workers == 1 || whole * args.plan[count + 1] <= tiles + tiles / 12 + PlanArgs::kOverhead ? whole : 0};
+    return {tiles,
+            workers == 1 || whole * args.plan[count + 1] <= tiles + tiles / 12 + PlanArgs::kOverhead ? whole : 0};
   }
 
   template <class Simt, class Visit>
@@ -96,7 +110,8 @@ struct FlashWork<MlaDecodeArgs> {
     const Shares share = shares();
     const bool is_whole = share.sequences > 0;
     const int64_t begin = worker * share.tiles;
-    int64_t sequence = last_at_most(simt, args.keys.sequences + 1, begin, [&](int64_t each) FERRULE_INLINE_LAMBDA { return args.plan[each]; });
+    int64_t sequence = last_at_most(simt, args.keys.sequences + 1, begin,
+                                    [&](int64_t each) FERRULE_INLINE_LAMBDA { return args.plan[each]; });
     if (is_whole) sequence = worker * share.sequences;
     const int64_t end = is_whole ? min_of(sequence + share.sequences, args.keys.sequences) : args.keys.sequences;
     FERRULE_NO_UNROLL
@@ -107,7 +122,8 @@ struct FlashWork<MlaDecodeArgs> {
       if (!is_whole) {
         if (tile + share.tiles <= 0) return;
         // The last part goes to the true end, so a plan for other lengths misses no key.
-        block.keys = {key_of(tile, block.keys.end), ends_here ? block.keys.end : key_of(tile + share.tiles, block.keys.end)};
+        block.keys = {key_of(tile, block.keys.end),
+                      ends_here ? block.keys.end : key_of(tile + share.tiles, block.keys.end)};
         if (tile > 0 || !ends_here) block.slot = 2 * worker + (tile > 0 ? 0 : 1);
       }
       visit(block);
@@ -115,7 +131,8 @@ struct FlashWork<MlaDecodeArgs> {
   }
 
   static FERRULE_INLINE int key_of(int64_t tile, int length) {
-    return static_cast<int>(min_of<int64_t>(min_of<int64_t>(max_of<int64_t>(tile, 0), length) * PlanArgs::kTileKeys, length));
+    return static_cast<int>(
+        min_of<int64_t>(min_of<int64_t>(max_of<int64_t>(tile, 0), length) * PlanArgs::kTileKeys, length));
   }
 
   /// All lanes take part.
@@ -129,31 +146,37 @@ struct FlashWork<MlaDecodeArgs> {
     return simt.max_over_lanes(found) != 0;
   }
 
-  FERRULE_INLINE DType out_dtype(const QueryBlock& block) const { return block.slot < 0 ? args.out.dtype : DType::kFloat32; }
+  FERRULE_INLINE DType out_dtype(const QueryBlock& block) const {
+    return block.slot < 0 ? args.out.dtype : DType::kFloat32;
+  }
   FERRULE_INLINE uint8_t* out(const QueryBlock& block, int index) const {
     if (block.slot < 0) return args.out.row(block.row(index));
     return reinterpret_cast<uint8_t*>(partial(block.slot, block.row(index) - block.source * args.sequence_rows()));
   }
   FERRULE_INLINE float& lse(const QueryBlock& block, int index) const {
-    return block.slot < 0 ? *args.lse.row<float>(block.row(index)) : reinterpret_cast<float*>(out(block, index))[pitch() - 1];
+    return block.slot < 0 ? *args.lse.row<float>(block.row(index))
+                          : reinterpret_cast<float*>(out(block, index))[pitch() - 1];
   }
 };
 
-/// A team of lanes for each pack of a result. The fewer the sequences, the more parts each has, and the larger the team.
+/// A team of threads for each pack of a result. The fewer the sequences, the more parts each has, and the larger the
+/// team. Its members lie apart, so that neighbours read neighbouring packs.
 template <class Simt>
 struct MergeShares {
   static constexpr int kMaxThreads = kUsualThreads;
   static constexpr bool kStartsEarly = true;
   static constexpr bool kWantsRegisters = true;
   static constexpr int kPartsAtOnce = Simt::AttentionTuning::kKeys;
+  static constexpr int kMaxTeam = 16;
 
   FlashWork<MlaDecodeArgs> work;
-  int team_lanes;
+  int team_size;
 
   static void launch(const FlashWork<MlaDecodeArgs>& work, const Queue& queue) {
     const auto wanted = static_cast<uint64_t>(ceil_div<int64_t>(work.workers, 2 * work.args.keys.sequences));
-    const int lanes = min_of(static_cast<int>(std::bit_ceil(wanted)), int{Simt::kLanes});
-    Simt::launch(queue, thread_per_item(work.args.out.count * ceil_div(work.args.out.width, kPack) * lanes), MergeShares{work, lanes});
+    const int size = min_of(static_cast<int>(std::bit_ceil(wanted)), int{kMaxTeam});
+    const int64_t groups = ceil_div(work.args.out.count * ceil_div(work.args.out.width, kPack) * size, kMaxThreads);
+    Simt::launch(queue, {groups, kMaxThreads, size > 1 ? int{sizeof(Sum)} * kMaxThreads : 0}, MergeShares{work, size});
   }
 
   struct Sum {
@@ -161,29 +184,29 @@ struct MergeShares {
     float largest = no_score();
     float total = 0;
 
-    FERRULE_INLINE float raise(const Simt& simt, float other) {
+    FERRULE_INLINE void raise(const Simt& simt, float other) {
       const float before = largest;
       largest = simt.max(largest, other);
       const float factor = simt.exp2((before - score_base(largest)) * kLog2E);
       total *= factor;
       values = values * filled<kPack>(factor);
-      return simt.exp2((other - score_base(largest)) * kLog2E);
     }
   };
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     const MlaDecodeArgs& args = work.args;
     const int64_t packs = ceil_div(args.out.width, kPack);
-    const int64_t item = divide(global_thread(simt), team_lanes);
+    const int teams = kMaxThreads / team_size;
+    const int64_t item = simt.group() * teams + (simt.thread() & (teams - 1));
     const int64_t row = min_of(divide(item, packs), args.out.count - 1);
     const int64_t channel = (item - row * packs) * kPack;
     const int64_t sequence = divide(row, args.sequence_rows());
-    const int member = simt.lane() & (team_lanes - 1);
-    simt.await_earlier_kernels();
+    const int member = simt.thread() / teams;
+    // The kernel before has read the plan, and must not let this one start before it could.
     const int64_t first_tile = args.plan[sequence] + PlanArgs::kOverhead;
     const int64_t last_tile = args.plan[sequence + 1] - 1;
     const auto shares = work.shares();
-    if (shares.sequences > 0) return;
+    if (shares.sequences > 0) return simt.group() == 0 ? simt.await_earlier_kernels() : void();
     const auto worker_of = [&](int64_t tile) FERRULE_INLINE_LAMBDA {
       return static_cast<int>(min_of<int64_t>(divide(max_of<int64_t>(tile, 0), shares.tiles), work.workers - 1));
     };
@@ -192,34 +215,57 @@ struct MergeShares {
     const bool merges = last > first && channel < args.out.width;
 
     Sum sum;
+    simt.await_earlier_kernels();
     FERRULE_NO_UNROLL
-    for (int worker = first + member; merges && worker <= last; worker += kPartsAtOnce * team_lanes) {
+    for (int worker = first + member; merges && worker <= last; worker += kPartsAtOnce * team_size) {
       Pack values[kPartsAtOnce];
       float lses[kPartsAtOnce];
       FERRULE_UNROLL
       for (int i = 0; i < kPartsAtOnce; ++i) {
-        const int other = min_of(worker + i * team_lanes, last);
-        const float* partial = work.partial(2 * other + (other == first ? 1 : 0), row - sequence * args.sequence_rows());
+        const int other = min_of(worker + i * team_size, last);
+        const float* partial =
+            work.partial(2 * other + (other == first ? 1 : 0), row - sequence * args.sequence_rows());
         values[i] = Stored<float, kPack>::load(simt, partial + channel).values();
         lses[i] = partial[work.pitch() - 1];
       }
+      // With no branch, behind which the compiler would put the loads.
+      float largest = no_score();
       FERRULE_UNROLL
       for (int i = 0; i < kPartsAtOnce; ++i) {
-        if (worker + i * team_lanes > last || lses[i] == no_score()) continue;
-        const float weight = sum.raise(simt, lses[i]);
+        lses[i] = worker + i * team_size > last ? no_score() : lses[i];
+        largest = simt.max(largest, lses[i]);
+      }
+      sum.raise(simt, largest);
+      FERRULE_UNROLL
+      for (int i = 0; i < kPartsAtOnce; ++i) {
+        const float weight = simt.exp2((lses[i] - score_base(sum.largest)) * kLog2E);
         sum.total += weight;
         sum.values = sum.values + values[i] * filled<kPack>(weight);
       }
     }
-    float largest = sum.largest;
-    for (int distance = team_lanes / 2; distance > 0; distance /= 2) largest = simt.max(largest, simt.shuffle_xor(largest, distance));
-    sum.raise(simt, largest);
-    const float total = sum_over_lanes(simt, sum.total, team_lanes);
-    FERRULE_UNROLL
-    for (float& value : sum.values.items) value = sum_over_lanes(simt, value, team_lanes) * (total == 0 ? 0 : 1 / total);
+    if (team_size > 1) add_team(simt, sum, merges && member == 0);
     if (!merges || member != 0) return;
-    store_floats(simt, args.out.row(row), args.out.dtype, channel, sum.values, args.out.width - channel);
-    if (channel == 0) *args.lse.row<float>(row) = largest + simt.log2(total) / kLog2E;
+    store_floats(simt, args.out.row(row), args.out.dtype, channel,
+                 sum.values * filled<kPack>(sum.total == 0 ? 0 : 1 / sum.total), args.out.width - channel);
+    if (channel == 0) *args.lse.row<float>(row) = sum.largest + simt.log2(sum.total) / kLog2E;
+  }
+
+  FERRULE_INLINE void add_team(const Simt& simt, Sum& sum, bool leads) const {
+    const int teams = kMaxThreads / team_size;
+    auto* sums = reinterpret_cast<Sum*>(simt.local());
+    sums[simt.thread()] = sum;
+    simt.barrier();
+    if (!leads) return;
+    float largest = no_score();
+    for (int member = 1; member < team_size; ++member)
+      largest = simt.max(largest, sums[simt.thread() + member * teams].largest);
+    sum.raise(simt, largest);
+    for (int member = 1; member < team_size; ++member) {
+      const Sum& other = sums[simt.thread() + member * teams];
+      const float weight = simt.exp2((other.largest - score_base(sum.largest)) * kLog2E);
+      sum.total += other.total * weight;
+      sum.values = sum.values + other.values * filled<kPack>(weight);
+    }
   }
 };
 

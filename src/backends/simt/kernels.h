@@ -71,11 +71,17 @@ struct Kernels {
     return make_kernel<TopExperts<Simt>::run>("top_experts");
   }
 
-  static Kernel choose(const WriteCacheArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<WriteCache<Simt>::run>("write_cache"); }
+  static Kernel choose(const WriteCacheArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<WriteCache<Simt>::run>("write_cache");
+  }
 
-  static Kernel choose(const GatherCacheArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<GatherCache<Simt>::run>("gather_cache"); }
+  static Kernel choose(const GatherCacheArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<GatherCache<Simt>::run>("gather_cache");
+  }
 
-  static Kernel choose(const PlanArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<Plan<Simt>::run>("plan"); }
+  static Kernel choose(const PlanArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<Plan<Simt>::run>("plan");
+  }
 
   template <std::derived_from<FlashArgs> Args>
   static Kernel choose(const Args& args, const Queue& queue) {
@@ -83,9 +89,13 @@ struct Kernels {
     return kernel.run != nullptr ? kernel : flash_kernel<Simt, FlashRows<Simt, Args>>("flash_rows", args, queue);
   }
 
-  static Kernel choose(const MergeArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<Merge<Simt>::run>("merge"); }
+  static Kernel choose(const MergeArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<Merge<Simt>::run>("merge");
+  }
 
-  static Kernel choose(const ExpertScoresArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<ExpertScores<Simt>::run>("expert_scores"); }
+  static Kernel choose(const ExpertScoresArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<ExpertScores<Simt>::run>("expert_scores");
+  }
 
   static Kernel choose(const CombineArgs& /*args*/, const Queue& /*queue*/) {
     return make_kernel<Combine<Simt>::run>("combine");

@@ -7,7 +7,8 @@ namespace ferrule::simt {
 
 /// `load_floats`, for FP8 codes too.
 template <class Simt>
-FERRULE_INLINE Pack load_values(const Simt& simt, const uint8_t* row, DType dtype, int64_t first, int64_t count = kPack) {
+FERRULE_INLINE Pack load_values(const Simt& simt, const uint8_t* row, DType dtype, int64_t first,
+                                int64_t count = kPack) {
   if (dtype != DType::kFloat8E4M3) return load_floats<kPack>(simt, row, dtype, first, count);
   uint64_t codes = 0;
   if (count >= kPack && reinterpret_cast<uintptr_t>(row + first) % kPack == 0) {
@@ -72,7 +73,8 @@ struct GatherCache {
     const PagedKeys& keys = args.keys;
     const int64_t row = global_thread(simt) / Simt::kLanes;
     simt.await_earlier_kernels();
-    const int64_t sequence = last_at_most(simt, keys.sequences + 1, row, [&](int64_t each) FERRULE_INLINE_LAMBDA { return args.starts[each]; });
+    const int64_t sequence = last_at_most(simt, keys.sequences + 1, row,
+                                          [&](int64_t each) FERRULE_INLINE_LAMBDA { return args.starts[each]; });
     if (row >= args.out.count) return;
     const bool is_padding = sequence == keys.sequences;
     const auto key = static_cast<int>(row - args.starts[sequence]);
@@ -101,7 +103,9 @@ struct Plan {
     uint32_t largest[kSubGroups];
   };
 
-  static void run(const PlanArgs& args, const Queue& queue) { Simt::launch(queue, {1, kMaxThreads, sizeof(Local)}, Plan{args}); }
+  static void run(const PlanArgs& args, const Queue& queue) {
+    Simt::launch(queue, {1, kMaxThreads, sizeof(Local)}, Plan{args});
+  }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     Local& local = *reinterpret_cast<Local*>(simt.local());
@@ -151,7 +155,8 @@ struct Merge {
   int team_lanes;
 
   static void run(const MergeArgs& args, const Queue& queue) {
-    const auto lanes = static_cast<int>(std::bit_ceil<uint64_t>(min_of<int64_t>(ceil_div(args.result.out.width, kPack), Simt::kLanes)));
+    const auto lanes = static_cast<int>(
+        std::bit_ceil<uint64_t>(min_of<int64_t>(ceil_div(args.result.out.width, kPack), Simt::kLanes)));
     Simt::launch(queue, thread_per_item(args.result.lse.count * lanes), Merge{args, lanes});
   }
 
@@ -174,7 +179,8 @@ struct Merge {
       FERRULE_UNROLL
       for (int i = 0; i < 2; ++i) {
         if (lses[i] == no_score()) continue;
-        sums = sums + load_floats<kPack>(simt, args.parts[i].out.row(row), out.dtype, at, out.width - at) * filled<kPack>(weights[i] / total);
+        sums = sums + load_floats<kPack>(simt, args.parts[i].out.row(row), out.dtype, at, out.width - at) *
+                          filled<kPack>(weights[i] / total);
       }
       store_floats(simt, out.row(row), out.dtype, at, sums, out.width - at);
     }

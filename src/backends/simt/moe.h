@@ -63,8 +63,9 @@ struct TopExperts {
     uint32_t bound = UINT32_MAX;
     int previous = -1;
     float largest = 0;
-    const auto power = [&](int64_t expert)
-                           FERRULE_INLINE_LAMBDA { return args.sigmoid ? sigmoid_of(simt, logit(expert)) : simt.exp2((logit(expert) - largest) * kLog2E); };
+    const auto power = [&](int64_t expert) FERRULE_INLINE_LAMBDA {
+      return args.sigmoid ? sigmoid_of(simt, logit(expert)) : simt.exp2((logit(expert) - largest) * kLog2E);
+    };
     FERRULE_NO_UNROLL
     for (int place = 0; place < chosen; ++place) {
       uint32_t best = 0;
@@ -87,7 +88,8 @@ struct TopExperts {
     total = sum_over_lanes(simt, total);
     if (args.sigmoid) total = args.normalize ? total + kLeastScoreSum : 1;
     for (int place = simt.lane(); writes && place < chosen; place += Simt::kLanes)
-      store_float(args.weights.row(token), args.weights.dtype, place, power(args.id(token, place)) / total * args.scale);
+      store_float(args.weights.row(token), args.weights.dtype, place,
+                  power(args.id(token, place)) / total * args.scale);
   }
 };
 

@@ -35,13 +35,17 @@ struct Rope {
     const RopeArgs::Head head = args.head(token, run.row - token * args.token_heads());
     // Adjacent pairs make one run of two packs.
     const int64_t count = min_of<int64_t>(run.count, kPack);
-    const auto first_of = [&](bool is_adjacent, int pack) FERRULE_INLINE_LAMBDA { return is_adjacent ? 2 * run.first + pack * kPack : run.first + pack * half; };
-    const auto count_of = [&](bool is_adjacent, int pack) FERRULE_INLINE_LAMBDA { return is_adjacent ? 2 * count - pack * kPack : count; };
+    const auto first_of = [&](bool is_adjacent, int pack) FERRULE_INLINE_LAMBDA {
+      return is_adjacent ? 2 * run.first + pack * kPack : run.first + pack * half;
+    };
+    const auto count_of = [&](bool is_adjacent, int pack)
+                              FERRULE_INLINE_LAMBDA { return is_adjacent ? 2 * count - pack * kPack : count; };
     const bool reads_adjacent = args.reads_adjacent && head.turned > 0;
     const bool writes_adjacent = args.writes_adjacent && head.turned > 0;
     Pack in[2];
     FERRULE_UNROLL
-    for (int pack = 0; pack < 2; ++pack) in[pack] = load_pack<T>(simt, head.from, dtype, first_of(reads_adjacent, pack), count_of(reads_adjacent, pack));
+    for (int pack = 0; pack < 2; ++pack)
+      in[pack] = load_pack<T>(simt, head.from, dtype, first_of(reads_adjacent, pack), count_of(reads_adjacent, pack));
     Pack turned[2];
     FERRULE_UNROLL
     for (int i = 0; i < kPack; ++i) {
@@ -55,7 +59,8 @@ struct Rope {
     for (int pack = 0; pack < 2; ++pack) {
       Pack out;
       FERRULE_UNROLL
-      for (int i = 0; i < kPack; ++i) out[i] = writes_adjacent ? turned[i % 2][(pack * kPack + i) / 2] : turned[pack][i];
+      for (int i = 0; i < kPack; ++i)
+        out[i] = writes_adjacent ? turned[i % 2][(pack * kPack + i) / 2] : turned[pack][i];
       store_pack<T>(simt, head.to, dtype, first_of(writes_adjacent, pack), out, count_of(writes_adjacent, pack));
     }
     FERRULE_NO_UNROLL

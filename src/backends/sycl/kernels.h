@@ -22,7 +22,8 @@ struct Products {
   template <class Args>
   static Kernel flash(const Args& args, const Queue& queue) {
     if (simt::FlashLayout::of(args, facts(queue).limits).rows == 0) return {};
-    if (args.out.dtype == DType::kFloat16) return tiles<Args, sub_group_flash<kLanes, Half, Args>>("sub_group_flash", args, queue);
+    if (args.out.dtype == DType::kFloat16)
+      return tiles<Args, sub_group_flash<kLanes, Half, Args>>("sub_group_flash", args, queue);
     const int columns = facts(queue).xmx_columns;
     if (columns == 16) return tiles<Args, xmx_flash<16, Args>>("xmx_flash", args, queue);
     if (columns == 8) return tiles<Args, xmx_flash<8, Args>>("xmx_flash", args, queue);

@@ -73,14 +73,17 @@ std::vector<float> results_of(Flash<MlaPrefillArgs> flash, sycl::queue& queue) {
   const auto tensors = upload(values, queue);
   const auto lse = upload(std::vector<float>(kTokens), queue);
   const auto starts = upload(std::vector<int64_t>{0, kTokens}, queue);
-  const auto rows = [&](int index) { return Rows::dense(tensors.get() + index * kTokens * kDepth, DType::kBFloat16, kTokens, kDepth); };
+  const auto rows = [&](int index) {
+    return Rows::dense(tensors.get() + index * kTokens * kDepth, DType::kBFloat16, kTokens, kDepth);
+  };
   const FlashArgs common{rows(0), Rows::dense(lse.get(), DType::kFloat32, kTokens, 1), rows(1), 0.2F, 1};
   const MlaPrefillArgs args{common, rows(2), rows(3), {starts.get()}, {starts.get()}, 1, kTokens, kTokens, true};
   const Queue own{.stream = &queue};
   flash({args, simt::FlashLayout::of(args, facts(own).limits).rows}, own);
   queue.copy(tensors.get(), values.data(), kTokens * kDepth).wait_and_throw();
   std::vector<float> results(size_t{kTokens} * kDepth);
-  std::transform(values.begin(), values.begin() + kTokens * kDepth, results.begin(), [](BFloat16 value) { return to_float(value); });
+  std::transform(values.begin(), values.begin() + kTokens * kDepth, results.begin(),
+                 [](BFloat16 value) { return to_float(value); });
   return results;
 }
 
@@ -88,7 +91,8 @@ template <class Function>
 std::string compare(Function candidate, Function trusted, float tolerance, sycl::queue& queue) {
   bool agrees = false;
   const ErrorText error = catch_error([&] {
-    agrees = std::ranges::equal(results_of(candidate, queue), results_of(trusted, queue), [&](float a, float b) { return magnitude(a - b) <= tolerance; });
+    agrees = std::ranges::equal(results_of(candidate, queue), results_of(trusted, queue),
+                                [&](float a, float b) { return magnitude(a - b) <= tolerance; });
   });
   if (error != nullptr) return text("it did not run: ", std::string_view(error).substr(0, 200));
   return agrees ? "" : "its results were wrong";
@@ -97,11 +101,14 @@ std::string compare(Function candidate, Function trusted, float tolerance, sycl:
 }  // namespace
 
 std::string compare_with_sub_groups(Product candidate, sycl::queue& queue) {
-  return compare(candidate, has_sub_groups(queue.get_device(), 16) ? sub_group_product<16> : sub_group_product<32>, 0, queue);
+  return compare(candidate, has_sub_groups(queue.get_device(), 16) ? sub_group_product<16> : sub_group_product<32>, 0,
+                 queue);
 }
 
 std::string compare_with_sub_groups(Flash<MlaPrefillArgs> candidate, sycl::queue& queue) {
-  const Flash<MlaPrefillArgs> trusted = has_sub_groups(queue.get_device(), 16) ? sub_group_flash<16, BFloat16, MlaPrefillArgs> : sub_group_flash<32, BFloat16, MlaPrefillArgs>;
+  const Flash<MlaPrefillArgs> trusted = has_sub_groups(queue.get_device(), 16)
+                                            ? sub_group_flash<16, BFloat16, MlaPrefillArgs>
+                                            : sub_group_flash<32, BFloat16, MlaPrefillArgs>;
   return compare(candidate, trusted, 0x1p-5F, queue);
 }
 
@@ -110,7 +117,9 @@ XmxVerdict check_xmx(sycl::queue& queue) {
   // The query throws for a GPU that is newer than the runtime.
   if (catch_error([&] { columns = xmx_columns(queue.get_device()); }) != nullptr || columns == 0) return {0, "no XMX"};
   std::string failure = compare_with_sub_groups(columns == 16 ? xmx_product<16> : xmx_product<8>, queue);
-  if (failure.empty()) failure = compare_with_sub_groups(columns == 16 ? xmx_flash<16, MlaPrefillArgs> : xmx_flash<8, MlaPrefillArgs>, queue);
+  if (failure.empty())
+    failure =
+        compare_with_sub_groups(columns == 16 ? xmx_flash<16, MlaPrefillArgs> : xmx_flash<8, MlaPrefillArgs>, queue);
   if (failure.empty()) return {columns, "XMX passed its self-check"};
   return {0, text("XMX is off after its self-check: ", failure)};
 }

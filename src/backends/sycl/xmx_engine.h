@@ -32,8 +32,10 @@ class XmxEngine : public Tile {
     for (int depth = 0; depth < kDepth; depth += kInner) {
       FERRULE_UNROLL
       for (int i = 0; i < kParts; ++i) {
-        matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::a, kXmxHeight, kInner, matrix::layout::row_major> tokens;
-        matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::b, kInner, kColumns, matrix::layout::col_major> rows;
+        matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::a, kXmxHeight, kInner, matrix::layout::row_major>
+            tokens;
+        matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::b, kInner, kColumns, matrix::layout::col_major>
+            rows;
         matrix::joint_matrix_load(group, tokens, xmx_operand(x + first_token(i) * pitch + depth), pitch);
         matrix::joint_matrix_load(group, rows, xmx_operand(weight + first_row(i) * pitch + depth), pitch);
         matrix::joint_matrix_mad(group, sums_[i], tokens, rows, sums_[i]);

@@ -17,15 +17,18 @@ class XmxTile {
   }
 
   template <bool kTransposes>
-  FERRULE_INLINE void add(const Simt<kColumns>& simt, const Value* left, int left_pitch, const Value* right, int right_pitch) {
+  FERRULE_INLINE void add(const Simt<kColumns>& simt, const Value* left, int left_pitch, const Value* right,
+                          int right_pitch) {
     constexpr auto kOrder = kTransposes ? matrix::layout::col_major : matrix::layout::row_major;
     const sycl::sub_group group = simt.item.get_sub_group();
     FERRULE_UNROLL
     for (int i = 0; i < kParts; ++i) {
-      matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::a, kXmxHeight, kSide, matrix::layout::row_major> rows;
+      matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::a, kXmxHeight, kSide, matrix::layout::row_major>
+          rows;
       matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::b, kSide, kColumns, kOrder> columns;
       matrix::joint_matrix_load(group, rows, xmx_operand(left + first_row(i) * left_pitch), left_pitch);
-      matrix::joint_matrix_load(group, columns, xmx_operand(right + first_column(i) * (kTransposes ? right_pitch : 1)), right_pitch);
+      matrix::joint_matrix_load(group, columns, xmx_operand(right + first_column(i) * (kTransposes ? right_pitch : 1)),
+                                right_pitch);
       matrix::joint_matrix_mad(group, sums_[i], rows, columns, sums_[i]);
     }
   }
@@ -34,9 +37,10 @@ class XmxTile {
   FERRULE_INLINE void for_each(const Simt<kColumns>& simt, const Visit& visit) {
     FERRULE_UNROLL
     for (int i = 0; i < kParts; ++i) {
-      sycl::ext::intel::experimental::matrix::joint_matrix_apply(simt.item.get_sub_group(), sums_[i], [&](float& sum, size_t row, size_t column) FERRULE_INLINE_LAMBDA {
-        visit(sum, first_row(i) + static_cast<int>(row), first_column(i) + static_cast<int>(column));
-      });
+      sycl::ext::intel::experimental::matrix::joint_matrix_apply(
+          simt.item.get_sub_group(), sums_[i], [&](float& sum, size_t row, size_t column) FERRULE_INLINE_LAMBDA {
+            visit(sum, first_row(i) + static_cast<int>(row), first_column(i) + static_cast<int>(column));
+          });
     }
   }
 

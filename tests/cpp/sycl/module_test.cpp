@@ -40,7 +40,8 @@ void the_self_check_accepts_only_a_right_product(sycl::queue& queue) {
   expect(compare_with_sub_groups(skips_the_last_row, queue) == "its results were wrong", "a gap passed");
   expect(compare_with_sub_groups(shifts_an_operand, queue) == "its results were wrong", "wrong values passed");
   expect(compare_with_sub_groups(cannot_run, queue) == "it did not run: no such unit", "a failure passed");
-  expect(compare_with_sub_groups(sub_group_flash<32, BFloat16, MlaPrefillArgs>, queue).empty(), "right attention was refused");
+  expect(compare_with_sub_groups(sub_group_flash<32, BFloat16, MlaPrefillArgs>, queue).empty(),
+         "right attention was refused");
   expect(compare_with_sub_groups(swaps_keys_and_values, queue) == "its results were wrong", "wrong attention passed");
   expect(check_xmx(queue).columns == 0, "XMX is on for a CPU");
 }

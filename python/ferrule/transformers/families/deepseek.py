@@ -1,4 +1,143 @@
-from ferrule.transformers.families.family import Family
+"""The families with latent attention. All three share GGUF's architecture deepseek2."""
 
-DEEPSEEK_V2 = Family("deepseek_v2", ("deepseek_v2",), "DeepseekV2")
-DEEPSEEK_V3 = Family("deepseek_v3", ("deepseek_v3",), "DeepseekV3")
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ferrule.gguf import GgufTensor
+from ferrule.quant import dequantize
+from ferrule.quant_type import QuantType
+from ferrule.transformers.families.family import MOE_MODULES, Family, GgufForm, common_config, experts_config
+from ferrule.transformers.settings import Settings
+
+_SOFTMAX, _SIGMOID = 1, 2
+_MODULES = MOE_MODULES | {
+    "attn_q_a": "self_attn.q_a_proj",
+    "attn_q_a_norm": "self_attn.q_a_layernorm",
+    "attn_q_b": "self_attn.q_b_proj",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+    "attn_kv_b": "self_attn.kv_b_proj",
+    **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")},
+}
+
+
+def _scoring(settings: Settings) -> int | None:
+    """None for a model with no experts."""
+    if not settings.get("expert_count"):
+        return None
+    scoring = settings.get("expert_gating_func") or _SOFTMAX
+    if scoring not in (_SOFTMAX, _SIGMOID):
+        raise settings.refusal("expert_gating_func", "1 (softmax) or 2 (sigmoid)")
+    return scoring
+
+
+def _dense_config(settings: Settings) -> dict[str, Any]:
+    if settings.get("attention.temperature_scale"):
+        raise settings.refusal("attention.temperature_scale", "absent")
+    config = common_config(settings)
+    rope_size = settings.count("rope.dimension_count")
+    key_size, value_size = (
+        settings.count(f"attention.{part}_length_mla", settings.get(f"attention.{part}_length"))
+        for part in ("key", "value")
+    )
+    if rope_size % 2 != 0 or rope_size >= key_size:
+        raise settings.refusal("rope.dimension_count", f"even, and below the key's {key_size}")
+    if config["rope_parameters"]["rope_type"] == "yarn":
+        # The file has a tenth of it.
+        mscale = round(settings.number("rope.scaling.yarn_log_multiplier", 0) * 10, 6)
+        config["rope_parameters"] |= {"mscale": mscale, "mscale_all_dim": mscale} if mscale else {}
+    return config | {
+        "num_key_value_heads": config["num_attention_heads"],
+        "q_lora_rank": settings.count("attention.q_lora_rank")
+        if settings.has_tensor("blk.0.attn_q_a.weight")
+        else None,
+        "kv_lora_rank": settings.count("attention.kv_lora_rank"),
+        "qk_rope_head_dim": rope_size,
+        "qk_nope_head_dim": key_size - rope_size,
+        "v_head_dim": value_size,
+    }
+
+
+def _sparse_config(settings: Settings) -> dict[str, Any]:
+    experts, fields = experts_config(settings)
+    groups = settings.count("expert_group_count", 1)
+    top_groups = settings.count("expert_group_used_count", groups)
+    if experts % groups != 0:
+        raise settings.refusal("expert_group_count", f"a divisor of the {experts} experts")
+    if not fields["num_experts_per_tok"] <= top_groups * experts // groups <= experts:
+        raise settings.refusal("expert_group_used_count", f"at most {groups}, and enough for the chosen experts")
+    return (
+        _dense_config(settings)
+        | fields
+        | {
+            "n_routed_experts": experts,
+            "n_shared_experts": settings.count("expert_shared_count"),
+            "first_k_dense_replace": settings.count("leading_dense_block_count", 0, least=0),
+            "routed_scaling_factor": settings.number("expert_weights_scale", 1) or 1.0,
+            "norm_topk_prob": bool(settings.get("expert_weights_norm")),
+            "n_group": groups,
+            "topk_group": top_groups,
+        }
+    )
+
+
+def _v2_config(settings: Settings) -> dict[str, Any]:
+    config = _sparse_config(settings)
+    if config["norm_topk_prob"]:
+        raise settings.refusal("expert_weights_norm", "false with softmax scores")
+    return config | {"topk_method": "greedy" if config["n_group"] == 1 else "group_limited_greedy"}
+
+
+def _with_whole_up_projections(tensors: Mapping[str, GgufTensor]) -> dict[str, GgufTensor]:
+    """Newer files have each head's two parts of it apart, and quantised along different axes."""
+    result = dict(tensors)
+    for name, keys in tensors.items():
+        values = tensors.get(name.replace("attn_k_b.", "attn_v_b."))
+        if values is None or values is keys:
+            continue
+        if len(keys.shape) != 3 or keys.shape[:2] != values.shape[::2]:
+            raise ValueError(f"tensor {name} of shape {list(keys.shape)} does not fit {values.name}")
+        whole = torch.cat([dequantize(keys.data, keys.qtype).mT, dequantize(values.data, values.qtype)], 1).flatten(
+            0, 1
+        )
+        whole_name = name.replace("attn_k_b.", "attn_kv_b.")
+        result[whole_name] = GgufTensor(whole_name, QuantType.F32, whole.shape, whole)
+        del result[name], result[values.name]
+    return result
+
+
+_FORM = GgufForm(
+    "deepseek2",
+    _dense_config,
+    _MODULES,
+    claims=lambda settings: _scoring(settings) is None,
+    rearrange=_with_whole_up_projections,
+)
+
+DEEPSEEK_V2 = Family(
+    "deepseek_v2",
+    ("deepseek_v2",),
+    "DeepseekV2",
+    gguf=replace(_FORM, config=_v2_config, claims=lambda settings: _scoring(settings) == _SOFTMAX),
+    replays=True,
+    is_latent=True,
+    turns_adjacent_pairs=True,
+    attention_arguments=("attention_mask", "cache", "position_embeddings"),
+)
+DEEPSEEK_V3 = Family(
+    "deepseek_v3",
+    ("deepseek_v3",),
+    "DeepseekV3",
+    gguf=replace(
+        _FORM,
+        config=_sparse_config,
+        claims=lambda settings: _scoring(settings) == _SIGMOID,
+        layer_tensors={"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"},
+    ),
+    replays=True,
+    is_latent=True,
+)
+YOUTU = Family("youtu", ("youtu",), "Youtu", gguf=_FORM, replays=True, is_latent=True)

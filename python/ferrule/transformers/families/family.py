@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ferrule.gguf import GgufTensor
 from ferrule.transformers.settings import Settings
 
 MODEL_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -20,6 +21,11 @@ LAYER_MODULES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+MOE_MODULES = (
+    LAYER_MODULES
+    | {"ffn_gate_inp": "mlp.gate"}
+    | {f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down")}
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,12 @@ class GgufForm:
     """From GGUF's names within a block to the modules of a layer."""
     interleaves_heads: bool = False
     """The file pairs row i of a q or k head with row i + 1, where Transformers pairs it with i + half."""
+    layer_tensors: Mapping[str, str] = field(default_factory=dict)
+    """Likewise for tensors that are no module's weight or bias."""
+    claims: Callable[[Settings], bool] = lambda _: True
+    """Families may share an architecture."""
+    rearrange: Callable[[Mapping[str, GgufTensor]], dict[str, GgufTensor]] = dict
+    """From the file's tensors to those that the model has."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,10 @@ class Family:
     embedding_classes: tuple[str, ...] = ()
     gguf: GgufForm | None = None
     replays: bool = False
-    """All its layers have Llama's attention, but for the differences below, so its decode step can be replayed."""
+    """All its layers have Llama's or DeepSeek's attention, but for the differences below, so its steps can be replayed."""
+    is_latent: bool = False
+    turns_adjacent_pairs: bool = False
+    attention_arguments: tuple[str, ...] = ("position_embeddings", "attention_mask", "cache")
     caps_scores: bool = False
     norms_heads_first: bool = False
     """Its norms of q and k see `[B, heads, S, D]`."""
@@ -75,33 +90,47 @@ def rope_parameters(settings: Settings, default_base: float) -> dict[str, Any]:
     raise settings.refusal("rope.scaling.type", "'none', 'linear' or 'yarn'")
 
 
-def decoder_config(settings: Settings) -> dict[str, Any]:
-    """The fields that every Llama-like config has."""
+def common_config(settings: Settings) -> dict[str, Any]:
     embedding = settings.file.tensors.get("token_embd.weight")
     if embedding is None or len(embedding.shape) != 2:
         raise ValueError("it has no matrix token_embd.weight, so it holds no whole model")
     layers = settings.count("block_count")
     if layers > len(settings.file.tensors):
         raise settings.refusal("block_count", f"at most its {len(settings.file.tensors)} tensors")
-    hidden_size = settings.count("embedding_length")
-    heads = settings.count("attention.head_count")
+    drafts = settings.count("nextn_predict_layers", 0, least=0)
+    if drafts >= layers:
+        raise settings.refusal("nextn_predict_layers", f"below the {layers} blocks")
+    return {
+        "vocab_size": embedding.shape[0],
+        "hidden_size": settings.count("embedding_length"),
+        "intermediate_size": settings.count("feed_forward_length"),
+        "num_hidden_layers": layers - drafts,
+        "num_attention_heads": settings.count("attention.head_count"),
+        "max_position_embeddings": settings.count("context_length"),
+        "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
+        "rope_parameters": rope_parameters(settings, 10_000),
+        "tie_word_embeddings": not settings.has_tensor("output.weight"),
+    }
+
+
+def decoder_config(settings: Settings) -> dict[str, Any]:
+    """The fields that every Llama-like config has."""
+    config = common_config(settings)
+    hidden_size, heads = config["hidden_size"], config["num_attention_heads"]
     key_heads = settings.count("attention.head_count_kv", heads)
     if heads % key_heads != 0:
         raise settings.refusal("attention.head_count_kv", f"a divisor of the {heads} heads")
     head_size = settings.count("attention.key_length", hidden_size // heads)
     if settings.count("rope.dimension_count", head_size) != head_size:
         raise settings.refusal("rope.dimension_count", f"the head size, {head_size}")
-    return {
-        "vocab_size": embedding.shape[0],
-        "hidden_size": hidden_size,
-        "intermediate_size": settings.count("feed_forward_length"),
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": key_heads,
-        "head_dim": head_size,
-        "max_position_embeddings": settings.count("context_length"),
-        "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": rope_parameters(settings, 10_000),
-        "tie_word_embeddings": not settings.has_tensor("output.weight"),
-        "attention_bias": settings.has_tensor("blk.0.attn_q.bias"),
-    }
+    has_bias = settings.has_tensor("blk.0.attn_q.bias")
+    return config | {"num_key_value_heads": key_heads, "head_dim": head_size, "attention_bias": has_bias}
+
+
+def experts_config(settings: Settings) -> tuple[int, dict[str, Any]]:
+    """The number of experts, whose field has several names, and the other fields."""
+    experts, chosen = settings.count("expert_count"), settings.count("expert_used_count")
+    if chosen > experts:
+        raise settings.refusal("expert_used_count", f"at most the {experts} experts")
+    width = settings.count("expert_feed_forward_length", settings.count("feed_forward_length") // chosen)
+    return experts, {"num_experts_per_tok": chosen, "moe_intermediate_size": width}
