@@ -88,6 +88,8 @@ const Case kFp8("mla_decode: FP8 caches and queries, and other mixed dtypes", []
       Decode{{cache_type, 48, 7, {200, 31}}, dtype, 2, 10, 32}.fill(rig).check(rig);
     }
   }
+  Decode{{kFloat8E4M3, 576, 16, {200, 31}}, kFloat16, 1, 16, 512, -0.03F}.fill(rig).check(rig);
+  Decode{{kFloat16, 576, 16, {200, 31}}, kFloat16, 2, 16, 512, -0.03F}.fill(rig).check(rig);
   for (const float size : {1e-20F, 1e20F})  // Queries outside fp16's range.
     Decode{{kFloat8E4M3, 576, 16, {40}}, kBFloat16, 1, 16, 512, 0.05F / size}.fill(rig, size).check(rig);
 });
@@ -109,7 +111,8 @@ const Case kSizes("mla_decode: other sizes, scales and layouts", [](Rig& rig) {
 const Case kShares("mla_decode: long, ragged and many sequences, with any plan", [](Rig& rig) {
   Values many(300, 5);
   for (double& length : many) length = static_cast<double>(rig.below(4) == 0 ? rig.below(300) : rig.below(9));
-  for (const Values& lengths : {Values{20000}, Values{3, 5000, 0, 64, 65, 900}, Values(130, 70), many}) {
+  for (const Values& lengths :
+       {Values{20000}, Values{3, 5000, 0, 64, 65, 900}, Values{2000, 1900, 1990}, Values(130, 70), many}) {
     Decode decode{{kBFloat16, 32, 64, lengths}, kBFloat16, 2, 2, 16, 0.3F};
     const Values unplanned = decode.fill(rig).check(rig);
     decode.planned_lengths = lengths;

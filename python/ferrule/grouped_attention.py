@@ -21,7 +21,7 @@ def rope(
 ) -> tuple[Tensor, Tensor]:
     """`x * cos + rotate_half(x) * sin` for `q` and `k`, over the first R channels. `cos` and `sin` are `[B, S, R]`.
 
-    With `pairs="adjacent"`, channels 2i and 2i + 1 turn by angle i. `"adjacent_to_halves"` then puts the even ones first.
+    With `pairs="adjacent"`, channels 2i and 2i + 1 turn by angle i. `"adjacent_to_halves"` puts the even ones first.
     """
     arguments = q, k, cos, sin, number_of("rope", "pairs", pairs, PAIRS)
     return call(_rope, *arguments) if out is None else write_pair(_rope_into, pair("rope", out), *arguments)

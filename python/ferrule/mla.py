@@ -49,7 +49,7 @@ def mla_gather_cache(
         return call(_gather, cache, block_table, seq_lens, cache_scale, total, dtype or default)
     if isinstance(out, Tensor) and (out.shape[:1] != (total,) or dtype not in (None, out.dtype)):
         raise ValueError(
-            f"mla_gather_cache: out must have {total} rows of {dtype or out.dtype}, got {list(out.shape)} of {out.dtype}"
+            f"mla_gather_cache: out must have {total} rows of {dtype or out.dtype}, got {list(out.shape)}, {out.dtype}"
         )
     return write(_gather_into, out, cache, block_table, seq_lens, cache_scale)
 

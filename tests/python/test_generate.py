@@ -65,11 +65,12 @@ def test_replay_gives_the_stock_logits_and_cache(device, architecture, ids):
 )
 def test_a_hook_gets_the_ordinary_path_and_the_same_bits(device, architecture, quantize, dtype):
     model = ferrule.accelerate(stock_model(architecture).to(dtype), quantize=quantize).to(device)
-    expected, replayed = generate(model, do_sample=True)
+    samples = architecture not in LATENT  # Its two paths differ by rounding, which a sample would magnify.
+    expected, replayed = generate(model, do_sample=samples)
     assert replayed
     seen = []
     hook = model.model.layers[1].mlp.register_forward_hook(lambda *_: seen.append(1))
-    got, replayed = generate(model, do_sample=True)
+    got, replayed = generate(model, do_sample=samples)
     assert (replayed, len(seen)) == (False, 13)
     # On the ordinary path, a head in floating point is PyTorch's, and so are the products with each head's matrix.
     assert_agree(got, expected, 2e-2 if architecture in LATENT else 1e-30 if quantize else 1e-3)

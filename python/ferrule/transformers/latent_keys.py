@@ -11,7 +11,7 @@ from ferrule.mla import mla_plan
 
 @dataclass
 class SeenKeys:
-    """For a cache `[sequences, capacity, width]`. With a mask, each token is a page, and the table skips hidden ones."""
+    """For a cache `[sequences, capacity, width]`. With a mask each token is a page, and the table skips the hidden."""
 
     table: Tensor
     lengths: Tensor

@@ -15,10 +15,13 @@ FERRULE_INLINE void scale_rows(Array<float, kCount>& sums, const RowPair& factor
   for (int i = 0; i < kCount; ++i) sums[i] *= factors[i / 2 % 2];
 }
 
-/// The largest scores soon stop rising.
+FERRULE_INLINE bool changes_any(const RowPair& factors) {
+  return __any_sync(0xffffffffU, factors[0] != 1 || factors[1] != 1);
+}
+
 template <int kCount>
 FERRULE_INLINE void rescale(Array<float, kCount>& sums, const RowPair& factors) {
-  if (__any_sync(0xffffffffU, factors[0] != 1 || factors[1] != 1)) scale_rows(sums, factors);
+  if (changes_any(factors)) scale_rows(sums, factors);
 }
 
 /// Weights as left operands, one for each 16 keys.
@@ -77,7 +80,8 @@ class RunningSoftmax {
       float tops[] = {scores[2 * which], scores[2 * which + 1]};
       FERRULE_UNROLL
       for (int i = 2; i < kCount / 2; ++i) tops[i % 2] = fmaxf(tops[i % 2], scores[i / 2 * 4 + 2 * which + i % 2]);
-      const float largest = fmaxf(largest_[which], row_max(fmaxf(tops[0], tops[1])) * scale);
+      const float top = row_max(fmaxf(tops[0], tops[1])) * scale;
+      const float largest = top > largest_[which] + kSlack ? top : largest_[which];
       factors[which] = Simt::exp2(largest_[which] - score_base(largest));
       largest_[which] = largest;
       totals_[which] *= factors[which];
@@ -106,29 +110,51 @@ class RunningSoftmax {
   }
 
  private:
+  // Weights may reach 2 to this power, so that the sums are seldom rescaled.
+  static constexpr float kSlack = 6;
+
   int ends_[2];
   RowPair largest_{no_score(), no_score()};
   RowPair totals_{};
 };
 
-/// Writes a warp's sums, times their factors. Of a lane's pairs of adjacent channels, pair i starts at `channel_of(i)`.
-template <class T, class Work, int kCount, class Channel>
-FERRULE_INLINE void store_results(const Work& work, const QueryBlock& block, int top, const Array<float, kCount>& sums,
-                                  const RowPair& factors, const Channel& channel_of) {
+/// Lane t of a row's four gets word t of each.
+FERRULE_INLINE Words4 transposed(Words4 words) {
+  FERRULE_UNROLL
+  for (int step = 0; step < 4; ++step) {
+    const int distance = step / 2 + 1;
+    const int low = distance == 1 ? step % 2 * 2 : step % 2;
+    const bool is_high = (Simt::lane() & distance) != 0;
+    const uint32_t other = Simt::shuffle_xor(is_high ? words[low] : words[low + distance], distance);
+    words[low] = is_high ? other : words[low];
+    words[low + distance] = is_high ? words[low + distance] : other;
+  }
+  return words;
+}
+
+/// Writes a warp's sums, times their factors. Its octets of sums are those of the channels from `first` on.
+template <class T, class Work, int kCount>
+FERRULE_INLINE void store_results(const Work& work, const QueryBlock& block, int top, int first,
+                                  const Array<float, kCount>& sums, const RowPair& factors) {
   FERRULE_UNROLL
   for (int which = 0; which < 2; ++which) {
-    if (lane_row(top, which) >= block.rows) continue;
-    uint8_t* out = work.out(block, lane_row(top, which));
-    const auto pair = [&](int i) {
-      return make_float2(sums[4 * i + 2 * which] * factors[which], sums[4 * i + 2 * which + 1] * factors[which]);
-    };
+    const bool exists = lane_row(top, which) < block.rows;
+    uint8_t* out = work.out(block, min_of(lane_row(top, which), block.rows - 1));
+    const auto result = [&](int octet, int i) { return sums[4 * octet + 2 * which + i] * factors[which]; };
     if (block.slot < 0) {
       FERRULE_UNROLL
-      for (int i = 0; i < kCount / 4; ++i)
-        *reinterpret_cast<uint32_t*>(out + 2 * channel_of(i)) = round_pair<T>(pair(i).x, pair(i).y);
-    } else {
+      for (int octet = 0; octet < kCount / 4; octet += 4) {
+        Words4 pairs;
+        FERRULE_UNROLL
+        for (int i = 0; i < 4; ++i) pairs[i] = round_pair<T>(result(octet + i, 0), result(octet + i, 1));
+        pairs = transposed(pairs);
+        if (exists) Simt::store16(out + 2 * first + 16 * (octet + Simt::lane() % 4), pairs);
+      }
+    } else if (exists) {
+      auto* pairs = reinterpret_cast<float2*>(out + 4 * first) + Simt::lane() % 4;
       FERRULE_UNROLL
-      for (int i = 0; i < kCount / 4; ++i) *reinterpret_cast<float2*>(out + 4 * channel_of(i)) = pair(i);
+      for (int octet = 0; octet < kCount / 4; ++octet)
+        pairs[4 * octet] = make_float2(result(octet, 0), result(octet, 1));
     }
   }
 }

@@ -12,7 +12,7 @@ inline constexpr int kValueWidth = 128;
 
 inline bool is_tuned(const FlashArgs& args, int key_width, int value_width) {
   return args.q.width == key_width && args.out.width == value_width && args.out.dtype != DType::kFloat32 &&
-         args.q.aligned_to(16) && args.out.aligned_to(4);
+         args.q.aligned_to(16) && args.out.aligned_to(16);
 }
 
 inline bool is_tuned(const MlaDecodeArgs& args) {

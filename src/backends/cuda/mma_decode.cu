@@ -47,44 +47,34 @@ struct MmaDecode {
   static constexpr int kRunKeys = kKeys / 8;
   static constexpr int kRunPitch = kRunKeys * kRowBytes + 16;
   static constexpr int kTileBytes = 8 * kRunPitch;
-  // More in flight only lengthens the queue ahead of the table's and the queries' loads.
-  static constexpr int kMaxStages = 8;
+  // With more in flight the cores' shares of the bandwidth differ, and the slowest ends later.
+  static constexpr int kStages = 2;
 
   struct Local {
-    Arrival full[kMaxStages];
-    Arrival empty[kMaxStages];
+    Arrival full[kStages];
+    Arrival empty[kStages];
     float4 scores[2][kWarps][kKeys / 8][Simt::kLanes];
   };
+
+  static constexpr int kLocalBytes = sizeof(Local) + kStages * kTileBytes;
 
   using Scores = Array<float, kKeys / 2>;
   using Sums = Array<float, kChannels / 2>;
 
   Work work;
-  int stages;
   bool uses_copy_engine;
-  bool once;
-
-  static int fitting_stages(const Queue& queue, int core_groups) {
-    constexpr int kReservedBytes = 1024;
-    const int bytes = (Simt::limits(queue).local_bytes + kReservedBytes) / core_groups - kReservedBytes;
-    return min_of<int>((bytes - sizeof(Local)) / kTileBytes, int{kMaxStages});
-  }
-
-  static int core_groups(const Queue& queue) {
-    if (getenv("FK_G")) return atoi(getenv("FK_G"));
-    return kCodes && fitting_stages(queue, 2) >= 2 ? 2 : 1;
-  }
 
   static Work work_for(const MlaDecodeArgs& args, const Queue& queue) {
-    return Work::of(args, kRows, core_groups(queue) * Simt::limits(queue).cores, queue);
+    constexpr int kReservedBytes = 1024;
+    const simt::Limits limits = Simt::limits(queue);
+    const bool fits_two = kCodes && 2 * kLocalBytes + kReservedBytes <= limits.local_bytes;
+    return Work::of(args, kRows, (fits_two ? 2 : 1) * limits.cores, queue);
   }
 
   static void launch(const Work& work, const Queue& queue) {
-    int stages = fitting_stages(queue, core_groups(queue));
-    if (getenv("FK_S")) stages = min_of(stages, atoi(getenv("FK_S")));
-    Simt::launch(queue, {work.groups(), kMaxThreads, static_cast<int>(sizeof(Local)) + stages * kTileBytes},
-                 MmaDecode{work, stages, facts(queue.device).has_copy_engine && !getenv("FK_A"),
-                           work.row_blocks == 1 && !getenv("FK_N")});
+    // Threads copy on older chips. A negative scale takes that way on all, so that it is tested on Hopper too.
+    const bool uses_copy_engine = facts(queue.device).has_copy_engine && work.args.scale >= 0;
+    Simt::launch(queue, {work.groups(), kMaxThreads, kLocalBytes}, MmaDecode{work, uses_copy_engine});
   }
 
   static FERRULE_INLINE Local& local() { return *reinterpret_cast<Local*>(Simt::local()); }
@@ -93,7 +83,7 @@ struct MmaDecode {
   static FERRULE_INLINE int offset_of(int key) { return key / kRunKeys * kRunPitch + key % kRunKeys * kRowBytes; }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
-    if (Simt::thread() < stages) {
+    if (Simt::thread() < kStages) {
       local().full[Simt::thread()].reset(uses_copy_engine ? 1 : Simt::kLanes);
       local().empty[Simt::thread()].reset();
     }
@@ -101,7 +91,7 @@ struct MmaDecode {
     RingPlace place;
     if (Simt::sub_group() == kWarps) {
       work.for_each_block(simt, [&](const QueryBlock& block) {
-        for (int first = block.keys.begin; first < block.keys.end; first += kKeys, place.advance(stages))
+        for (int first = block.keys.begin; first < block.keys.end; first += kKeys, place.advance(kStages))
           feed(block, first, place);
       });
       Simt::commit_copies();
@@ -125,7 +115,7 @@ struct MmaDecode {
       __syncwarp();
       if ((Simt::lane() & (keys - 1)) != 0) return;
       uint8_t* to = tile(place.stage) + offset_of(Simt::lane());
-      return once ? full.copy_once(to, row, keys * kRowBytes) : full.copy(to, row, keys * kRowBytes);
+      return work.row_blocks == 1 ? full.copy_once(to, row, keys * kRowBytes) : full.copy(to, row, keys * kRowBytes);
     }
     constexpr int kRowLanes = 4 * kElement;
     FERRULE_NO_UNROLL
@@ -192,7 +182,7 @@ struct MmaDecode {
     RunningSoftmax<1, kRunKeys> softmax(block, 0);
     Sums sums{};
     FERRULE_NO_UNROLL
-    for (int first = block.keys.begin; first < block.keys.end; first += kKeys, place.advance(stages), turn ^= 1) {
+    for (int first = block.keys.begin; first < block.keys.end; first += kKeys, place.advance(kStages), turn ^= 1) {
       local().full[place.stage].await(place.parity);
       Scores scores = multiply_keys(queries, load_operands<kSteps, true>(tile(place.stage)));
       const auto values = load_operands<kSteps - 1, false>(tile(place.stage));
@@ -203,19 +193,22 @@ struct MmaDecode {
       add_values(sums, as_operands<Operand>(scores), values);
     }
     const RowPair factors = softmax.finish(work, block, 0, is_bad, Simt::sub_group() == 0);
+    store_results<T>(work, block, 0, channel_of(0), kCodes ? in_channel_order(sums) : sums, factors);
+  }
+
+  /// From pairs of octets, of which one has the even channels and one the odd.
+  static FERRULE_INLINE Sums in_channel_order(const Sums& sums) {
     const int pair = Simt::lane() % 4;
-    if constexpr (kCodes) {
-      // Of two tiles of sums, one has the even channels and one the odd.
-      FERRULE_UNROLL
-      for (int i = 0; i < kChannels / 8; ++i) {
-        float* row = &sums[i / 2 * 8 + i % 2 * 2];
-        const float third = row[1];
-        row[1] = row[4];
-        row[4] = third;
-      }
+    Sums ordered;
+    FERRULE_UNROLL
+    for (int i = 0; i < kChannels / 2; ++i) {
+      const int from = i / 8 * 8 + i % 2 * 4 + (i & 2);
+      const int lane = i / 4 % 2 * 2 + pair / 2;
+      const float first = __shfl_sync(0xffffffffU, sums[from], lane, 4);
+      const float second = __shfl_sync(0xffffffffU, sums[from + 1], lane, 4);
+      ordered[i] = pair % 2 == 0 ? first : second;
     }
-    store_results<T>(work, block, 0, sums, factors,
-                     [&](int i) { return channel_of(i / 2) + (kCodes ? 4 * pair + i % 2 * 2 : i % 2 * 8 + 2 * pair); });
+    return ordered;
   }
 
   /// All at once, since a warp has no other to hide each load's latency.

@@ -74,8 +74,7 @@ struct MmaPrefill {
         multiply_tile<T>(&sums[i % 8 * 8], weights[i / 8],
                          load_tile<false>(tile(first) + i / 8 * 16 * kPitch + 2 * kKeyWidth + i % 8 * 32, kPitch));
     }
-    store_results<T>(work, block, top, sums, softmax.finish(work, block, top, block.is_bad, true),
-                     [](int i) { return 8 * i + Simt::lane() % 4 * 2; });
+    store_results<T>(work, block, top, 0, sums, softmax.finish(work, block, top, block.is_bad, true));
   }
 };
 

@@ -59,11 +59,11 @@ struct Simt {
     *static_cast<uint4*>(address) = make_uint4(words[0], words[1], words[2], words[3]);
   }
 
+  static FERRULE_INLINE void copy_async(uint32_t local_address, const void* global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(local_address), "l"(global) : "memory");
+  }
   static FERRULE_INLINE void copy_async(void* local, const void* global) {
-    asm volatile(
-        "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(local))),
-        "l"(global)
-        : "memory");
+    copy_async(static_cast<uint32_t>(__cvta_generic_to_shared(local)), global);
   }
   static FERRULE_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
   template <int kPending>

@@ -12,7 +12,8 @@ inline constexpr int kBandRowBytes = 128;
 inline constexpr int kBandAlignment = 8 * kBandRowBytes;
 
 FERRULE_INLINE uint8_t* aligned_local() {
-  return Simt::local() + (-local_address(Simt::local()) & (kBandAlignment - 1));
+  extern __shared__ __align__(kBandAlignment) uint8_t bands[];
+  return bands;
 }
 
 FERRULE_INLINE int swizzled(int row, int piece) { return row * kBandRowBytes + ((piece ^ row) & 7) * 16; }
@@ -32,7 +33,9 @@ class Bands {
   /// For a sum over 16 channels.
   FERRULE_INLINE uint64_t channels(int step) const { return at(step / 4 * kBandBytes + step % 4 * 32); }
   /// For a sum over 16 rows.
-  FERRULE_INLINE uint64_t rows(int step) const { return at(16 * step * kBandRowBytes); }
+  FERRULE_INLINE uint64_t rows(int step, int first_band = 0) const {
+    return at(first_band * kBandBytes + 16 * step * kBandRowBytes);
+  }
 
  private:
   static constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
@@ -86,11 +89,9 @@ FERRULE_INLINE void start_scores(Array<float, 64>& sums, uint64_t queries, uint6
 
 /// Weights times values.
 template <class T>
-FERRULE_INLINE void start_values(Array<float, 64>& sums, const Words4& weights, uint64_t values) {
-  FERRULE_WGMMA(128, "{" FERRULE_SIXTY "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;",
-                FERRULE_SUMS_64(0) : FERRULE_WORDS(weights), "l"(values))
-}
-
+FERRULE_INLINE void start_values(Array<float, 64>& sums, const Words4& weights, uint64_t values){
+    FERRULE_WGMMA(128, "{" FERRULE_SIXTY "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;",
+                  FERRULE_SUMS_64(0) : FERRULE_WORDS(weights), "l"(values))}
 #undef FERRULE_WGMMA
 #undef FERRULE_WORDS
 #undef FERRULE_SIXTY
@@ -98,6 +99,12 @@ FERRULE_INLINE void start_values(Array<float, 64>& sums, const Words4& weights, 
 #undef FERRULE_SUMS_64
 #undef FERRULE_SUMS_16
 #undef FERRULE_SUMS_4
+
+/// The compiler cannot see through this, so it keeps the word and does not compute it anew.
+FERRULE_INLINE uint32_t kept(uint32_t word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
 
 /// Keeps the compiler from moving the registers' other uses across this point.
 template <int kCount>

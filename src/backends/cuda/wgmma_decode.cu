@@ -23,11 +23,10 @@ struct WgmmaDecode {
   static constexpr int kAhead = kStages - 2;
   static constexpr int kBandBytes = Bands<kKeys>::kBandBytes;
   static constexpr int kOwnBands = kLatent / 64 / 2;
-  static constexpr int kTileBarrier = 1;
-  static constexpr int kScoresStarted = 2;
+  static constexpr int kTileBytes = kCacheWidth / 64 * kBandBytes;
 
   struct Local {
-    uint8_t tiles[kStages][kCacheWidth / 64 * kBandBytes];
+    uint8_t tiles[kStages][kTileBytes];
     uint8_t queries[kQueryBands][Bands<kRows>::kBandBytes];
     uint4 weights[2][kKeys / 16][kWarpGroup];
     float2 factors[2][kWarpGroup];
@@ -40,10 +39,12 @@ struct WgmmaDecode {
   }
 
   static void launch(const Work& work, const Queue& queue) {
-    Simt::launch(queue, {work.groups(), kMaxThreads, sizeof(Local) + kBandAlignment}, WgmmaDecode{work});
+    Simt::launch(queue, {work.groups(), kMaxThreads, sizeof(Local)}, WgmmaDecode{work});
   }
 
   static FERRULE_INLINE Local& local() { return *reinterpret_cast<Local*>(aligned_local()); }
+  static FERRULE_INLINE void tile_barrier() { barrier_of<1, kMaxThreads>(); }
+  static FERRULE_INLINE int next(int stage) { return stage + 1 < kStages ? stage + 1 : 0; }
   static FERRULE_INLINE int member() { return Simt::thread() % kWarpGroup; }
   static FERRULE_INLINE int top() { return member() / Simt::kLanes * 16; }
   static FERRULE_INLINE int tiles_of(const QueryBlock& block) {
@@ -82,10 +83,10 @@ struct WgmmaDecode {
     RunningSoftmax<> softmax(block, top());
     const int tiles = tiles_of(block);
     FERRULE_NO_UNROLL
-    for (int tile = 0; tile < tiles; ++tile) {
-      barrier_of<kTileBarrier, kMaxThreads>();
+    for (int tile = 0, stage = 0; tile < tiles; ++tile, stage = next(stage)) {
+      tile_barrier();
       publish_writes();  // In a thread with copies in flight, this would wait for them.
-      const Bands<kKeys> keys(local().tiles[tile % kStages]);
+      const Bands<kKeys> keys(local().tiles[stage]);
       Array<float, kKeys / 2> scores;
       open_products();
       start_scores<T, false>(scores, queries[0], keys.channels(0));
@@ -95,83 +96,100 @@ struct WgmmaDecode {
       for (int step = 0; step < 4 * kQueryBands; ++step)
         start_scores<T, true>(scores, other_queries.channels(step), keys.channels(kHeldSteps + step));
       commit_products();
-      if (tile > 0) pass_barrier<kScoresStarted, kMaxThreads>();
       await_products<0>();
       pin(scores);
       const RowPair factors = softmax.weigh(scores, block.keys.begin + tile * kKeys, work.args.scale * kLog2E);
       const auto weights = as_operands<T>(scores);
       FERRULE_UNROLL
-      for (int i = 0; i < kKeys / 16; ++i) local().weights[tile % 2][i][member()] = bit_cast<uint4>(weights[i]);
-      local().factors[tile % 2][member()] = bit_cast<float2>(factors);
+      for (int i = 0; i < kKeys / 16; ++i) local().weights[tile & 1][i][member()] = bit_cast<uint4>(weights[i]);
+      local().factors[tile & 1][member()] = bit_cast<float2>(factors);
     }
-    barrier_of<kTileBarrier, kMaxThreads>();
-    if (tiles > 0) pass_barrier<kScoresStarted, kMaxThreads>();
+    tile_barrier();
     local().factors[tiles % 2][member()] = bit_cast<float2>(softmax.finish(work, block, top(), is_bad, true));
-    barrier_of<kTileBarrier, kMaxThreads>();
+    tile_barrier();
   }
 
-  /// The last key is repeated, since the slots after it may hold NaN.
-  /// A warp copies 8 rows of a tile, so its lanes find the `rows` of 4 tiles at once.
-  FERRULE_INLINE void fetch(const QueryBlock& block, int tile, int half, const uint8_t*& rows) const {
-    const int first = block.keys.begin + tile * kKeys;
-    const int own = member() / Simt::kLanes * 8;
-    if (tile % 4 == 0 && first < block.keys.end)
-      rows =
-          work.args.key(block, min_of(first + Simt::lane() / 8 * kKeys + own + Simt::lane() % 8, block.keys.end - 1));
-    FERRULE_UNROLL
-    for (int pass = 0; pass < 2 && first < block.keys.end; ++pass) {
-      const int row = own + 4 * pass + Simt::lane() / 8;
-      const uint8_t* from = row_of_lane(rows, tile % 4 * 8 + row % 8) + member() % 8 * 16;
-      uint8_t* to = local().tiles[tile % kStages] + swizzled(row, member());
-      const auto copy = [&](int band) { Simt::copy_async(to + band * kBandBytes, from + band * kBandRowBytes); };
-      FERRULE_UNROLL
-      for (int band = 0; band < kOwnBands; ++band) copy(half * kOwnBands + band);
-      if (pass == half) copy(2 * kOwnBands);
+  /// A thread's part in fetching the tiles, in turn. It is on the critical path, so its addresses are kept ready.
+  class Fetcher {
+   public:
+    FERRULE_INLINE Fetcher(const QueryBlock& block, int half)
+        : first_(block.keys.begin),
+          to_(kept(local_address(local().tiles[0] + half * kOwnBands * kBandBytes +
+                                 swizzled(own_row() + Simt::lane() / 8, member())))) {}
+
+    /// The last key is repeated, since the slots after it may hold NaN.
+    FERRULE_INLINE void fetch(const MlaDecodeArgs& args, const QueryBlock& block, int half, int stage) {
+      if (first_ < block.keys.end) {
+        // A warp copies 8 rows of a tile, so its lanes find those of 4 tiles at once.
+        const int turn = (first_ - block.keys.begin) / kKeys & 3;
+        if (turn == 0) {
+          const int key = first_ + Simt::lane() / 8 * kKeys + own_row() + Simt::lane() % 8;
+          rows_ = args.key(block, min_of(key, block.keys.end - 1)) + half * kOwnBands * kBandRowBytes;
+        }
+        FERRULE_UNROLL
+        for (int pass = 0; pass < 2; ++pass) {
+          const uint8_t* from = row_of_lane(rows_, 8 * turn + 4 * pass + Simt::lane() / 8) + Simt::lane() % 8 * 16;
+          const uint32_t to = (to_ ^ 64 * pass) + 4 * pass * kBandRowBytes + stage * kTileBytes;
+          const auto copy = [&](int band) { Simt::copy_async(to + band * kBandBytes, from + band * kBandRowBytes); };
+          FERRULE_UNROLL
+          for (int band = 0; band < kOwnBands; ++band) copy(band);
+          if (pass == half) copy((2 - pass) * kOwnBands);
+        }
+      }
+      first_ += kKeys;
+      Simt::commit_copies();
     }
-    Simt::commit_copies();
-  }
+
+   private:
+    static FERRULE_INLINE int own_row() { return member() / Simt::kLanes * 8; }
+
+    int first_;
+    uint32_t to_;
+    const uint8_t* rows_ = nullptr;
+  };
 
   FERRULE_INLINE void sum_values(const QueryBlock& block, int half) const {
-    const uint8_t* rows = nullptr;
+    Fetcher fetcher(block, half);
     FERRULE_NO_UNROLL
-    for (int tile = 0; tile < kAhead; ++tile) fetch(block, tile, half, rows);
+    for (int stage = 0; stage < kAhead; ++stage) fetcher.fetch(work.args, block, half, stage);
     const int tiles = tiles_of(block);
     Array<float, 64> sums[2] = {};
-    // In each turn the other warp group has the next tile.
+    Simt::await_copies<kAhead - 1>();
+    tile_barrier();
+    fetcher.fetch(work.args, block, half, kAhead);
+    // In each turn the other warp group has the next tile, and the stage of the one before is free.
     FERRULE_NO_UNROLL
-    for (int tile = -1; tile < tiles; ++tile) {
+    for (int tile = 0, stage = 0, free = kStages - 1; tile < tiles; ++tile, free = stage, stage = next(stage)) {
       Simt::await_copies<kAhead - 1>();
-      barrier_of<kTileBarrier, kMaxThreads>();
-      fetch(block, tile + 1 + kAhead, half, rows);
-      if (tile < 0) continue;
-      const auto factors = bit_cast<RowPair>(float2{local().factors[tile % 2][member()]});
+      tile_barrier();
+      const auto factors = bit_cast<RowPair>(float2{local().factors[tile & 1][member()]});
       Array<Words4, kKeys / 16> weights;
       FERRULE_UNROLL
-      for (int i = 0; i < kKeys / 16; ++i) weights[i] = bit_cast<Words4>(uint4{local().weights[tile % 2][i][member()]});
-      rescale(sums[0], factors);
-      rescale(sums[1], factors);
+      for (int i = 0; i < kKeys / 16; ++i) weights[i] = bit_cast<Words4>(uint4{local().weights[tile & 1][i][member()]});
+      fetcher.fetch(work.args, block, half, free);
+      if (changes_any(factors)) {
+        scale_rows(sums[0], factors);
+        scale_rows(sums[1], factors);
+      }
       pin(sums[0]);
       pin(sums[1]);
       pin(weights);
-      // Behind the scores, these products run while those become weights.
-      barrier_of<kScoresStarted, kMaxThreads>();
       open_products();
       FERRULE_UNROLL
       for (int i = 0; i < 2 * kKeys / 16; ++i) {
-        const Bands<kKeys> values(local().tiles[tile % kStages] + (half * kOwnBands + i % 2 * 2) * kBandBytes);
-        start_values<T>(sums[i % 2], weights[i / 2], values.rows(i / 2));
+        const Bands<kKeys> values(local().tiles[stage] + half * kOwnBands * kBandBytes);
+        start_values<T>(sums[i % 2], weights[i / 2], values.rows(i / 2, i % 2 * 2));
       }
       commit_products();
       await_products<0>();
       pin(sums[0]);
       pin(sums[1]);
     }
-    barrier_of<kTileBarrier, kMaxThreads>();
+    tile_barrier();
     const auto factors = bit_cast<RowPair>(float2{local().factors[tiles % 2][member()]});
     FERRULE_UNROLL
     for (int part = 0; part < 2; ++part) {
-      store_results<T>(work, block, top(), sums[part], factors,
-                       [&](int i) { return half * 256 + part * 128 + 8 * i + Simt::lane() % 4 * 2; });
+      store_results<T>(work, block, top(), half * 256 + part * 128, sums[part], factors);
     }
   }
 };
@@ -181,8 +199,7 @@ struct WgmmaDecode {
 Kernel wgmma_flash(const MlaDecodeArgs& args, const Queue& queue) {
   // Up to here the other kernel keeps up with the memory, and has less to do at a sequence's ends.
   constexpr int kFewRows = 16;
-  const bool suits = is_tuned(args) && args.key_dtype() == args.out.dtype &&
-                     args.sequence_rows() > (getenv("FK_R") ? atoi(getenv("FK_R")) : kFewRows) &&
+  const bool suits = is_tuned(args) && args.key_dtype() == args.out.dtype && args.sequence_rows() > kFewRows &&
                      std::isnormal(args.scale * kLog2E) && args.scale > 0;
   if (!suits || !has_wgmma_code(queue)) return {};
   if (args.out.dtype == DType::kFloat16)

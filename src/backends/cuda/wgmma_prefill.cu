@@ -63,7 +63,7 @@ struct WgmmaPrefill {
   static Work work_for(const MlaPrefillArgs& args, const Queue& /*queue*/) { return {args, kTileTokens}; }
 
   static void launch(const Work& work, const Queue& queue) {
-    Simt::launch(queue, {work.groups(), kMaxThreads, sizeof(Local) + kBandAlignment},
+    Simt::launch(queue, {work.groups(), kMaxThreads, sizeof(Local)},
                  WgmmaPrefill{maps_of(work.args, queue).value(), work});
   }
 
@@ -211,8 +211,7 @@ struct WgmmaPrefill {
       await_products<0>();
       pin(sums);
     }
-    store_results<T>(work, block, top, sums, softmax.finish(work, block, top, block.is_bad, true),
-                     [](int i) { return 8 * i + Simt::lane() % 4 * 2; });
+    store_results<T>(work, block, top, 0, sums, softmax.finish(work, block, top, block.is_bad, true));
   }
 };
 

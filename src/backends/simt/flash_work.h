@@ -90,17 +90,35 @@ struct FlashWork<MlaDecodeArgs> {
     return partials + (int64_t{slot} * args.sequence_rows() + row) * pitch();
   }
 
+  /// Sequences of about one length count as the longest, so that no worker's run crosses a sequence's end. Such a run
+  /// is either whole sequences or an equal part of one.
   struct Shares {
     int64_t tiles;
-    int64_t sequences;  // Or 0. Sequences of about one length go whole, which spares the second kernel its work.
+    int64_t longest = 0;
+    int64_t whole = 0;
+    int parts = 0;
   };
 
   FERRULE_INLINE Shares shares() const {
     const int64_t count = args.keys.sequences;
     const int64_t tiles = max_of<int64_t>(divide(args.plan[count] + workers - 1, workers), 1);
+    const int64_t longest = max_of<int64_t>(args.plan[count + 1] - PlanArgs::kOverhead, 1);
     const int64_t whole = divide(count + workers - 1, workers);
-    return {tiles,
-            workers == 1 || whole * args.plan[count + 1] <= tiles + tiles / 12 + PlanArgs::kOverhead ? whole : 0};
+    const auto parts = static_cast<int>(max_of<int64_t>(divide(workers, count), 1));
+    const int64_t even = divide(longest + parts - 1, parts);
+    if (workers > 1 && whole * (even + PlanArgs::kOverhead) > tiles + tiles / 12 + PlanArgs::kOverhead) return {tiles};
+    return even == longest ? Shares{tiles, longest, whole} : Shares{even, longest, 0, parts};
+  }
+
+  struct Tiles {
+    int64_t begin;
+    int64_t end;
+  };
+
+  FERRULE_INLINE Tiles tiles_of(int64_t sequence, const Shares& share) const {
+    const int64_t begin = sequence * share.parts * share.tiles;
+    return share.longest > 0 ? Tiles{begin, begin + share.longest}
+                             : Tiles{args.plan[sequence] + PlanArgs::kOverhead, args.plan[sequence + 1]};
   }
 
   template <class Simt, class Visit>
@@ -108,19 +126,22 @@ struct FlashWork<MlaDecodeArgs> {
     const int worker = static_cast<int>(simt.group()) / row_blocks;
     const int first_row = (static_cast<int>(simt.group()) - worker * row_blocks) * block_rows;
     const Shares share = shares();
-    const bool is_whole = share.sequences > 0;
     const int64_t begin = worker * share.tiles;
-    int64_t sequence = last_at_most(simt, args.keys.sequences + 1, begin,
-                                    [&](int64_t each) FERRULE_INLINE_LAMBDA { return args.plan[each]; });
-    if (is_whole) sequence = worker * share.sequences;
-    const int64_t end = is_whole ? min_of(sequence + share.sequences, args.keys.sequences) : args.keys.sequences;
+    int64_t sequence = share.parts > 0 ? worker / share.parts : worker * share.whole;
+    int64_t end = min_of(sequence + max_of<int64_t>(share.whole, 1), args.keys.sequences);
+    if (share.longest == 0) {
+      end = args.keys.sequences;
+      sequence =
+          last_at_most(simt, end + 1, begin, [&](int64_t each) FERRULE_INLINE_LAMBDA { return args.plan[each]; });
+    }
     FERRULE_NO_UNROLL
     for (; sequence < end; ++sequence) {
       QueryBlock block = args.block(sequence, first_row, block_rows);
-      const int64_t tile = begin - args.plan[sequence] - PlanArgs::kOverhead;
-      const bool ends_here = args.plan[sequence + 1] <= begin + share.tiles;
-      if (!is_whole) {
-        if (tile + share.tiles <= 0) return;
+      if (share.whole == 0) {
+        const Tiles tiles = tiles_of(sequence, share);
+        const int64_t tile = begin - tiles.begin;
+        const bool ends_here = tiles.end <= begin + share.tiles;
+        if (tile + share.tiles <= 0 || tiles.end <= begin) return;
         // The last part goes to the true end, so a plan for other lengths misses no key.
         block.keys = {key_of(tile, block.keys.end),
                       ends_here ? block.keys.end : key_of(tile + share.tiles, block.keys.end)};
@@ -203,15 +224,13 @@ struct MergeShares {
     const int64_t sequence = divide(row, args.sequence_rows());
     const int member = simt.thread() / teams;
     // The kernel before has read the plan, and must not let this one start before it could.
-    const int64_t first_tile = args.plan[sequence] + PlanArgs::kOverhead;
-    const int64_t last_tile = args.plan[sequence + 1] - 1;
     const auto shares = work.shares();
-    if (shares.sequences > 0) return simt.group() == 0 ? simt.await_earlier_kernels() : void();
+    if (shares.whole > 0) return simt.group() == 0 ? simt.await_earlier_kernels() : void();
     const auto worker_of = [&](int64_t tile) FERRULE_INLINE_LAMBDA {
       return static_cast<int>(min_of<int64_t>(divide(max_of<int64_t>(tile, 0), shares.tiles), work.workers - 1));
     };
-    const int first = worker_of(first_tile);
-    const int last = worker_of(last_tile);
+    const int first = worker_of(work.tiles_of(sequence, shares).begin);
+    const int last = worker_of(work.tiles_of(sequence, shares).end - 1);
     const bool merges = last > first && channel < args.out.width;
 
     Sum sum;

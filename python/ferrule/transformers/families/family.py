@@ -61,7 +61,7 @@ class Family:
     embedding_classes: tuple[str, ...] = ()
     gguf: GgufForm | None = None
     replays: bool = False
-    """All its layers have Llama's or DeepSeek's attention, but for the differences below, so its steps can be replayed."""
+    """All its layers have Llama's or DeepSeek's attention, but for the differences below, so its steps replay."""
     is_latent: bool = False
     turns_adjacent_pairs: bool = False
     attention_arguments: tuple[str, ...] = ("position_embeddings", "attention_mask", "cache")
