@@ -27,7 +27,7 @@ def jobs_of(build: Path) -> list[list[str]]:
     for entry in json.loads((build / "compile_commands.json").read_text()):
         if entry["file"].endswith(".cu"):
             toolkit = next(Path(word) for word in entry["command"].split() if word.endswith("nvcc")).parents[1]
-            cuda = ["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90", f"--cuda-path={toolkit}", "-nocudalib"]
+            cuda = ["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", f"--cuda-path={toolkit}", "-nocudalib"]
             jobs.insert(0, [entry["file"], *PLAIN_FLAGS, *cuda])
         else:
             jobs.append([entry["file"], f"-p={build}"])

@@ -110,6 +110,6 @@ def cases(plan: Plan) -> list[Callable[[], Case]]:
         shapes = plan.shapes or [(4096, 16)]
         decodes = [(heads, [tokens] * batch) for tokens, heads in shapes for batch in plan.batches or [1]]
     return [
-        *(partial(_decode, plan, *decode, is_fp8) for is_fp8 in (False, True) for decode in decodes),
+        *(partial(_decode, plan, heads, counts, is_fp8) for is_fp8 in (False, True) for heads, counts in decodes),
         *(partial(_prefill, plan, *shape) for shape in plan.shapes or [(2048 if on_cpu else 8192, 16)]),
     ]

@@ -121,9 +121,8 @@ class LatentAttention(ReplayableAttention):
         return weight.unflatten(0, (self.num_heads, -1)).split([self.qk_nope_head_dim, self.v_head_dim], 1)
 
     def _attend_absorbed(self, q: Tensor, rows: Tensor, seen: SeenKeys) -> Tensor:
-        plan = None if torch.compiler.is_compiling() else seen.plan
         return mla_decode(
-            q, seen.pages(rows), seen.table, seen.lengths, self.scaling, latent_dim=self.kv_lora_rank, plan=plan
+            q, seen.pages(rows), seen.table, seen.lengths, self.scaling, latent_dim=self.kv_lora_rank, plan=seen.plan()
         )[0]
 
     def _attend_expanded(self, q: Tensor, rows: Tensor, seen: SeenKeys) -> Tensor:

@@ -1,7 +1,6 @@
 """Which cached tokens the queries of a latent attention see, in the terms of the ops."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -16,6 +15,8 @@ class SeenKeys:
     table: Tensor
     lengths: Tensor
     mask: Tensor | None
+    _plan: Tensor | None = None
+    _packed: Tensor | None = None
 
     @classmethod
     def of_all(cls, lengths: Tensor) -> "SeenKeys":
@@ -30,17 +31,18 @@ class SeenKeys:
     def pages(self, rows: Tensor) -> Tensor:
         return rows if self.mask is None else rows.flatten(0, 1)[:, None]
 
-    @cached_property
     def plan(self) -> Tensor:
-        return mla_plan(self.lengths)
-
-    @cached_property
-    def _packed(self) -> Tensor | None:
-        return None if self.mask is None else self.mask.flatten().nonzero()[:, 0]
+        if self._plan is None:
+            self._plan = mla_plan(self.lengths)
+        return self._plan
 
     def packed(self, rows: Tensor) -> Tensor:
         """The seen rows, end to end."""
-        return rows.flatten(0, 1) if self._packed is None else rows.flatten(0, 1)[self._packed]
+        if self.mask is None:
+            return rows.flatten(0, 1)
+        if self._packed is None:
+            self._packed = self.mask.flatten().nonzero()[:, 0]
+        return rows.flatten(0, 1)[self._packed]
 
 
 def keys_of_mask(mask: Tensor) -> SeenKeys | None:

@@ -85,7 +85,7 @@ struct MmaDecode {
   FERRULE_INLINE void operator()(const Simt& simt) const {
     if (Simt::thread() < kStages) {
       local().full[Simt::thread()].reset(uses_copy_engine ? 1 : Simt::kLanes);
-      local().empty[Simt::thread()].reset();
+      local().empty[Simt::thread()].reset(kWarps * Simt::kLanes);
     }
     Simt::barrier();
     RingPlace place;
@@ -188,7 +188,7 @@ struct MmaDecode {
       const auto values = load_operands<kSteps - 1, false>(tile(place.stage));
       scale_rows(scores, scales);
       add_other_warps(scores, turn);
-      if (Simt::thread() == 0) local().empty[place.stage].arrive();
+      local().empty[place.stage].arrive();
       rescale(sums, softmax.weigh(scores, first, 1));
       add_values(sums, as_operands<Operand>(scores), values);
     }

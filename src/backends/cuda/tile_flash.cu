@@ -14,9 +14,12 @@ class MmaTile {
   FERRULE_INLINE explicit MmaTile(const Simt& /*simt*/) {}
 
   template <bool kTransposes>
-  FERRULE_INLINE void add(const Simt& /*simt*/, const T* left, int left_pitch, const T* right, int right_pitch) {
-    const Words4 rows = load_matrices<false>(left + Simt::lane() % 16 * left_pitch + Simt::lane() / 16 * 8);
-    multiply_tile<T>(sums_, rows, load_tile<kTransposes>(reinterpret_cast<const uint8_t*>(right), 2 * right_pitch));
+  FERRULE_INLINE void add(const Simt& /*simt*/, simt::LocalTiles<T> left, simt::LocalTiles<T> right, int steps,
+                          simt::LocalTiles<float> /*room*/) {
+    for (int i = 0; i < steps; ++i) {
+      multiply_tile<T>(sums_, load_matrices<false>(left.at(i, Simt::lane() % 16, Simt::lane() / 16 * 8)),
+                       load_tile<kTransposes>(reinterpret_cast<const uint8_t*>(right.at(i, 0, 0)), 2 * right.pitch));
+    }
   }
 
   template <class Visit>

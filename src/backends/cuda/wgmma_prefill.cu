@@ -63,8 +63,9 @@ struct WgmmaPrefill {
   static Work work_for(const MlaPrefillArgs& args, const Queue& /*queue*/) { return {args, kTileTokens}; }
 
   static void launch(const Work& work, const Queue& queue) {
-    Simt::launch(queue, {work.groups(), kMaxThreads, sizeof(Local)},
-                 WgmmaPrefill{maps_of(work.args, queue).value(), work});
+    const std::optional<Maps> maps = maps_of(work.args, queue);
+    if (!maps) throw std::runtime_error("the driver refused to describe q, k and v");
+    Simt::launch(queue, {work.groups(), kMaxThreads, sizeof(Local)}, WgmmaPrefill{*maps, work});
   }
 
   static FERRULE_INLINE Local& local() { return *reinterpret_cast<Local*>(aligned_local()); }

@@ -142,7 +142,7 @@ struct Attention : AttentionWork {
   }
 
   struct Head {
-    Pack query[kPacks];
+    Pack query[kWhole ? kPacks : 1];
     Pack sums[kPacks];
     float largest;
     float total;
@@ -171,7 +171,7 @@ struct Attention : AttentionWork {
     for (int h = 0; h < kHeads; ++h) {
       heads[h] = {{}, {}, no_score(), 0.0F};
       FERRULE_UNROLL
-      for (int pack = 0; pack < kPacks; ++pack)
+      for (int pack = 0; kWhole && pack < kPacks; ++pack)
         heads[h].query[pack] = load(simt, args.q.row(first_row + min_of(h, head_count - 1)), pack, true).values();
     }
     const KeyRange visible = args.visible(token);
@@ -181,12 +181,12 @@ struct Attention : AttentionWork {
     const int team = simt.thread() / team_lanes;
     FERRULE_NO_UNROLL
     for (int first = range.begin; first < range.end; first += teams * kKeys)
-      add_keys(simt, heads, keys, values, mask, first + team, teams, range.end);
+      add_keys(simt, heads, args.q.row(first_row), keys, values, mask, first + team, teams, range.end);
     finish(simt, heads, token, first_row, head_count, part);
   }
 
-  FERRULE_INLINE void add_keys(const Simt& simt, Head* heads, const uint8_t* keys, const uint8_t* values,
-                               const uint8_t* mask, int first, int step, int end) const {
+  FERRULE_INLINE void add_keys(const Simt& simt, Head* heads, const uint8_t* query, const uint8_t* keys,
+                               const uint8_t* values, const uint8_t* mask, int first, int step, int end) const {
     Raw key_packs[kKeys][kPacks];
     Raw value_packs[kKeys][kPacks];
     bool sees[kKeys];
@@ -198,9 +198,9 @@ struct Attention : AttentionWork {
       const int64_t key = first + k * step;
       sees[k] = key < end && (mask == nullptr || mask[key] != 0);
       FERRULE_UNROLL
-      for (int pack = 0; pack < kPacks; ++pack) {
+      for (int pack = 0; kWhole && pack < kPacks; ++pack) {
         key_packs[k][pack] = load(simt, keys + key * args.keys.pitches[0], pack, key < end);
-        if constexpr (kWhole) value_packs[k][pack] = load_value(key, pack);
+        value_packs[k][pack] = load_value(key, pack);
       }
     }
     float weights[kHeads][kKeys];
@@ -210,10 +210,18 @@ struct Attention : AttentionWork {
       for (int k = 0; k < kKeys; ++k) {
         weights[h][k] = 0;
         FERRULE_UNROLL
-        for (int i = 0; i < kPacks * kPack; ++i)
+        for (int i = 0; kWhole && i < kPacks * kPack; ++i)
           weights[h][k] =
               simt.fma(heads[h].query[i / kPack][i % kPack], key_packs[k][i / kPack][i % kPack], weights[h][k]);
       }
+    }
+    // Converted rows would not fit the registers, so they pass through a pack at a time.
+    FERRULE_NO_UNROLL
+    for (int pack = 0; !kWhole && pack < kPacks; ++pack) {
+      const Raw key = load(simt, keys + first * args.keys.pitches[0], pack, first < end);
+      const Pack products = key.values() * load(simt, query, pack, true).values();
+      FERRULE_UNROLL
+      for (const float product : products.items) weights[0][0] += product;
     }
     // All sums take each step together, so that their latencies overlap.
     FERRULE_NO_UNROLL

@@ -2,7 +2,8 @@
 //
 //     Value                                the type of its operands
 //     Tile(simt)                           zeros
-//     add<kTransposes>(simt, left, left_pitch, right, right_pitch)    the product of two 16 x 16 operands
+//     add<kTransposes>(simt, left, right, steps, room)    so many products of 16 x 16 operands. It may use the room,
+//                                          which is for 8 x 16 floats.
 //     for_each(simt, visit)                calls `visit(sum, row, column)` for the lane's sums, which it may change
 #pragma once
 
@@ -10,13 +11,22 @@
 
 namespace ferrule::simt {
 
+template <class T>
+struct LocalTiles {
+  T* first;
+  int pitch;
+  int step = 0;
+
+  FERRULE_INLINE T* at(int index, int row, int column) const { return first + index * step + row * pitch + column; }
+};
+
 /// A work-group's shape and its local memory, in bytes.
 struct FlashLayout {
   static constexpr int kSide = 16;
   static constexpr int kKeys = 32;
   static constexpr int kSubGroups = 16;
   static constexpr int kTilesEach = 2;  // Of the results, for a sub-group.
-  static constexpr int kWeightPitch = kKeys + kPack;
+  static constexpr int kRoom = kSide * kSide / 2;
 
   int rows = 0;    // 0 if the arguments do not fit.
   int splits = 0;  // Sub-groups that share the depth of a tile of scores.
@@ -44,8 +54,8 @@ struct FlashLayout {
         const int keys_end = layout.keys + 2 * kKeys * (depth + kPack);
         layout.values = Args::kKeysHoldValues ? layout.keys : keys_end;
         layout.scores = keys_end + (Args::kKeysHoldValues ? 0 : 2 * kKeys * (width + kPack));
-        layout.weights = layout.scores + 4 * splits * rows * kKeys;
-        layout.softmax = layout.weights + 2 * rows * kWeightPitch;
+        layout.weights = layout.scores + 4 * max_of(splits * rows * kKeys, kSubGroups * kRoom);
+        layout.softmax = layout.weights + 2 * rows * kKeys;
         layout.bytes = layout.softmax + 3 * 4 * rows;
         if (layout.bytes <= limits.local_bytes && kSubGroups * 32 <= limits.max_threads) return layout;
       }
@@ -146,12 +156,10 @@ struct FlashTiles {
       for_each_tile(simt, results, [&](Tile& tile, int top, int channel) FERRULE_INLINE_LAMBDA {
         tile.for_each(
             simt, [&](float& sum, int row, int /*column*/) FERRULE_INLINE_LAMBDA { sum *= softmax[top + row].factor; });
-        FERRULE_NO_UNROLL
-        for (int key = 0; key < kKeys; key += kSide) {
-          tile.template add<false>(simt, local<T>(simt, layout.weights) + top * FlashLayout::kWeightPitch + key,
-                                   FlashLayout::kWeightPitch,
-                                   local<T>(simt, layout.values) + key * value_pitch + channel, value_pitch);
-        }
+        tile.template add<false>(simt, {local<T>(simt, layout.weights) + top * kKeys, kKeys, kSide},
+                                 {local<T>(simt, layout.values) + channel, value_pitch, kSide * value_pitch},
+                                 kKeys / kSide,
+                                 {local<float>(simt, layout.scores) + simt.sub_group() * FlashLayout::kRoom, kSide});
       });
       simt.barrier();
     }
@@ -171,12 +179,12 @@ struct FlashTiles {
     const int top = simt.sub_group() % tiles / (kKeys / kSide) * kSide;
     const int key = simt.sub_group() % (kKeys / kSide) * kSide;
     const int pitch = depth() + kPack;
-    Tile tile(simt);
-    FERRULE_NO_UNROLL
-    for (int at = split * kSide; at < depth(); at += layout.splits * kSide)
-      tile.template add<true>(simt, local<T>(simt, 0) + top * pitch + at, pitch,
-                              local<T>(simt, layout.keys) + key * pitch + at, pitch);
+    const int step = layout.splits * kSide;
     float* scores = local<float>(simt, layout.scores) + (split * layout.rows + top) * kKeys + key;
+    Tile tile(simt);
+    tile.template add<true>(simt, {local<T>(simt, 0) + top * pitch + split * kSide, pitch, step},
+                            {local<T>(simt, layout.keys) + key * pitch + split * kSide, pitch, step},
+                            ceil_div(depth() - split * kSide, step), {scores, kKeys});
     tile.for_each(simt,
                   [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA { scores[row * kKeys + column] = sum; });
   }
@@ -207,7 +215,7 @@ struct FlashTiles {
       FERRULE_UNROLL
       for (int i = 0; i < kEach; ++i) {
         const float weight = simt.exp2(scores[i] - score_base(largest));
-        local<T>(simt, layout.weights)[row * FlashLayout::kWeightPitch + key + i] = round_to<T>(weight);
+        local<T>(simt, layout.weights)[row * kKeys + key + i] = round_to<T>(weight);
         total += weight;
       }
       total = sum_over_lanes(simt, total, kRowLanes);

@@ -151,6 +151,7 @@ template <class Simt>
 struct Merge {
   static constexpr int kMaxThreads = kUsualThreads;
   static constexpr bool kStartsEarly = true;
+  static constexpr bool kWantsRegisters = true;
   MergeArgs args;
   int team_lanes;
 

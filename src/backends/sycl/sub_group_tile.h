@@ -16,23 +16,20 @@ class SubGroupTile {
   FERRULE_INLINE explicit SubGroupTile(const Simt<kLanes>& /*simt*/) {}
 
   template <bool kTransposes>
-  FERRULE_INLINE void add(const Simt<kLanes>& simt, const T* left, int left_pitch, const T* right, int right_pitch) {
-    using Run = simt::Stored<T, simt::kPack>;
+  FERRULE_INLINE void add(const Simt<kLanes>& simt, simt::LocalTiles<T> left, simt::LocalTiles<T> right, int steps,
+                          simt::LocalTiles<float> /*room*/) {
     const int column = simt.lane() % kSide;
     FERRULE_NO_UNROLL
-    for (int depth = 0; depth < kSide; depth += simt::kPack) {
-      simt::Pack factors;
-      if constexpr (kTransposes) {
-        factors = Run::load(simt, right + column * right_pitch + depth).values();
-      } else {
-        FERRULE_UNROLL
-        for (int i = 0; i < simt::kPack; ++i) factors[i] = to_float(right[(depth + i) * right_pitch + column]);
-      }
+    for (int at = 0; at < steps * kSide; at += 2) {
+      const int depth = at % kSide;
+      const T* factors = kTransposes ? right.at(at / kSide, column, depth) : right.at(at / kSide, depth, column);
+      const float first = to_float(factors[0]);
+      const float second = to_float(factors[kTransposes ? 1 : right.pitch]);
       FERRULE_UNROLL
       for (int row = 0; row < kLaneRows; ++row) {
-        const Run values = Run::load(simt, left + (first_row(simt) + row) * left_pitch + depth);
-        FERRULE_UNROLL
-        for (int i = 0; i < simt::kPack; ++i) sums_[row] = simt.fma(values[i], factors[i], sums_[row]);
+        const auto pair = bit_cast<Array<T, 2>>(
+            *reinterpret_cast<const uint32_t*>(left.at(at / kSide, first_row(simt) + row, depth)));
+        sums_[row] = simt.fma(to_float(pair[1]), second, simt.fma(to_float(pair[0]), first, sums_[row]));
       }
     }
   }

@@ -6,42 +6,48 @@
 
 namespace ferrule::intel {
 
+/// Intel's GPU compiler crashes on a matrix's single elements, so products reach the lanes' sums through local memory.
 template <int kColumns>
 class XmxTile {
  public:
   using Value = BFloat16;
 
-  FERRULE_INLINE explicit XmxTile(const Simt<kColumns>& simt) {
-    FERRULE_UNROLL
-    for (auto& sums : sums_) matrix::joint_matrix_fill(simt.item.get_sub_group(), sums, 0.0F);
-  }
+  FERRULE_INLINE explicit XmxTile(const Simt<kColumns>& /*simt*/) {}
 
   template <bool kTransposes>
-  FERRULE_INLINE void add(const Simt<kColumns>& simt, const Value* left, int left_pitch, const Value* right,
-                          int right_pitch) {
+  FERRULE_INLINE void add(const Simt<kColumns>& simt, simt::LocalTiles<Value> left, simt::LocalTiles<Value> right,
+                          int steps, simt::LocalTiles<float> room) {
     constexpr auto kOrder = kTransposes ? matrix::layout::col_major : matrix::layout::row_major;
     const sycl::sub_group group = simt.item.get_sub_group();
     FERRULE_UNROLL
-    for (int i = 0; i < kParts; ++i) {
-      matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::a, kXmxHeight, kSide, matrix::layout::row_major>
-          rows;
-      matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::b, kSide, kColumns, kOrder> columns;
-      matrix::joint_matrix_load(group, rows, xmx_operand(left + first_row(i) * left_pitch), left_pitch);
-      matrix::joint_matrix_load(group, columns, xmx_operand(right + first_column(i) * (kTransposes ? right_pitch : 1)),
-                                right_pitch);
-      matrix::joint_matrix_mad(group, sums_[i], rows, columns, sums_[i]);
+    for (int part = 0; part < kParts; ++part) {
+      matrix::joint_matrix<sycl::sub_group, float, matrix::use::accumulator, kXmxHeight, kColumns> product;
+      matrix::joint_matrix_fill(group, product, 0.0F);
+      FERRULE_NO_UNROLL
+      for (int i = 0; i < steps; ++i) {
+        matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::a, kXmxHeight, kSide, matrix::layout::row_major>
+            rows;
+        matrix::joint_matrix<sycl::sub_group, XmxValue, matrix::use::b, kSide, kColumns, kOrder> columns;
+        matrix::joint_matrix_load(group, rows, xmx_operand(left.at(i, first_row(part), 0)), left.pitch);
+        matrix::joint_matrix_load(
+            group, columns,
+            xmx_operand(kTransposes ? right.at(i, first_column(part), 0) : right.at(i, 0, first_column(part))),
+            right.pitch);
+        matrix::joint_matrix_mad(group, product, rows, columns, product);
+      }
+      matrix::joint_matrix_store(group, product, in_local(room.first), room.pitch, matrix::layout::row_major);
+      simt.sub_group_barrier();
+      FERRULE_UNROLL
+      for (int row = 0; row < kXmxHeight; ++row) sums_[part * kXmxHeight + row] += *room.at(0, row, simt.lane());
+      simt.sub_group_barrier();
     }
   }
 
   template <class Visit>
   FERRULE_INLINE void for_each(const Simt<kColumns>& simt, const Visit& visit) {
     FERRULE_UNROLL
-    for (int i = 0; i < kParts; ++i) {
-      sycl::ext::intel::experimental::matrix::joint_matrix_apply(
-          simt.item.get_sub_group(), sums_[i], [&](float& sum, size_t row, size_t column) FERRULE_INLINE_LAMBDA {
-            visit(sum, first_row(i) + static_cast<int>(row), first_column(i) + static_cast<int>(column));
-          });
-    }
+    for (int i = 0; i < kParts * kXmxHeight; ++i)
+      visit(sums_[i], first_row(i / kXmxHeight) + i % kXmxHeight, first_column(i / kXmxHeight) + simt.lane());
   }
 
  private:
@@ -51,7 +57,7 @@ class XmxTile {
   static FERRULE_INLINE int first_row(int part) { return part / (kSide / kColumns) * kXmxHeight; }
   static FERRULE_INLINE int first_column(int part) { return part % (kSide / kColumns) * kColumns; }
 
-  matrix::joint_matrix<sycl::sub_group, float, matrix::use::accumulator, kXmxHeight, kColumns> sums_[kParts];
+  Array<float, kParts * kXmxHeight> sums_{};
 };
 
 template <int kColumns, class Args>
