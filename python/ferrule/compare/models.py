@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -78,7 +79,7 @@ def compile_model(model: Any, job: Job) -> Any:
     def forward(*arguments: Any, **named: Any) -> Any:
         if not arguments and named["input_ids"].shape[1] == 1:
             return decode(**named)
-        with patch.dict(vars(home), untraced):
+        with patch.multiple(home, **untraced) if untraced else nullcontext():
             return prefill(*arguments, **named)
 
     if job.new_tokens == 1:  # Prefill alone is faster without a cache of fixed size.
