@@ -110,6 +110,18 @@ def test_bench(capsys, device):
         assert len(run_json(capsys, "bench", family, "--no-peers", *options)["results"]) == count
 
 
+def test_bench_of_latent_attention(capsys, device):
+    rows = run_json(capsys, "bench", "mla", "--shape", "128x2", "--batch", "3", "--rounds", "1", "--device", device)[
+        "results"
+    ]
+    assert [(row["op"], row["shape"]) for row in rows] == [
+        ("mla_decode", "3 x 2 x 128"),
+        ("mla_decode FP8", "3 x 2 x 128"),
+        ("mla_prefill", "128 x 2"),
+    ]
+    assert rows[-1]["ratio"] > 0
+
+
 def test_bench_draws_experts_of_a_type_with_no_encoder(capsys, device, tmp_path):
     options = ["--device", device, "--shape", "32x256", "--rounds", "1", "--plot", str(tmp_path / "speed.svg")]
     rows = run_json(capsys, "bench", "moe", "--types", "iq2_s", "--batch", "1", "8", *options)["results"]

@@ -27,7 +27,7 @@ def _shape(text: str) -> tuple[int, int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("family", nargs="?", choices=_FAMILIES, help="default: all")
+    parser.add_argument("family", nargs="?", choices=_FAMILIES, help="default: all, but for mla if sizes are given")
     add_device_arguments(parser)
     parser.add_argument(
         "--shape",
@@ -64,6 +64,13 @@ def _table(results: list[Result]) -> str:
     return table(rows, left_columns=2)
 
 
+def _families(options: argparse.Namespace) -> list[str]:
+    if options.family:
+        return [options.family]
+    # Sizes that suit the others would be far too large as heads and sequences.
+    return [name for name in _FAMILIES if name != "mla" or not (options.shape or options.batch)]
+
+
 def run(options: argparse.Namespace) -> int:
     if options.plot and options.family not in ("matmul", "moe"):
         raise ValueError(f"--plot needs the family matmul or moe, got {options.family}")
@@ -77,7 +84,7 @@ def run(options: argparse.Namespace) -> int:
         ferrule.use_backend(options.backend) if options.backend else nullcontext(),
         ProgressLine(quiet=options.json) as progress,
     ):
-        for family in [options.family] if options.family else _FAMILIES:
+        for family in _families(options):
             cases = _FAMILIES[family].cases(plan)
             for done, make_case in enumerate(cases):
                 progress(f"timing {family}", done + 1, len(cases))

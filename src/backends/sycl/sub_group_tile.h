@@ -44,7 +44,9 @@ class SubGroupTile {
   static constexpr int kSide = simt::FlashLayout::kSide;
   static constexpr int kLaneRows = kSide * kSide / kLanes;
 
-  static FERRULE_INLINE int first_row(const Simt<kLanes>& simt) { return simt.lane() / kSide * kLaneRows; }
+  static FERRULE_INLINE int first_row(const Simt<kLanes>& simt) {
+    return kLanes == kSide ? 0 : simt.lane() / kSide * kLaneRows;
+  }
 
   Array<float, kLaneRows> sums_{};
 };
