@@ -60,7 +60,7 @@ class Bands {
 #define FERRULE_TEN(n) \
   "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
 #define FERRULE_SIXTY FERRULE_TEN() FERRULE_TEN(1) FERRULE_TEN(2) FERRULE_TEN(3) FERRULE_TEN(4) FERRULE_TEN(5)
-#define FERRULE_WORDS(left) "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3])
+#define FERRULE_WORDS(left) "r"((left)[0]), "r"((left)[1]), "r"((left)[2]), "r"((left)[3])
 #define FERRULE_WGMMA(width, operands, ...)                                                                     \
   if constexpr (std::is_same_v<T, Half>) {                                                                      \
     FERRULE_HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.f16.f16 " operands : __VA_ARGS__);   \
