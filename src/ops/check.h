@@ -56,4 +56,6 @@ inline Dims with_width(Dims shape, std::int64_t width) {
   return shape;
 }
 
+inline Dims without_width(const Dims& shape) { return Dims(std::span(shape.begin(), shape.end() - 1)); }
+
 }  // namespace ferrule

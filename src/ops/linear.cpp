@@ -8,7 +8,7 @@ Status linear(const Context& context, const TensorView& out, const TensorView& x
               const std::optional<TensorView>& bias) {
   Check check("linear");
   check.tensor("x", x).floating("x", x).has_rows("x", x).tensor("weight", weight).floating("weight", weight);
-  check.that(weight.rank() == 2, "weight must have 2 dimensions, got shape ", weight.shape());
+  check.rank("weight", weight, 2);
   if (!check) return check.error();
   check.shape("x", x, with_width(x.shape(), weight.size(1)));
   if (bias) check.tensor("bias", *bias).floating("bias", *bias).shape("bias", *bias, {weight.size(0)});

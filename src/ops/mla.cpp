@@ -5,8 +5,6 @@
 namespace ferrule {
 namespace {
 
-Dims without_width(const Dims& shape) { return Dims(std::span(shape.begin(), shape.end() - 1)); }
-
 void check_result(Check& check, const Attended& result, DType dtype, const Dims& shape) {
   check.output("out[0]", result.out).dtype("out[0]", result.out, {dtype}).shape("out[0]", result.out, shape);
   check.output("out[1]", result.lse).dtype("out[1]", result.lse, {DType::kFloat32});

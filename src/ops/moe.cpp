@@ -65,7 +65,7 @@ Status moe_combine(const Context& context, const TensorView& out, const TensorVi
   check.tensor("results", results).floating("results", results).tensor("weights", weights).floating("weights", weights);
   check.that(results.rank() >= 2, "results must have at least 2 dimensions, got shape ", results.shape());
   if (!check) return check.error();
-  const Dims pairs(std::span(results.shape().begin(), results.shape().end() - 1));
+  const Dims pairs = without_width(results.shape());
   check.shape("weights", weights, pairs);
   check.output("out", out).dtype("out", out, {results.dtype()}).shape("out", out, with_width(pairs, results.size(-1)));
   if (!check) return check.error();

@@ -60,9 +60,9 @@ Status quantized_moe(const Context& context, const TensorView& out, const Tensor
   Check check("quantized_moe");
   check.tensor("x", x).floating("x", x);
   check_weight(check, weight);
-  check.that(weight.data.rank() == 3, "weight must have 3 dimensions, got shape ", weight.data.shape());
+  check.rank("weight", weight.data, 3);
   check.indices("expert_ids", expert_ids);
-  check.that(expert_ids.rank() == 2, "expert_ids must have 2 dimensions, got shape ", expert_ids.shape());
+  check.rank("expert_ids", expert_ids, 2);
   if (!check) return check.error();
   const int64_t tokens = expert_ids.size(0);
   const int64_t chosen = expert_ids.size(1);
@@ -76,13 +76,8 @@ Status quantized_moe(const Context& context, const TensorView& out, const Tensor
   Call call(context, "quantized_moe", out.device());
   if (out.element_count() == 0) return call.run_nothing();
   if (x.size(-1) == 0) return call.run(FillArgs{call.output(out).as_bytes(), 0});
-  return call.run(MatmulArgs{call.output(out),
-                             call.input(x),
-                             readable_rows(call, weight),
-                             true,
-                             {call.contiguous_input(expert_ids), expert_ids.dtype()},
-                             weight.data.size(0),
-                             x.rank() == 2 ? chosen : 1});
+  return call.run(MatmulArgs{call.output(out), call.input(x), readable_rows(call, weight), true,
+                             call.indices(expert_ids), weight.data.size(0), x.rank() == 2 ? chosen : 1});
 }
 
 Status quantized_embedding(const Context& context, const TensorView& out, const TensorView& ids, const Weight& weight) {
@@ -97,8 +92,7 @@ Status quantized_embedding(const Context& context, const TensorView& out, const 
 
   Call call(context, "quantized_embedding", out.device());
   if (out.element_count() == 0) return call.run_nothing();
-  return call.run(
-      DequantizeArgs{call.output(out), readable_rows(call, weight), {call.contiguous_input(ids), ids.dtype()}});
+  return call.run(DequantizeArgs{call.output(out), readable_rows(call, weight), call.indices(ids)});
 }
 
 WeightLayout packed_layout(const Context& context, const Weight& weight) {

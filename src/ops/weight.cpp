@@ -47,7 +47,7 @@ void check_weight(Check& check, const Weight& weight) {
 
 void check_matrix(Check& check, const Weight& weight) {
   check_weight(check, weight);
-  check.that(weight.data.rank() == 2, "weight must have 2 dimensions, got shape ", weight.data.shape());
+  check.rank("weight", weight.data, 2);
 }
 
 Weight as_weight(const TensorView& values) {

@@ -14,7 +14,7 @@ from transformers import DynamicCache, Gemma3Config, Gemma3ForConditionalGenerat
 import ferrule
 from ferrule.transformers import attention, band, generation
 from oracles import assert_same, relative_error
-from tiny_models import LATENT, MODEL_TYPES, stock_model
+from tiny_models import LATENT, MODEL_TYPES, cache_name, stock_model
 
 each_family = pytest.mark.parametrize("architecture", [*MODEL_TYPES, "gemma2"])
 IDS = torch.tensor([[0, 0, 0, 9, 8, 7, 30], [5, 6, 7, 8, 11, 12, 13]])
@@ -38,10 +38,6 @@ def generate(model, ids=IDS, **options):
 def assert_agree(got, expected, tolerance=2e-5):
     assert_same(got.sequences, expected.sequences)
     assert relative_error(torch.stack(got.logits), torch.stack(expected.logits)) < tolerance
-
-
-def cache_name(output):
-    return "cache" if "cache" in output else "past_key_values"
 
 
 @each_family

@@ -9,7 +9,7 @@ from transformers import DynamicCache
 import ferrule
 from ferrule import QuantType
 from oracles import quantize, relative_error
-from tiny_models import LATENT, logits, stock_model, write_gguf
+from tiny_models import LATENT, cache_name, logits, stock_model, write_gguf
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 4096}
 V2_LITE_LAYERS = {
@@ -25,10 +25,6 @@ V2_LITE_LAYERS = {
     "max_position_embeddings": 163840,
     "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
 }
-
-
-def cache_name(output):
-    return "cache" if "cache" in output else "past_key_values"
 
 
 def test_v2_lite_s_shapes_over_prefill_and_64_steps(device):

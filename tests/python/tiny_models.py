@@ -223,3 +223,7 @@ def logits(model):
     ids = torch.arange(3, 243, 10).view(2, 12).to(model.device)
     with torch.no_grad():
         return model(ids).logits
+
+
+def cache_name(output):
+    return "cache" if "cache" in output else "past_key_values"
