@@ -32,9 +32,10 @@ build: $(BUILD)/installed
 	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/cmake --install $(BUILD) --prefix python > /dev/null
 
-# The package is installed as a link to python/, and `build` puts the libraries there.
+# The package is installed as a link to python/, and `build` puts the libraries there. Dependencies that come as
+# source are built without isolation too, and the setuptools of a new environment may be too old to make a wheel.
 $(BUILD)/installed: pyproject.toml $(VENV)/bin/pip
-	$(BIN)/pip install --quiet "scikit-build-core>=0.11"
+	$(BIN)/pip install --quiet "scikit-build-core>=0.11" "setuptools>=70.1"
 	SKBUILD_WHEEL_CMAKE=false $(BIN)/pip install --no-build-isolation --editable ".[dev]"
 	mkdir -p $(BUILD) && touch $@
 
