@@ -72,6 +72,8 @@ struct Case {
   const Case* next = nullptr;
 };
 
+inline DType index_type(Rig& rig) { return rig.pick(std::array{DType::kInt32, DType::kInt64}); }
+
 inline std::int64_t count_of(const Dims& shape) { return TensorView::contiguous(nullptr, {}, shape).element_count(); }
 
 }  // namespace ferrule::conformance

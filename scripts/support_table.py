@@ -47,6 +47,14 @@ def _prefill(x: Tensor) -> object:
     return ferrule.mla_prefill(q, q, q[..., :128], starts, starts, 1)
 
 
+def _delta_rule(tokens: int) -> Callable[[Tensor], object]:
+    def call(x: Tensor) -> object:
+        q, starts = x[:tokens, None].bfloat16(), torch.arange(2, device=x.device) * tokens
+        return ferrule.gated_delta_rule(q, q, q, -q[..., 0], q[..., 0], x.clone()[None, None], starts)
+
+    return call
+
+
 CALLS: dict[str, Callable[[Tensor], object]] = {
     "`rms_norm`": lambda x: ferrule.rms_norm(x, None),
     "`add_rms_norm`": lambda x: ferrule.add_rms_norm(x, x, None),
@@ -69,6 +77,7 @@ CALLS: dict[str, Callable[[Tensor], object]] = {
     "`linear`": lambda x: ferrule.linear(x[:1], x),
     "`swiglu`": lambda x: ferrule.swiglu(x, x),
     "`geglu`": lambda x: ferrule.geglu(x, x),
+    "`sigmoid_glu`": lambda x: ferrule.sigmoid_glu(x, x),
     "`multiply_add`": lambda x: ferrule.multiply_add(x, x, x),
     "`rope`": lambda x: ferrule.rope(x[None, None], x[None, None], x[:1], x[:1]),
     "`attention`, 1 token": lambda x: ferrule.attention(*(each.bfloat16()[None, None] for each in (x[:1], x, x))),
@@ -81,6 +90,9 @@ CALLS: dict[str, Callable[[Tensor], object]] = {
     "`mla_decode`, 128 heads": _decode(128),
     "`mla_prefill`": _prefill,
     "`merge_attention`": lambda x: ferrule.merge_attention(x, x[0], x, x[0]),
+    "`causal_conv1d`": lambda x: ferrule.causal_conv1d(x, x[:, :4], x.clone()[None], torch.arange(2, device=x.device)),
+    "`gated_delta_rule`, 1 token": _delta_rule(1),
+    "`gated_delta_rule`, 64 tokens": _delta_rule(64),
 }
 
 

@@ -15,6 +15,11 @@ void geglu_into(const Tensor& out, const Tensor& gate, const Tensor& up) {
   scope.finish(ferrule::geglu(scope.context(), view(out), view(gate), view(up)), out, gate, up);
 }
 
+void sigmoid_glu_into(const Tensor& out, const Tensor& gate, const Tensor& up) {
+  const Scope scope("sigmoid_glu", gate);
+  scope.finish(ferrule::sigmoid_glu(scope.context(), view(out), view(gate), view(up)), out, gate, up);
+}
+
 template <auto kInto>
 Tensor glu(const Tensor& gate, const Tensor& up) {
   Tensor out = allocate(gate, shape_of(gate));
@@ -41,6 +46,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
   library.def("swiglu_into(Tensor(a!) out, Tensor gate, Tensor up) -> ()");
   library.def("geglu(Tensor gate, Tensor up) -> Tensor");
   library.def("geglu_into(Tensor(a!) out, Tensor gate, Tensor up) -> ()");
+  library.def("sigmoid_glu(Tensor gate, Tensor up) -> Tensor");
+  library.def("sigmoid_glu_into(Tensor(a!) out, Tensor gate, Tensor up) -> ()");
   library.def("multiply_add(Tensor x, Tensor? factor, Tensor? addend) -> Tensor");
   library.def("multiply_add_into(Tensor(a!) out, Tensor x, Tensor? factor, Tensor? addend) -> ()");
 }
@@ -50,6 +57,8 @@ STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
   library.impl("swiglu_into", TORCH_BOX(&swiglu_into));
   library.impl("geglu", TORCH_BOX(&glu<geglu_into>));
   library.impl("geglu_into", TORCH_BOX(&geglu_into));
+  library.impl("sigmoid_glu", TORCH_BOX(&glu<sigmoid_glu_into>));
+  library.impl("sigmoid_glu_into", TORCH_BOX(&sigmoid_glu_into));
   library.impl("multiply_add", TORCH_BOX(&multiply_add));
   library.impl("multiply_add_into", TORCH_BOX(&multiply_add_into));
 }

@@ -9,17 +9,28 @@ namespace {
 
 using enum DType;
 
-double gated(bool is_gelu, double x) {
-  return x / (1 + std::exp(is_gelu ? -std::sqrt(8 / std::numbers::pi) * (x + 0.044715 * x * x * x) : -x));
-}
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
-const Case kGlu("swiglu and geglu: every dtype, width and layout, in place too", [](Rig& rig) {
+struct Glu {
+  const char* name;
+  decltype(&swiglu) op;
+  double (*curve)(double);
+};
+
+constexpr std::array kGlus{
+    Glu{"swiglu", swiglu, [](double x) { return x * sigmoid(x); }},
+    Glu{"geglu", geglu,
+        [](double x) { return x * sigmoid(std::sqrt(8 / std::numbers::pi) * (x + 0.044715 * x * x * x)); }},
+    Glu{"sigmoid_glu", sigmoid_glu, sigmoid},
+};
+
+const Case kGlu("swiglu, geglu and sigmoid_glu: every dtype, width and layout, in place too", [](Rig& rig) {
   for (const int64_t width : {1, 7, 16, 33, 1000, 20001}) {
     for (const Layout layout : kLayouts) {
-      const bool is_gelu = rig.below(2) == 0;
+      const Glu glu = rig.pick(kGlus);
       const DType dtype = rig.pick(kFloatTypes);
       const DType up_type = rig.pick(kFloatTypes);
-      rig.trying(is_gelu ? "geglu " : "swiglu ", dtype, " ", name_of(layout), ", width ", width);
+      rig.trying(glu.name, " ", dtype, " ", name_of(layout), ", width ", width);
       Values gates = rig.normal(3 * width, dtype, 3);
       gates[0] = rounded(rig.pick(std::array<double, 6>{-1e4, -80, 0, 90, 1e4, NAN}), dtype);
       const Values ups = rig.normal(3 * width, up_type);
@@ -27,9 +38,9 @@ const Case kGlu("swiglu and geglu: every dtype, width and layout, in place too",
       const Tensor up = rig.input(up_type, {3, width}, ups, layout);
       const Tensor fresh = rig.output(dtype, {3, width}, rig.pick(kLayouts));
       const Tensor& out = rig.below(2) == 0 ? gate : fresh;
-      rig.run([&](const Context& context) { return (is_gelu ? geglu : swiglu)(context, out, gate, up); });
+      rig.run([&](const Context& context) { return glu.op(context, out, gate, up); });
       Values expected;
-      for (size_t i = 0; i < gates.size(); ++i) expected.push_back(gated(is_gelu, gates[i]) * ups[i]);
+      for (size_t i = 0; i < gates.size(); ++i) expected.push_back(glu.curve(gates[i]) * ups[i]);
       expect_within(out.values(), expected,
                     [&](size_t i) { return ulp(expected[i], dtype) + 1e-5 * std::abs(expected[i]) + 1e-12; });
     }

@@ -35,8 +35,6 @@ inline std::optional<TensorView> if_fp8(DType dtype, const Tensor& scale) {
   return dtype == DType::kFloat8E4M3 ? std::optional(scale.view()) : std::nullopt;
 }
 
-inline DType index_type(Rig& rig) { return rig.pick(std::array{DType::kInt32, DType::kInt64}); }
-
 /// Sequences on shuffled pages. Every other slot holds NaN, all of page 0 too, and every other entry of the table -1.
 struct Paged {
   DType dtype;

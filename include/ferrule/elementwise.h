@@ -15,6 +15,10 @@ FERRULE_API Status swiglu(const Context& context, const TensorView& out, const T
 /// out = GELU(gate) * up, with GELU's tanh form.
 FERRULE_API Status geglu(const Context& context, const TensorView& out, const TensorView& gate, const TensorView& up);
 
+/// out = sigmoid(gate) * up
+FERRULE_API Status sigmoid_glu(const Context& context, const TensorView& out, const TensorView& gate,
+                               const TensorView& up);
+
 /// out = x * factor + addend
 FERRULE_API Status multiply_add(const Context& context, const TensorView& out, const TensorView& x,
                                 const std::optional<TensorView>& factor, const std::optional<TensorView>& addend);

@@ -1,8 +1,9 @@
 """Fused LLM-inference kernels with one numerical contract on every device."""
 
 from ferrule import _fake, compat, native  # noqa: F401 - `_fake` and `native` register kernels
+from ferrule.deltanet import causal_conv1d, gated_delta_rule
 from ferrule.dense import linear
-from ferrule.elementwise import geglu, multiply_add, swiglu
+from ferrule.elementwise import geglu, multiply_add, sigmoid_glu, swiglu
 from ferrule.fp8 import add_rms_norm_fp8_, concat_quantize_fp8, quantize_fp8, rms_norm_fp8
 from ferrule.gguf import GgufFile, GgufTensor, read_gguf
 from ferrule.grouped_attention import attention, rope, rope_write_cache
@@ -31,9 +32,11 @@ __all__ = [
     "add_rms_norm_fp8_",
     "attention",
     "backends",
+    "causal_conv1d",
     "compat",
     "concat_quantize_fp8",
     "dequantize",
+    "gated_delta_rule",
     "gated_rms_norm",
     "geglu",
     "linear",
@@ -59,6 +62,7 @@ __all__ = [
     "rms_norm_fp8",
     "rope",
     "rope_write_cache",
+    "sigmoid_glu",
     "swiglu",
     "trace",
     "use_backend",

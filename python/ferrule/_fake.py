@@ -29,6 +29,7 @@ _OPS_WITH_NO_RESULT = (
     "attention_into",
     "swiglu_into",
     "geglu_into",
+    "sigmoid_glu_into",
     "multiply_add_into",
     "moe_route_into",
     "moe_combine_into",
@@ -38,6 +39,8 @@ _OPS_WITH_NO_RESULT = (
     "mla_decode_into",
     "mla_prefill_into",
     "merge_attention_into",
+    "causal_conv1d_into",
+    "gated_delta_rule_into",
 )
 
 for _name in _OPS_WITH_NO_RESULT:
@@ -64,6 +67,7 @@ def _add_rms_norm(
 @register_fake("ferrule::attention")
 @register_fake("ferrule::swiglu")
 @register_fake("ferrule::geglu")
+@register_fake("ferrule::sigmoid_glu")
 @register_fake("ferrule::multiply_add")
 def _like_first(x: Tensor, *options: Any) -> Tensor:
     return x.new_empty(x.shape)
@@ -164,3 +168,5 @@ def _attended(q: Tensor, width: int) -> tuple[Tensor, Tensor]:
 register_fake("ferrule::mla_decode", lambda q, *others: _attended(q, others[-1]))
 register_fake("ferrule::mla_prefill", lambda q, k, v, *others: _attended(q, v.shape[-1]))
 register_fake("ferrule::merge_attention", lambda out, *others: _attended(out, out.shape[-1]))
+register_fake("ferrule::causal_conv1d", lambda state, x, *others: x.new_empty([x.shape[0], state.shape[1]]))
+register_fake("ferrule::gated_delta_rule", lambda state, q, k, v, *others: v.new_empty(v.shape))

@@ -80,3 +80,18 @@ def write_pair(into: Callable[..., None], outs: tuple[Tensor, Tensor], *argument
 def call(op: Callable[..., Any], *arguments: Any) -> Any:
     """Runs the form of an op that returns new tensors."""
     return call_with_grad(op, *arguments) if needs_grad(*arguments) else op(*arguments)
+
+
+def call_with_state(
+    op: Callable[..., Tensor], into: Callable[..., None], out: Tensor | None, state: Tensor, *arguments: Any
+) -> Tensor:
+    """Runs an op that changes `state`, which takes no part in the graph, in the form that `out` asks for."""
+    if not needs_grad(out, state, *arguments):
+        return op(state, *arguments) if out is None else write(into, out, state, *arguments)
+    state, *plain = (each.detach() if isinstance(each, Tensor) else each for each in (state, *arguments))
+    if out is None:
+        result = op(state, *plain)
+    else:
+        into(result := torch.empty_like(out), state, *plain)
+    result = call_with_grad(lambda values, *_: values.clone(), result, *arguments)
+    return result if out is None else out.copy_(result)

@@ -9,6 +9,8 @@ _swiglu = ops.swiglu.default
 _swiglu_into = ops.swiglu_into.default
 _geglu = ops.geglu.default
 _geglu_into = ops.geglu_into.default
+_sigmoid_glu = ops.sigmoid_glu.default
+_sigmoid_glu_into = ops.sigmoid_glu_into.default
 _multiply_add = ops.multiply_add.default
 _multiply_add_into = ops.multiply_add_into.default
 
@@ -21,6 +23,11 @@ def swiglu(gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
 def geglu(gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`gelu(gate, approximate="tanh") * up`"""
     return call(_geglu, gate, up) if out is None else write(_geglu_into, out, gate, up)
+
+
+def sigmoid_glu(gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`sigmoid(gate) * up`"""
+    return call(_sigmoid_glu, gate, up) if out is None else write(_sigmoid_glu_into, out, gate, up)
 
 
 def multiply_add(

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "ferrule/quant_type.h"
+#include "kernel/deltanet_args.h"
 #include "kernel/mla_args.h"
 #include "kernel/moe_args.h"
 #include "kernel/norm_args.h"
@@ -100,6 +101,6 @@ struct ReadProbeArgs {
 using AllArgs =
     TypeList<CopyArgs, NormArgs, GateArgs, Fp8Args, NormFp8Args, DequantizeArgs, QuantizeArgs, MatmulArgs, RepackArgs,
              FillArgs, ReadProbeArgs, RopeArgs, AttentionArgs, TopExpertsArgs, CombineArgs, ExpertScoresArgs,
-             WriteCacheArgs, GatherCacheArgs, PlanArgs, MlaDecodeArgs, MlaPrefillArgs, MergeArgs>;
+             WriteCacheArgs, GatherCacheArgs, PlanArgs, MlaDecodeArgs, MlaPrefillArgs, MergeArgs, ConvArgs, DeltaRuleArgs>;
 
 }  // namespace ferrule

@@ -45,6 +45,22 @@ inline void check_lengths(const AttentionArgs& args) {
   }
 }
 
+inline void check_runs(const char* name, const TokenRuns& runs) {
+  for (int64_t i = 0; i <= runs.count; ++i) {
+    if (i == 0 ? runs.starts[0] == 0 : runs.is_run(i - 1)) continue;
+    throw std::out_of_range(
+        text(name, " must rise from 0 to at most ", runs.tokens, ", got ", runs.starts[i], " at position ", i));
+  }
+}
+
+/// The sequence that has a block of `size` tokens, or that ends before its number.
+inline int64_t sequence_of_block(const TokenRuns& runs, int64_t block, int size) {
+  int64_t sequence = 0;
+  for (auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(runs.count))); step > 0; step /= 2)
+    sequence += sequence + step <= runs.count && runs.first_block(sequence + step, size) <= block ? step : 0;
+  return sequence;
+}
+
 inline ErrorText runs_anywhere(const Queue& /*queue*/) { return nullptr; }
 
 }  // namespace ferrule

@@ -4,6 +4,7 @@
 #include "kernel/attention_args.h"
 #include "kernel/paged_cache.h"
 #include "kernel/sigmoid.h"
+#include "kernel/token_runs.h"
 
 namespace ferrule {
 
@@ -82,43 +83,24 @@ struct MlaPrefillArgs : FlashArgs {
 
   Rows k;
   Rows v;
-  Indices q_starts;
-  Indices k_starts;
-  int64_t sequences;  // The padding counts as one more, with no keys.
-  int q_tokens;
-  int k_tokens;
+  TokenRuns queries;  // Their padding has no keys.
+  TokenRuns keys;
   bool causal;
 
   FERRULE_HOST_INLINE DType key_dtype() const { return q.dtype; }
   static FERRULE_INLINE float value_scale() { return 1; }
   FERRULE_INLINE float score_scale() const { return scale * kLog2E; }
 
-  /// Within the tokens, whatever the caller gave.
-  FERRULE_INLINE int q_start(int64_t sequence) const {
-    if (sequence == 0 || sequence > sequences) return sequence == 0 ? 0 : q_tokens;
-    return static_cast<int>(min_of<int64_t>(max_of<int64_t>(q_starts[sequence], 0), q_tokens));
-  }
-
-  static FERRULE_INLINE bool is_run(const Indices& starts, int64_t sequence, int tokens) {
-    const int64_t begin = starts[sequence];
-    const int64_t end = starts[sequence + 1];
-    return (sequence == 0 ? begin == 0 : begin >= 0) && begin <= end && end <= tokens;
-  }
-
-  /// Blocks are numbered so that a sequence's first needs no sum over the others. Some numbers stay unused.
-  FERRULE_HOST_INLINE int64_t block_count(int rows) const { return q_tokens / rows + sequences + 1; }
-  FERRULE_INLINE int64_t first_block(int64_t sequence, int rows) const { return q_start(sequence) / rows + sequence; }
-
   /// It has no rows if `first` is past the sequence's end.
   FERRULE_INLINE QueryBlock block(int64_t sequence, int head, int first, int most_rows) const {
-    const int queries = q_start(sequence + 1) - q_start(sequence);
-    const int rows = max_of(min_of(most_rows, queries - first), 0);
-    const bool is_padding = sequence == sequences;
-    const bool has_keys = !is_padding && is_run(q_starts, sequence, q_tokens) && is_run(k_starts, sequence, k_tokens);
-    const int64_t first_key = has_keys ? k_starts[sequence] : 0;
-    const int length = has_keys ? static_cast<int>(k_starts[sequence + 1] - first_key) : 0;
-    const int diagonal = causal ? length - queries + 1 + first : length;
-    return {(int64_t{q_start(sequence)} + first) * heads + head,
+    const int count = queries.start(sequence + 1) - queries.start(sequence);
+    const int rows = max_of(min_of(most_rows, count - first), 0);
+    const bool is_padding = sequence == queries.count;
+    const bool has_keys = !is_padding && queries.is_run(sequence) && keys.is_run(sequence);
+    const int64_t first_key = has_keys ? keys.starts[sequence] : 0;
+    const int length = has_keys ? static_cast<int>(keys.starts[sequence + 1] - first_key) : 0;
+    const int diagonal = causal ? length - count + 1 + first : length;
+    return {(int64_t{queries.start(sequence)} + first) * heads + head,
             heads,
             first_key * heads + head,
             rows,

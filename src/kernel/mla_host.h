@@ -36,15 +36,8 @@ inline void check_indices(const GatherCacheArgs& args) {
 }
 
 inline void check_indices(const MlaPrefillArgs& args) {
-  const auto check = [&](const char* name, const Indices& starts, int tokens) {
-    for (int64_t i = 0; i <= args.sequences; ++i) {
-      if (i == 0 ? starts[0] == 0 : MlaPrefillArgs::is_run(starts, i - 1, tokens)) continue;
-      throw std::out_of_range(
-          text(name, " must rise from 0 to at most ", tokens, ", got ", starts[i], " at position ", i));
-    }
-  };
-  check("cu_seqlens_q", args.q_starts, args.q_tokens);
-  check("cu_seqlens_k", args.k_starts, args.k_tokens);
+  check_runs("cu_seqlens_q", args.queries);
+  check_runs("cu_seqlens_k", args.keys);
 }
 
 inline void make_plan(const PlanArgs& args, const Queue& /*queue*/) {

@@ -45,6 +45,10 @@ Status geglu(const Context& context, const TensorView& out, const TensorView& ga
   return run(context, "geglu", Curve::kGelu, out, "gate", gate, {"up", up}, {});
 }
 
+Status sigmoid_glu(const Context& context, const TensorView& out, const TensorView& gate, const TensorView& up) {
+  return run(context, "sigmoid_glu", Curve::kSigmoid, out, "gate", gate, {"up", up}, {});
+}
+
 Status multiply_add(const Context& context, const TensorView& out, const TensorView& x,
                     const std::optional<TensorView>& factor, const std::optional<TensorView>& addend) {
   return run(context, "multiply_add", Curve::kNone, out, "x", x, {"factor", factor}, {"addend", addend});

@@ -18,8 +18,7 @@ const bool kPrefersSplit =
     is_switched_on("FERRULE_SPLIT_GATED_RMS_NORM") || is_switched_on("XLLM_NATIVE_SPLIT_GATED_RMS_NORM");
 
 void check_options(Check& check, const GatedNormOptions& options, int64_t width) {
-  check.that(options.activation <= Activation::kSigmoid, "activation must be SiLU (0) or sigmoid (1), got ",
-             static_cast<int>(options.activation));
+  check.activation(options.activation);
   check.that(options.route <= Route::kSplit, "route must be auto (0), fused (1) or split (2), got ",
              static_cast<int>(options.route));
   if (options.group_size) check.divides("group_size", *options.group_size, width);
@@ -33,7 +32,7 @@ void check_options(Check& check, const GatedNormOptions& options, int64_t width)
 Status run_split(Call& call, const NormArgs& norm, const Rows& gate, Activation activation) {
   const Rows activated = call.temporary(norm.x.dtype, gate.count, gate.width);
   call.set_route("split");
-  call.run_first(GateArgs{activated, gate, activation == Activation::kSilu ? Curve::kSilu : Curve::kSigmoid, {}});
+  call.run_first(GateArgs{activated, gate, curve_of(activation), {}});
   call.run_first(norm);
   return call.run(GateArgs{norm.out, activated, Curve::kNone, norm.out});
 }

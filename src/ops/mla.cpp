@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "ops/mla_cache.h"
+#include "runtime/layout.h"
 
 namespace ferrule {
 namespace {
@@ -19,15 +20,6 @@ void check_width(Check& check, const char* name, int64_t width) {
 void check_count(Check& check, const char* name, int64_t count, const char* things) {
   check.that(count < PagedKeys::kMaxLength, name, " must have fewer than ", PagedKeys::kMaxLength, " ", things,
              ", got ", count);
-}
-
-/// As rows of one element, which need no copy for any strides.
-TensorView as_column(const TensorView& tensor) {
-  Dims shape = tensor.shape();
-  Dims strides = tensor.strides();
-  shape.push_back(1);
-  strides.push_back(1);
-  return {tensor.data(), tensor.dtype(), shape, strides, tensor.device()};
 }
 
 FlashArgs flash_args(Call& call, const Attended& result, const TensorView& q, float scale) {
@@ -87,9 +79,11 @@ Status mla_prefill(const Context& context, const Attended& result, const TensorV
 
   Call call(context, "mla_prefill", q.device());
   if (q.element_count() == 0) return call.run_nothing();
-  return call.run(MlaPrefillArgs{flash_args(call, result, q, scale), call.input(k), call.input(v),
-                                 call.indices(q_starts), call.indices(k_starts), q_starts.size(0) - 1,
-                                 static_cast<int>(q.size(0)), static_cast<int>(k.size(0)), causal});
+  const auto runs = [&](const TensorView& starts, const TensorView& tokens) {
+    return TokenRuns{call.indices(starts), starts.size(0) - 1, static_cast<int>(tokens.size(0))};
+  };
+  return call.run(MlaPrefillArgs{flash_args(call, result, q, scale), call.input(k), call.input(v), runs(q_starts, q),
+                                 runs(k_starts, k), causal});
 }
 
 Status merge_attention(const Context& context, const Attended& result, const Attended& a, const Attended& b) {

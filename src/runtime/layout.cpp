@@ -60,6 +60,14 @@ TensorView in_groups(const TensorView& tensor, int64_t groups) {
   return {tensor.data(), tensor.dtype(), shape, strides, tensor.device()};
 }
 
+TensorView as_column(const TensorView& tensor) {
+  Dims shape = tensor.shape();
+  Dims strides = tensor.strides();
+  shape.push_back(1);
+  strides.push_back(1);
+  return {tensor.data(), tensor.dtype(), shape, strides, tensor.device()};
+}
+
 TensorView broadcast(const TensorView& tensor, const Dims& shape) {
   Dims strides = shape;
   for (int axis = -shape.size(); axis < 0; ++axis)

@@ -79,6 +79,7 @@ def test_elementwise(target, dtype):
     gate, up = (3 * torch.randn(5, 200, device=target)).to(dtype).chunk(2, -1)
     assert_close(ferrule.swiglu(gate, up), functional.silu(gate.double()) * up)
     assert_close(ferrule.geglu(gate, up), functional.gelu(gate.double(), approximate="tanh") * up)
+    assert_close(ferrule.sigmoid_glu(gate, up), gate.double().sigmoid() * up)
     assert_close(ferrule.multiply_add(gate, up[0, 0], up[1]), gate.double() * up[0, 0] + up[1])
 
 

@@ -30,8 +30,15 @@ def samples(device):
     pages = heads[0], (ids % 3).int(), lengths
     decodes = heads, *pages, 0.1, None, None, ferrule.mla_plan(lengths)
     prefills = heads[0], heads[0], heads[0, :, :, :16], starts, starts, 0.1, True
+    sequences = starts, None, -1, None, None
+    convolves = new(1, 64, 3), x, None, None, x[:1].T.expand(64, 4), gain, 0, *sequences
+    recurs = new(1, 2, 32, 32).float(), *[heads[0]] * 3, x[:, :2], x[:, 2:4], gain[:2], gain[2:4], None, True, *sequences
 
     return {
+        "causal_conv1d": convolves,
+        "causal_conv1d_into": (new(3, 64), *convolves),
+        "gated_delta_rule": recurs,
+        "gated_delta_rule_into": (new(3, 2, 32), *recurs),
         "mla_write_cache": (new(2, 2, 64), x[:, :48], x[:, 48:], torch.tensor([3, -1, 0], device=device), None),
         "mla_gather_cache": (*pages, None, 4, torch.float16),
         "mla_gather_cache_into": (new(3, 32), *pages, None),
@@ -72,6 +79,8 @@ def samples(device):
         "linear_into": (new(3, 3), x, x, None),
         "swiglu": (x, x),
         "swiglu_into": (new(3, 64), x, gain),
+        "sigmoid_glu": (x, x),
+        "sigmoid_glu_into": (new(3, 64), x, gain),
         "geglu": (x, x),
         "geglu_into": (new(3, 64), x, gain),
         "multiply_add": (x, scale, None),

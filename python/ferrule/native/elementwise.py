@@ -21,6 +21,11 @@ def geglu(out: Tensor, gate: Tensor, up: Tensor) -> None:
     out.copy_(sigmoid * x * up.float())
 
 
+@fallback("sigmoid_glu", _GLU)
+def sigmoid_glu(out: Tensor, gate: Tensor, up: Tensor) -> None:
+    out.copy_(activated(gate, ACTIVATIONS.index("sigmoid")) * up.float())
+
+
 @fallback("multiply_add", "Tensor(a!) out, Tensor x, Tensor? factor, Tensor? addend")
 def multiply_add(out: Tensor, x: Tensor, factor: Tensor | None, addend: Tensor | None) -> None:
     product = x.float() if factor is None else x.float() * factor.float()

@@ -39,6 +39,12 @@ def _run_on_npu(op: str, first: Tensor, *arguments: Any) -> Call | None:
     return None if kernel is None else Call(op, "npu", kernel)
 
 
+def refuse_on_cpu(tensor: Tensor, message: str) -> None:
+    """For an index past its table. Other devices give NaN, as their kernels do."""
+    if tensor.device.type == "cpu":
+        raise IndexError(message)
+
+
 def fallback(op: str, schema: str) -> Callable[[Formula], Formula]:
     """The formula's first argument is a tensor that it writes. It may return a name for its kernel."""
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ferrule.native.fallback import fallback
+from ferrule.native.fallback import fallback, refuse_on_cpu
 from ferrule.native.fp8 import encode
 
 _RESULTS = "Tensor(a!) out, Tensor(b!) lse"
@@ -15,20 +15,15 @@ def _values(elements: Tensor, scale: Tensor | None) -> Tensor:
     return elements.float() if scale is None else elements.float() * scale.reshape(())
 
 
-def _refuse_on_cpu(tensor: Tensor, message: str) -> None:
-    if tensor.device.type == "cpu":
-        raise IndexError(message)
-
-
 def _rows_of(cache: Tensor, pages: Tensor, length: int, scale: Tensor | None) -> Tensor | None:
     """None if an index is past its table."""
     capacity = len(pages) * cache.shape[1] if len(cache) else 0
     if not 0 <= length <= capacity:
-        _refuse_on_cpu(cache, f"seq_lens must be in [0, {capacity}], which block_table and cache hold, got {length}")
+        refuse_on_cpu(cache, f"seq_lens must be in [0, {capacity}], which block_table and cache hold, got {length}")
         return None
     pages = pages[: -(-length // max(cache.shape[1], 1))].long()
     if len(outside := pages[(pages < 0) | (pages >= len(cache))]):
-        _refuse_on_cpu(cache, f"block_table must be in [0, {len(cache)}), got {outside[0].item()}")
+        refuse_on_cpu(cache, f"block_table must be in [0, {len(cache)}), got {outside[0].item()}")
         return None
     return _values(cache[pages].flatten(0, 1)[:length], scale)
 
@@ -49,7 +44,7 @@ def _attend(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: fl
 def mla_write_cache(cache: Tensor, latent: Tensor, k_rope: Tensor, slots: Tensor, scale: Tensor | None) -> None:
     count = cache.shape[:2].numel()
     if len(outside := slots[slots >= count]):
-        _refuse_on_cpu(cache, f"slots must be below {count}, got {outside[0].item()}")
+        refuse_on_cpu(cache, f"slots must be below {count}, got {outside[0].item()}")
     kept = (slots >= 0) & (slots < count)
     values = torch.cat([latent.float(), k_rope.float()], 1)[kept]
     rows = values.to(cache.dtype)
@@ -63,7 +58,7 @@ def mla_gather_cache(out: Tensor, cache: Tensor, table: Tensor, lengths: Tensor,
     counts = lengths.tolist()
     sequences = [_rows_of(cache, pages, count, scale) for pages, count in zip(table, counts, strict=True)]
     if sum(counts) > len(out):
-        _refuse_on_cpu(cache, f"total must be at least the sum of seq_lens, {sum(counts)}, got {len(out)}")
+        refuse_on_cpu(cache, f"total must be at least the sum of seq_lens, {sum(counts)}, got {len(out)}")
     for rows, count in zip(sequences, counts, strict=True):
         part, out = out.tensor_split([max(count, 0)])
         part[:] = torch.nan if rows is None else rows[: len(part)]

@@ -1,7 +1,9 @@
 // The choice of kernel. Each instruction set compiles this once, in a file of its own.
 #pragma once
 
+#include "backends/cpu/conv.h"
 #include "backends/cpu/decode_attention.h"
+#include "backends/cpu/delta_rule.h"
 #include "backends/cpu/dequantize.h"
 #include "backends/cpu/float_matmul.h"
 #include "backends/cpu/fp8.h"
@@ -103,6 +105,16 @@ struct Kernels {
 
   static Kernel choose(const MergeArgs& args, const Queue& /*queue*/) {
     return visit_float_type(args.result.out.dtype, []<class T>(T) { return make_kernel<merge<Simd, T>>("merge"); });
+  }
+
+  static Kernel choose(const ConvArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.out.dtype, [&]<class T>(T) {
+      return args.width == 4 ? make_kernel<Conv<Simd, T, 4>::run>("conv") : make_kernel<Conv<Simd, T, 0>::run>("conv");
+    });
+  }
+
+  static Kernel choose(const DeltaRuleArgs& args, const Queue& /*queue*/) {
+    return make_kernel<DeltaRule<Simd>::run>(DeltaRule<Simd>::has_chunks(args) ? "delta_chunks" : "delta_steps");
   }
 
   static Kernel choose(const ExpertScoresArgs& args, const Queue& /*queue*/) {

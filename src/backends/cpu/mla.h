@@ -221,16 +221,14 @@ void mla_prefill(const MlaPrefillArgs& args, const Queue& queue) {
   using Block = BlockAttention<Simd, MlaPrefillArgs>;
   check_indices(args);
   const int rows = Block::most_rows(args);
-  const int64_t blocks = args.block_count(rows);
-  const int64_t cost = (args.k_tokens / (args.sequences + 1) + 8) * args.q.width * min_of(rows, args.q_tokens);
+  const int64_t blocks = args.queries.block_count(rows);
+  const int64_t cost = (args.keys.tokens / (args.keys.count + 1) + 8) * args.q.width * min_of(rows, args.queries.tokens);
   parallel_for(queue, args.heads * blocks, cost, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       // The longest go first, so that the short ones even out the threads.
       const int64_t number = blocks - 1 - index % blocks;
-      int64_t sequence = 0;
-      for (auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(args.sequences))); step > 0; step /= 2)
-        sequence += sequence + step <= args.sequences && args.first_block(sequence + step, rows) <= number ? step : 0;
-      const auto first = static_cast<int>(number - args.first_block(sequence, rows)) * rows;
+      const int64_t sequence = sequence_of_block(args.queries, number, rows);
+      const auto first = static_cast<int>(number - args.queries.first_block(sequence, rows)) * rows;
       const QueryBlock block = args.block(sequence, static_cast<int>(index / blocks), first, rows);
       if (block.rows > 0) Block(args, block).store(args.out, args.lse, block.first_row);
     }

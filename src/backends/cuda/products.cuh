@@ -3,6 +3,7 @@
 
 #include "backends/cuda/attention.h"
 #include "backends/cuda/cublas.h"
+#include "backends/cuda/delta_rule.h"
 #include "backends/cuda/tensor_cores.cuh"
 #include "backends/cuda/tiled_products.h"
 #include "backends/cuda/token_tiles.h"
@@ -38,6 +39,8 @@ struct Products {
     if (kernel.run == nullptr) kernel = mma_flash(args, queue);
     return kernel.run != nullptr ? kernel : tile_flash(args, queue);
   }
+
+  static Kernel choose(const DeltaRuleArgs& args, const Queue& queue) { return delta_rule(args, queue); }
 
  private:
   static bool is_plain(const Rows& rows) {

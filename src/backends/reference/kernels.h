@@ -33,5 +33,7 @@ void run(const PlanArgs& args, const Queue& queue);
 void run(const MlaDecodeArgs& args, const Queue& queue);
 void run(const MlaPrefillArgs& args, const Queue& queue);
 void run(const MergeArgs& args, const Queue& queue);
+void run(const ConvArgs& args, const Queue& queue);
+void run(const DeltaRuleArgs& args, const Queue& queue);
 
 }  // namespace ferrule::reference

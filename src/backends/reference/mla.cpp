@@ -75,9 +75,9 @@ void run(const MlaDecodeArgs& args, const Queue& /*queue*/) {
 
 void run(const MlaPrefillArgs& args, const Queue& /*queue*/) {
   check_indices(args);
-  for (int64_t sequence = 0; sequence <= args.sequences; ++sequence) {
+  for (int64_t sequence = 0; sequence <= args.queries.count; ++sequence) {
     for (int head = 0; head < args.heads; ++head)
-      attend(args, args.block(sequence, head, 0, args.q_tokens), args.scale);
+      attend(args, args.block(sequence, head, 0, args.queries.tokens), args.scale);
   }
 }
 

@@ -1,32 +1,17 @@
-// Latent attention on 16-bit tiles in local memory, for rows of whole tiles. A `Tile` is a sub-group's 16 x 16 sums:
-//
-//     Value                                the type of its operands
-//     Tile(simt)                           zeros
-//     add<kTransposes>(simt, left, right, steps, room)    so many products of 16 x 16 operands. It may use the room,
-//                                          which is for 8 x 16 floats.
-//     for_each(simt, visit)                calls `visit(sum, row, column)` for the lane's sums, which it may change
+// Latent attention on 16-bit tiles in local memory, for rows of whole tiles.
 #pragma once
 
 #include "backends/simt/mla_cache.h"
+#include "backends/simt/tile.h"
 
 namespace ferrule::simt {
 
-template <class T>
-struct LocalTiles {
-  T* first;
-  int pitch;
-  int step = 0;
-
-  FERRULE_INLINE T* at(int index, int row, int column) const { return first + index * step + row * pitch + column; }
-};
-
 /// A work-group's shape and its local memory, in bytes.
 struct FlashLayout {
-  static constexpr int kSide = 16;
+  static constexpr int kSide = kTileSide;
   static constexpr int kKeys = 32;
   static constexpr int kSubGroups = 16;
   static constexpr int kTilesEach = 2;  // Of the results, for a sub-group.
-  static constexpr int kRoom = kSide * kSide / 2;
 
   int rows = 0;    // 0 if the arguments do not fit.
   int splits = 0;  // Sub-groups that share the depth of a tile of scores.
@@ -35,7 +20,7 @@ struct FlashLayout {
   static bool is_aligned(const MlaDecodeArgs& args) { return args.keys.cache.aligned_to(16); }
   static bool is_aligned(const MlaPrefillArgs& args) { return args.k.aligned_to(16) && args.v.aligned_to(16); }
   static int most_rows(const MlaDecodeArgs& args) { return args.sequence_rows(); }
-  static int most_rows(const MlaPrefillArgs& args) { return args.q_tokens; }
+  static int most_rows(const MlaPrefillArgs& args) { return args.queries.tokens; }
 
   /// Operands have the result's type, which holds every FP8 value too.
   template <class Args>
@@ -54,7 +39,7 @@ struct FlashLayout {
         const int keys_end = layout.keys + 2 * kKeys * (depth + kPack);
         layout.values = Args::kKeysHoldValues ? layout.keys : keys_end;
         layout.scores = keys_end + (Args::kKeysHoldValues ? 0 : 2 * kKeys * (width + kPack));
-        layout.weights = layout.scores + 4 * max_of(splits * rows * kKeys, kSubGroups * kRoom);
+        layout.weights = layout.scores + 4 * max_of(splits * rows * kKeys, kSubGroups * kTileRoom);
         layout.softmax = layout.weights + 2 * rows * kKeys;
         layout.bytes = layout.softmax + 3 * 4 * rows;
         if (layout.bytes <= limits.local_bytes && kSubGroups * 32 <= limits.max_threads) return layout;
@@ -159,17 +144,11 @@ struct FlashTiles {
         tile.template add<false>(simt, {local<T>(simt, layout.weights) + top * kKeys, kKeys, kSide},
                                  {local<T>(simt, layout.values) + channel, value_pitch, kSide * value_pitch},
                                  kKeys / kSide,
-                                 {local<float>(simt, layout.scores) + simt.sub_group() * FlashLayout::kRoom, kSide});
+                                 {local<float>(simt, layout.scores) + simt.sub_group() * kTileRoom, kSide});
       });
       simt.barrier();
     }
     finish(simt, block, results);
-  }
-
-  static FERRULE_INLINE void settle(const Simt& simt) {
-    simt.commit_copies();
-    simt.template await_copies<0>();
-    simt.barrier();
   }
 
   FERRULE_INLINE void multiply_keys(const Simt& simt) const {

@@ -3,23 +3,11 @@
 #pragma once
 
 #include "backends/simt/memory.h"
+#include "backends/simt/search.h"
 #include "backends/simt/teams.h"
 #include "kernel/define.h"
 
 namespace ferrule::simt {
-
-/// The last index below `count` with `value_of(index) <= target`, or 0. The values rise. All lanes take part.
-template <class Simt, class Value>
-FERRULE_INLINE int64_t last_at_most(const Simt& simt, int64_t count, int64_t target, const Value& value_of) {
-  int64_t first = 0;
-  FERRULE_NO_UNROLL
-  for (int64_t span = count; span > 1;) {
-    span = ceil_div(span, Simt::kLanes);
-    const int64_t index = first + simt.lane() * span;
-    first += span * simt.max_over_lanes(index < count && value_of(index) <= target ? simt.lane() : 0);
-  }
-  return first;
-}
 
 template <class Args>
 struct FlashWork;
@@ -33,7 +21,7 @@ struct FlashWork<MlaPrefillArgs> {
   static FlashWork of(const MlaPrefillArgs& args, int block_rows, int /*resident_groups*/, const Queue& /*queue*/) {
     return {args, block_rows};
   }
-  int64_t groups() const { return args.block_count(block_rows) * args.heads; }
+  int64_t groups() const { return args.queries.block_count(block_rows) * args.heads; }
   static size_t scratch_bytes() { return 0; }
   template <class Simt>
   void finish(const Queue& /*queue*/) const {}
@@ -42,14 +30,9 @@ struct FlashWork<MlaPrefillArgs> {
   FERRULE_INLINE void for_each_block(const Simt& simt, const Visit& visit) const {
     // The longest go first, so that the short ones even out the cores.
     const int64_t turn = divide(simt.group(), args.heads);
-    const int64_t number = args.block_count(block_rows) - 1 - turn;
-    const int64_t sequence = last_at_most(simt, args.sequences + 1, number, [&](int64_t each) FERRULE_INLINE_LAMBDA {
-      return args.first_block(each, block_rows);
-    });
-    const int64_t first =
-        min_of<int64_t>((number - args.first_block(sequence, block_rows)) * block_rows, args.q_tokens);
-    const QueryBlock block =
-        args.block(sequence, static_cast<int>(simt.group() - turn * args.heads), static_cast<int>(first), block_rows);
+    const TokenBlock tokens = find_block(simt, args.queries, args.queries.block_count(block_rows) - 1 - turn, block_rows);
+    const QueryBlock block = args.block(tokens.sequence, static_cast<int>(simt.group() - turn * args.heads),
+                                        tokens.begin - args.queries.start(tokens.sequence), block_rows);
     if (block.rows > 0) visit(block);
   }
 

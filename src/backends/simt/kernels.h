@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/simt/attention.h"
+#include "backends/simt/conv.h"
 #include "backends/simt/flash_rows.h"
 #include "backends/simt/float_matvec.h"
 #include "backends/simt/matmul.h"
@@ -13,7 +14,7 @@
 
 namespace ferrule::simt {
 
-/// `Products::choose(args, queue)` gives the back end's kernel on matrix units, unless it `prefers_matvec(args)`.
+/// `Products::choose(args, queue)` gives the back end's delta rule, and its matmul unless it `prefers_matvec(args)`.
 /// `Products::flash(args, queue)` gives its kernel for latent attention, or an empty one.
 template <class Simt, class Products>
 struct Kernels {
@@ -92,6 +93,10 @@ struct Kernels {
   static Kernel choose(const MergeArgs& /*args*/, const Queue& /*queue*/) {
     return make_kernel<Merge<Simt>::run>("merge");
   }
+
+  static Kernel choose(const ConvArgs& args, const Queue& /*queue*/) { return conv_kernel<Simt>(args); }
+
+  static Kernel choose(const DeltaRuleArgs& args, const Queue& queue) { return Products::choose(args, queue); }
 
   static Kernel choose(const ExpertScoresArgs& /*args*/, const Queue& /*queue*/) {
     return make_kernel<ExpertScores<Simt>::run>("expert_scores");

@@ -1,6 +1,7 @@
 // All the kernels of one sub-group width.
 #pragma once
 
+#include "backends/simt/delta_rule.h"
 #include "backends/simt/kernels.h"
 #include "backends/sycl/sub_group_tile.h"
 
@@ -28,6 +29,14 @@ struct Products {
     if (columns == 16) return tiles<Args, xmx_flash<16, Args>>("xmx_flash", args, queue);
     if (columns == 8) return tiles<Args, xmx_flash<8, Args>>("xmx_flash", args, queue);
     return tiles<Args, sub_group_flash<kLanes, BFloat16, Args>>("sub_group_flash", args, queue);
+  }
+
+  static Kernel choose(const DeltaRuleArgs& args, const Queue& queue) {
+    using Rule = simt::DeltaRule<Simt<kLanes>>;
+    const int columns = facts(queue).xmx_columns;
+    if (columns == 16) return Rule::template kernel<xmx_chunks<16>>("xmx_chunks", args, queue);
+    if (columns == 8) return Rule::template kernel<xmx_chunks<8>>("xmx_chunks", args, queue);
+    return Rule::template kernel<simt::run_delta_chunks<Simt<kLanes>, SubGroupTile<kLanes, BFloat16>>>("sub_group_chunks", args, queue);
   }
 
  private:

@@ -1,6 +1,7 @@
 // The tile products, each built in a file of its own, since each compiles only for some GPUs.
 #pragma once
 
+#include "backends/simt/delta_chunks.h"
 #include "backends/simt/flash_work.h"
 #include "backends/simt/tile_product.h"
 
@@ -22,5 +23,8 @@ void sub_group_flash(const simt::FlashWork<Args>& work, const Queue& queue);
 
 template <int kColumns, class Args>
 void xmx_flash(const simt::FlashWork<Args>& work, const Queue& queue);
+
+template <int kColumns>
+void xmx_chunks(const simt::DeltaChunks& chunks, const Queue& queue);
 
 }  // namespace ferrule::intel

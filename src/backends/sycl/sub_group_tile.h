@@ -1,4 +1,4 @@
-// The `Tile` of flash_tiles.h for devices with no matrix units.
+// The `Tile` of tile.h for devices with no matrix units.
 #pragma once
 
 #include "backends/simt/flash_tiles.h"
@@ -41,7 +41,7 @@ class SubGroupTile {
   }
 
  private:
-  static constexpr int kSide = simt::FlashLayout::kSide;
+  static constexpr int kSide = simt::kTileSide;
   static constexpr int kLaneRows = kSide * kSide / kLanes;
 
   static FERRULE_INLINE int first_row(const Simt<kLanes>& simt) {

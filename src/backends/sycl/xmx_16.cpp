@@ -5,5 +5,6 @@ namespace ferrule::intel {
 template void xmx_product<16>(const simt::TileProductArgs& args, const Queue& queue);
 template void xmx_flash<16>(const simt::FlashWork<MlaDecodeArgs>& work, const Queue& queue);
 template void xmx_flash<16>(const simt::FlashWork<MlaPrefillArgs>& work, const Queue& queue);
+template void xmx_chunks<16>(const simt::DeltaChunks& chunks, const Queue& queue);
 
 }  // namespace ferrule::intel

@@ -77,7 +77,8 @@ std::vector<float> results_of(Flash<MlaPrefillArgs> flash, sycl::queue& queue) {
     return Rows::dense(tensors.get() + index * kTokens * kDepth, DType::kBFloat16, kTokens, kDepth);
   };
   const FlashArgs common{rows(0), Rows::dense(lse.get(), DType::kFloat32, kTokens, 1), rows(1), 0.2F, 1};
-  const MlaPrefillArgs args{common, rows(2), rows(3), {starts.get()}, {starts.get()}, 1, kTokens, kTokens, true};
+  const TokenRuns runs{{starts.get()}, 1, kTokens};
+  const MlaPrefillArgs args{common, rows(2), rows(3), runs, runs, true};
   const Queue own{.stream = &queue};
   flash({args, simt::FlashLayout::of(args, facts(own).limits).rows}, own);
   queue.copy(tensors.get(), values.data(), kTokens * kDepth).wait_and_throw();

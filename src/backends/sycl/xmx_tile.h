@@ -1,4 +1,4 @@
-// The `Tile` of flash_tiles.h on the matrix units.
+// The `Tile` of tile.h on the matrix units.
 #pragma once
 
 #include "backends/simt/flash_tiles.h"
@@ -51,7 +51,7 @@ class XmxTile {
   }
 
  private:
-  static constexpr int kSide = simt::FlashLayout::kSide;
+  static constexpr int kSide = simt::kTileSide;
   static constexpr int kParts = kSide / kXmxHeight * (kSide / kColumns);
 
   static FERRULE_INLINE int first_row(int part) { return part / (kSide / kColumns) * kXmxHeight; }
@@ -63,6 +63,11 @@ class XmxTile {
 template <int kColumns, class Args>
 void xmx_flash(const simt::FlashWork<Args>& work, const Queue& queue) {
   simt::FlashTiles<Simt<kColumns>, XmxTile<kColumns>, Args>::launch(work, queue);
+}
+
+template <int kColumns>
+void xmx_chunks(const simt::DeltaChunks& chunks, const Queue& queue) {
+  simt::run_delta_chunks<Simt<kColumns>, XmxTile<kColumns>>(chunks, queue);
 }
 
 }  // namespace ferrule::intel

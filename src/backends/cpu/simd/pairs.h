@@ -52,6 +52,11 @@ struct Pair {
     }
   }
 
+  static FERRULE_INLINE Pair fma(const Pair& a, const Pair& b, const Pair& c) {
+    return {Simd::fma(a.first, b.first, c.first), Simd::fma(a.second, b.second, c.second)};
+  }
+  FERRULE_INLINE float sum() const { return Simd::sum(first + second); }
+
   friend FERRULE_INLINE Pair operator+(const Pair& a, const Pair& b) {
     return {a.first + b.first, a.second + b.second};
   }

@@ -1,0 +1,293 @@
+#include "conformance/cases/deltanet.h"
+
+namespace ferrule::conformance {
+namespace {
+
+using enum DType;
+
+struct DeltaRule {
+  Batch batch;
+  DType dtype = kBFloat16;
+  int64_t key_size = 32;
+  int64_t value_size = 32;
+  int64_t key_heads = 1;
+  int64_t heads = 2;
+  DType state_dtype = kFloat32;
+  bool l2norm = true;
+  std::optional<float> scale = {};
+  Values q = {}, k = {}, v = {}, g = {}, beta = {}, state = {};
+  Values a_log = {}, dt_bias = {};
+
+  int64_t head_size() const { return key_size * value_size; }
+  int64_t tokens() const { return std::ssize(g) / heads; }
+
+  DeltaRule& fill(Rig& rig) {
+    const auto random = [&](int64_t size, DType type, double deviation) {
+      Values values = rig.normal(batch.start(batch.count()) * size, type, deviation);
+      values.resize(batch.tokens() * size, NAN);
+      return values;
+    };
+    const double deviation = l2norm ? 3 : 0.8 / std::sqrt(key_size);
+    q = random(key_heads * key_size, dtype, deviation);
+    k = random(key_heads * key_size, dtype, deviation);
+    v = random(heads * value_size, dtype, 1);
+    g = random(heads, kFloat32, 0.03);
+    beta = random(heads, kFloat32, 1);
+    for (double& value : g) value = -std::abs(value);
+    for (double& value : beta) value = rounded(1 / (1 + std::exp(value)), dtype);
+    state = rig.normal(batch.pool_size() * heads * head_size(), state_dtype);
+    for (int64_t i = 0; i < batch.count(); ++i) {
+      if (batch.starts_from_zeros(i) && batch.slot(i, 0) >= 0 && batch.accepted.empty())
+        std::fill_n(state.begin() + batch.slot(i, 0) * heads * head_size(), heads * head_size(), NAN);
+    }
+    return *this;
+  }
+
+  /// q = k = e0, v = 2 e0, no decay and beta = 1/2: the results are 1, 1.5, 1.75 and so on.
+  static DeltaRule toy(const Batch& batch, DType dtype) {
+    DeltaRule rule{batch, dtype, 32, 32, 1, 1, kFloat32, false, 1.0F};
+    rule.q = rule.v = Values(batch.tokens() * 32);
+    for (int64_t token = 0; token < batch.tokens(); ++token) rule.v[token * 32] = 2 * (rule.q[token * 32] = 1);
+    rule.k = rule.q;
+    rule.g = Values(batch.tokens(), 0);
+    rule.beta = Values(batch.tokens(), 0.5);
+    rule.state = Values(batch.pool_size() * rule.head_size());
+    return rule;
+  }
+
+  Values key_of(const Values& all, int64_t token, int64_t head) const {
+    const auto first = all.begin() + (token * key_heads + head / (heads / key_heads)) * key_size;
+    Values key(first, first + key_size);
+    const double length = std::sqrt(std::inner_product(key.begin(), key.end(), key.begin(), 1e-6));
+    for (double& value : key) value /= l2norm ? length : 1;
+    return key;
+  }
+
+  void recur(int64_t sequence, int64_t head, Values& out, Values& after) const {
+    const auto place = [&](int64_t slot) { return after.begin() + (slot * heads + head) * head_size(); };
+    Values memory(head_size());
+    if (!batch.starts_from_zeros(sequence))
+      std::copy_n(place(batch.slot(sequence, batch.accepted_of(sequence) - 1)), head_size(), memory.begin());
+    for (int64_t token = batch.start(sequence); token < batch.start(sequence + 1); ++token) {
+      const Values key = key_of(k, token, head);
+      const Values query = key_of(q, token, head);
+      const int64_t at = token * heads + head;
+      const double decay = a_log.empty() ? std::exp(g[at]) : std::pow(1 + std::exp(g[at] + dt_bias[head]), -std::exp(a_log[head]));
+      const double rate = a_log.empty() ? beta[at] : 1 / (1 + std::exp(-beta[at]));
+      for (int64_t row = 0; row < value_size; ++row) {
+        double* values = &memory[row * key_size];
+        const double delta = rate * (v[at * value_size + row] - decay * std::inner_product(key.begin(), key.end(), values, 0.0));
+        for (int64_t i = 0; i < key_size; ++i) values[i] = decay * values[i] + delta * key[i];
+        out[at * value_size + row] = std::inner_product(query.begin(), query.end(), values, 0.0) * (scale ? *scale : 1 / std::sqrt(key_size));
+      }
+      const int64_t slot = batch.slot(sequence, batch.columns > 1 ? token - batch.start(sequence) : 0);
+      if (slot >= 0) std::ranges::copy(memory, place(slot));
+    }
+  }
+
+  /// The results, and the states.
+  std::array<Values, 2> expected() const {
+    std::array both{Values(v.size()), state};
+    for (int64_t i = 0; i < batch.count(); ++i) {
+      if (batch.start(i) == batch.start(i + 1) || batch.slot(i, 0) < 0) continue;
+      for (int64_t head = 0; head < heads; ++head) recur(i, head, both[0], both[1]);
+    }
+    return both;
+  }
+
+  std::array<Tensor, 2> outputs(Rig& rig, Layout layout = Layout::kDense) const {
+    return {rig.output(dtype, {tokens(), heads, value_size}, layout),
+            rig.input(state_dtype, {batch.pool_size(), heads, value_size, key_size}, state, layout)};
+  }
+
+  Status attempt(Rig& rig, const std::array<Tensor, 2>& outs, Layout layout = Layout::kDense) const {
+    rig.trying(dtype, " with a state of ", state_dtype, ", ", value_size, " x ", key_size, ", ", tokens(), " tokens, ", name_of(layout));
+    const Dims gates = rig.below(2) == 0 ? Dims{tokens(), heads} : Dims{tokens(), key_heads, heads / key_heads};
+    const std::array in{rig.input(dtype, {tokens(), key_heads, key_size}, q, layout),
+                        rig.input(dtype, {tokens(), key_heads, key_size}, k, layout),
+                        rig.input(dtype, {tokens(), heads, value_size}, v, layout),
+                        rig.input(kFloat32, gates, g, layout),
+                        rig.input(dtype, gates, beta, layout),
+                        rig.input(kFloat32, {std::ssize(a_log)}, a_log, layout),
+                        rig.input(dtype, {std::ssize(dt_bias)}, dt_bias, layout)};
+    DeltaRuleOptions options{scale, l2norm};
+    if (!a_log.empty()) options = {scale, l2norm, in[5].view(), in[6].view()};
+    return batch.attempt(rig, layout, [&](const Context& context, const PooledSequences& sequences) {
+      return gated_delta_rule(context, outs[0], {in[0], in[1], in[2], in[3], in[4]}, outs[1], sequences, options);
+    });
+  }
+
+  /// The bound holds for each token and each state on its own. Zeros, NaN and untouched states are exact.
+  void compare(const std::array<Tensor, 2>& outs, const std::array<Values, 2>& right) const {
+    const auto compare_parts = [](const Values& got, const Values& wanted, const Values& before, int64_t size, double bound) {
+      for (int64_t first = 0; first < std::ssize(got); first += size) {
+        const Values part(got.begin() + first, got.begin() + first + size);
+        const Values expected(wanted.begin() + first, wanted.begin() + first + size);
+        if (std::isnan(expected[0]) || std::equal(expected.begin(), expected.end(), before.begin() + first)) {
+          expect_equal(part, expected);
+        } else {
+          const double error = relative_error(part, expected);
+          expect(error <= bound, "part ", first / size, " of size ", size, " has a relative error of ", error);
+        }
+      }
+    };
+    const double bound = dtype == kFloat32 ? 1e-4 : 1e-2;
+    compare_parts(outs[0].values(), right[0], Values(v.size()), heads * value_size, bound);
+    compare_parts(outs[1].values(), right[1], state, heads * head_size(), state_dtype == kFloat32 ? bound : 1e-2);
+  }
+
+  void check(Rig& rig, Layout layout = Layout::kDense) const {
+    const auto outs = outputs(rig, layout);
+    expect_ok(attempt(rig, outs, layout));
+    compare(outs, expected());
+  }
+};
+
+const Case kTuned("gated_delta_rule: size 128, with lengths around each chunk", [](Rig& rig) {
+  for (const DType dtype : kFloatTypes) {
+    Batch batch = Batch::of(rig, {1, 0, 31, 32, 33, 2, 40, 97, 11, 12, 16, 17, 1, 35});
+    batch.slots[6] = -1;
+    batch.pad_slot = static_cast<int64_t>(batch.slots[12]);
+    DeltaRule{batch, dtype, 128, 128, 1, 2}.fill(rig).check(rig);
+    expect(dtype == kFloat32 || rig.kernel().find("chunks") != std::string::npos || rig.kernel().starts_with("loops"),
+           "prefill ran ", rig.kernel());
+  }
+});
+
+const Case kSizes("gated_delta_rule: other sizes, layouts and types of state", [](Rig& rig) {
+  for (const auto& [key_size, value_size] :
+       {std::pair<int64_t, int64_t>{16, 32}, {80, 64}, {3, 9}, {21, 35}, {136, 16}, {512, 40}}) {
+    for (const Layout layout : kLayouts) {
+      DeltaRule{Batch::of(rig, {1, 45, 3}), rig.pick(kFloatTypes), key_size, value_size, 2, 2 * (1 + rig.below(3)),
+                rig.pick(kFloatTypes), rig.below(2) == 0, rig.pick(std::array<std::optional<float>, 2>{std::nullopt, -2})}
+          .fill(rig)
+          .check(rig, layout);
+    }
+  }
+  DeltaRule{Batch::of(rig, std::vector<int64_t>(70, 1))}.fill(rig).check(rig);
+  DeltaRule{{.starts = {0, 40, 41}}}.fill(rig).check(rig);
+  DeltaRule{{.starts = {0}, .padding = 40}}.fill(rig).check(rig);
+  DeltaRule{{.starts = {0, 0}}}.fill(rig).check(rig);
+});
+
+const Case kTails("gated_delta_rule: every length from 1 to 200", [](Rig& rig) {
+  Batch batch{{0}};
+  Values expected;
+  for (int length = 1; length <= 200; ++length) {
+    batch.starts.push_back(batch.starts.back() + length);
+    for (int t = 1; t <= length; ++t) {
+      expected.push_back(2 - std::ldexp(1, 1 - t));
+      expected.resize(expected.size() + 31);
+    }
+  }
+  for (const DType dtype : kFloatTypes) {
+    const DeltaRule rule = DeltaRule::toy(batch, dtype);
+    const auto outs = rule.outputs(rig);
+    expect_ok(rule.attempt(rig, outs));
+    expect_within(outs[0].values(), expected, [&](size_t i) { return expected[i] == 0 ? 0 : ulp(1.5, dtype); });
+  }
+});
+
+const Case kPadding("gated_delta_rule: two conventions of padding", [](Rig& rig) {
+  const auto check = [&](const Values& slots, int64_t pad_slot, const Values& expected) {
+    const DeltaRule rule = DeltaRule::toy({.starts = {0, 1, 2, 3}, .slots = slots, .pad_slot = pad_slot}, kFloat32);
+    const auto outs = rule.outputs(rig);
+    expect_ok(rule.attempt(rig, outs));
+    const Values state = outs[1].values();
+    expect_equal({state[0], state[rule.head_size()], state[2 * rule.head_size()]}, expected);
+  };
+  check({0, -1, 2}, -1, {1, 0, 1});
+  check({1, 0, 0}, 0, {0, 1, 0});
+});
+
+const Case kDecay("gated_delta_rule: strong decay does not overflow", [](Rig& rig) {
+  for (const DType dtype : kFloatTypes) {
+    for (const double strong : {-6.0, -90.0, -3e4, -1e38, -double{INFINITY}}) {
+      DeltaRule rule{Batch::of(rig, {100, 3}), dtype};
+      for (double& value : rule.fill(rig).g) value = rig.below(3) == 0 ? rounded(strong, kFloat32) : value;
+      // After such a decay a result is v (k . q), whose relative error has no bound unless they are alike.
+      rule.q = rule.k;
+      rule.check(rig);
+    }
+  }
+});
+
+const Case kAlike("gated_delta_rule: one key over and over, with no decay", [](Rig& rig) {
+  for (const DType dtype : kFloatTypes) {
+    for (const double beta : {1.0, 0.875, 0.0625}) {
+      DeltaRule rule{{.starts = {0, 300}}, dtype};
+      rule.fill(rig);
+      for (size_t i = 0; i < rule.k.size(); ++i) rule.q[i] = rule.k[i] = rule.k[i % rule.key_size];
+      std::ranges::fill(rule.g, 0);
+      std::ranges::fill(rule.beta, beta);
+      rule.check(rig);
+    }
+  }
+});
+
+const Case kRawGates("gated_delta_rule: makes the gates from a layer's a and b", [](Rig& rig) {
+  for (const DType dtype : kFloatTypes) {
+    DeltaRule rule{Batch::of(rig, {1, 70, 5}), dtype, 32, 32, 2, 6};
+    rule.fill(rig).q = rule.k;
+    rule.g = rig.normal(std::ssize(rule.g), kFloat32, 2);
+    rule.beta = rig.normal(std::ssize(rule.g), dtype, 2);
+    rule.beta[6] = -200;
+    rule.beta[7] = 200;
+    rule.a_log = {0, 2.75, -4, 14, 1, -8};
+    rule.dt_bias = {1, -4, 0, -18, -200, 200};
+    rule.check(rig);
+  }
+});
+
+const Case kSpeculative("gated_delta_rule: rolls back to the accepted tokens", [](Rig& rig) {
+  for (const Layout layout : kLayouts) {
+    Batch batch = Batch::of(rig, {4, 4, 4, 4, 1, 2, 0, 4}, 4);
+    batch.accepted = {1, 2, 3, 4, 4, 2, 0, 0};
+    batch.slots[2] = batch.slots[7 * 4] = -1;
+    DeltaRule{batch, rig.pick(kFloatTypes), 128, 40, 1, 2, rig.pick(kFloatTypes)}.fill(rig).check(rig, layout);
+  }
+  DeltaRule{Batch::of(rig, {40}, 40)}.fill(rig).check(rig);
+});
+
+const Case kApart("gated_delta_rule: a NaN stays in its sequence", [](Rig& rig) {
+  DeltaRule rule{Batch::of(rig, {40, 33, 35, 1, 2}), kBFloat16, 32, 32, 1, 1};
+  rule.fill(rig).k[40 * 32] = NAN;
+  rule.g[108] = NAN;
+  rule.check(rig);
+});
+
+const Case kOutside("gated_delta_rule: an index past its table touches no state", [](Rig& rig) {
+  auto batches = SpoiltBatch::all();
+  batches.push_back({{{0, 2, 4, 6}, {0, 1, 2, 7, 4, 5}, 2, {1, 1, 2}}, "slots must be below 7, got 7"});
+  batches.push_back({{{0, 2, 50, 90}, {0, 4, 2}}, "slots must be below 4, got 4"});
+  for (const auto& [batch, error] : batches) {
+    DeltaRule rule{batch};
+    const auto outs = rule.fill(rig).outputs(rig);
+    const Status status = rule.attempt(rig, outs);
+    if (rig.on_host()) {
+      expect_error(status, StatusCode::kFailed, error);
+      expect(outs[0].untouched(), "a refused call wrote its output");
+      expect_equal(outs[1].values(), rule.state);
+      continue;
+    }
+    rule.batch.slots[batch.columns] = -1;
+    auto expected = rule.expected();
+    const int64_t size = rule.heads * rule.value_size;
+    std::fill(&expected[0][2 * size], &expected[0][batch.start(2) * size], NAN);
+    rule.compare(outs, expected);
+  }
+});
+
+const Case kStarts("gated_delta_rule: starts outside the tokens read nothing", [](Rig& rig) {
+  for (const double start : {121.0, 2e9, -1.0, 3.0}) {
+    DeltaRule rule{{{0, 40, 80, 120}}};
+    const auto outs = rule.fill(rig).outputs(rig);
+    rule.batch.starts[2] = start;
+    const Status status = rule.attempt(rig, outs);
+    rig.on_host() ? expect_error(status, StatusCode::kFailed, "cu_seqlens must rise from 0 to at most 120") : expect_ok(status);
+    expect(!outs[0].values().empty() && !outs[1].values().empty(), "reading them checks the guards");
+  }
+});
+
+}  // namespace
+}  // namespace ferrule::conformance
