@@ -16,9 +16,10 @@ void causal_conv1d_into(const Tensor& out, const Tensor& state, const Tensor& x,
   if (second) parts[count++] = view(*second);
   if (third) parts[count++] = view(*third);
   const ConvOptions options{view(bias), activation ? std::optional(enum_of<Activation>(*activation)) : std::nullopt};
-  scope.finish(ferrule::causal_conv1d(scope.context(), view(out), std::span(parts.data(), count), view(weight), view(state),
-                                      {view(starts), view(slots), pad_slot, view(has_state), view(accepted)}, options),
-               out, state, x, second, third, weight, bias, activation, starts, slots, pad_slot, has_state, accepted);
+  scope.finish(
+      ferrule::causal_conv1d(scope.context(), view(out), std::span(parts.data(), count), view(weight), view(state),
+                             {view(starts), view(slots), pad_slot, view(has_state), view(accepted)}, options),
+      out, state, x, second, third, weight, bias, activation, starts, slots, pad_slot, has_state, accepted);
 }
 
 Tensor causal_conv1d(const Tensor& state, const Tensor& x, const MaybeTensor& second, const MaybeTensor& third,
@@ -27,7 +28,8 @@ Tensor causal_conv1d(const Tensor& state, const Tensor& x, const MaybeTensor& se
                      const MaybeTensor& accepted) {
   const auto length = [](const Tensor& tensor) { return tensor.dim() > 0 ? tensor.size(0) : 0; };
   Tensor out = allocate(x, {length(x), length(weight)});
-  causal_conv1d_into(out, state, x, second, third, weight, bias, activation, starts, slots, pad_slot, has_state, accepted);
+  causal_conv1d_into(out, state, x, second, third, weight, bias, activation, starts, slots, pad_slot, has_state,
+                     accepted);
   return out;
 }
 
@@ -36,10 +38,13 @@ void gated_delta_rule_into(const Tensor& out, const Tensor& state, const Tensor&
                            std::optional<double> scale, bool l2norm, const Tensor& starts, const MaybeTensor& slots,
                            int64_t pad_slot, const MaybeTensor& has_state, const MaybeTensor& accepted) {
   const Scope scope("gated_delta_rule", q);
-  const DeltaRuleOptions options{scale ? std::optional(static_cast<float>(*scale)) : std::nullopt, l2norm, view(a_log), view(dt_bias)};
-  scope.finish(ferrule::gated_delta_rule(scope.context(), view(out), {view(q), view(k), view(v), view(g), view(beta)}, view(state),
-                                         {view(starts), view(slots), pad_slot, view(has_state), view(accepted)}, options),
-               out, state, q, k, v, g, beta, a_log, dt_bias, scale, l2norm, starts, slots, pad_slot, has_state, accepted);
+  const DeltaRuleOptions options{scale ? std::optional(static_cast<float>(*scale)) : std::nullopt, l2norm, view(a_log),
+                                 view(dt_bias)};
+  scope.finish(ferrule::gated_delta_rule(
+                   scope.context(), view(out), {view(q), view(k), view(v), view(g), view(beta)}, view(state),
+                   {view(starts), view(slots), pad_slot, view(has_state), view(accepted)}, options),
+               out, state, q, k, v, g, beta, a_log, dt_bias, scale, l2norm, starts, slots, pad_slot, has_state,
+               accepted);
 }
 
 Tensor gated_delta_rule(const Tensor& state, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
@@ -47,7 +52,8 @@ Tensor gated_delta_rule(const Tensor& state, const Tensor& q, const Tensor& k, c
                         std::optional<double> scale, bool l2norm, const Tensor& starts, const MaybeTensor& slots,
                         int64_t pad_slot, const MaybeTensor& has_state, const MaybeTensor& accepted) {
   Tensor out = allocate(v, shape_of(v));
-  gated_delta_rule_into(out, state, q, k, v, g, beta, a_log, dt_bias, scale, l2norm, starts, slots, pad_slot, has_state, accepted);
+  gated_delta_rule_into(out, state, q, k, v, g, beta, a_log, dt_bias, scale, l2norm, starts, slots, pad_slot, has_state,
+                        accepted);
   return out;
 }
 
@@ -55,12 +61,15 @@ Tensor gated_delta_rule(const Tensor& state, const Tensor& q, const Tensor& k, c
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
   const auto define = [&](const char* op, const char* inputs) {
-    const char* sequences = "Tensor cu_seqlens, Tensor? slots, int pad_slot, Tensor? has_initial_state, Tensor? num_accepted)";
+    const char* sequences =
+        "Tensor cu_seqlens, Tensor? slots, int pad_slot, Tensor? has_initial_state, Tensor? num_accepted)";
     library.def(text(op, "(Tensor(b!) state, ", inputs, sequences, " -> Tensor").c_str());
     library.def(text(op, "_into(Tensor(a!) out, Tensor(b!) state, ", inputs, sequences, " -> ()").c_str());
   };
   define("causal_conv1d", "Tensor x, Tensor? second, Tensor? third, Tensor weight, Tensor? bias, int? activation, ");
-  define("gated_delta_rule", "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? a_log, Tensor? dt_bias, float? scale, bool l2norm, ");
+  define("gated_delta_rule",
+         "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? a_log, Tensor? dt_bias, float? scale, bool "
+         "l2norm, ");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {

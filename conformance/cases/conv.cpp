@@ -38,7 +38,8 @@ struct Conv {
     if (!batch.starts_from_zeros(sequence)) std::copy_n(own + batch.accepted_of(sequence) - 1, width - 1, seen.begin());
     for (int64_t token = batch.start(sequence); token < batch.start(sequence + 1); ++token) {
       seen.push_back(x[token * channels + channel]);
-      const double sum = std::inner_product(seen.end() - width, seen.end(), weight.begin() + channel * width, bias.empty() ? 0 : bias[channel]);
+      const double sum = std::inner_product(seen.end() - width, seen.end(), weight.begin() + channel * width,
+                                            bias.empty() ? 0 : bias[channel]);
       const double sigmoid = 1 / (1 + std::exp(-sum));
       out[token * channels + channel] = !activation ? sum : sigmoid * (activation == Activation::kSilu ? sum : 1);
     }
@@ -136,7 +137,8 @@ const Case kParts("causal_conv1d: channels in parts, and in place", [](Rig& rig)
     for (const int64_t part : {0, 1, 2}) {
       const int64_t width = part < 2 ? size : 2 * size;
       for (int64_t row = 0; row < tokens * 2; ++row)
-        std::copy_n(&conv.x[row / 2 * 8 * size + part * 2 * size + row % 2 * width], width, &values[(row * 6 + part) * size]);
+        std::copy_n(&conv.x[row / 2 * 8 * size + part * 2 * size + row % 2 * width], width,
+                    &values[(row * 6 + part) * size]);
       parts.emplace_back(static_cast<uint16_t*>(projected.view().data()) + part * size, kBFloat16,
                          Dims{tokens, 2, width}, projected.view().strides(), rig.device());
     }
@@ -176,7 +178,8 @@ const Case kStarts("causal_conv1d: starts outside the tokens read nothing", [](R
     const auto outs = conv.fill(rig).outputs(rig);
     conv.batch.starts[2] = start;
     const Status status = conv.attempt(rig, outs);
-    rig.on_host() ? expect_error(status, StatusCode::kFailed, "cu_seqlens must rise from 0 to at most 40") : expect_ok(status);
+    rig.on_host() ? expect_error(status, StatusCode::kFailed, "cu_seqlens must rise from 0 to at most 40")
+                  : expect_ok(status);
     expect(!outs[0].values().empty() && !outs[1].values().empty(), "reading them checks the guards");
   }
 });

@@ -72,13 +72,16 @@ struct DeltaRule {
       const Values key = key_of(k, token, head);
       const Values query = key_of(q, token, head);
       const int64_t at = token * heads + head;
-      const double decay = a_log.empty() ? std::exp(g[at]) : std::pow(1 + std::exp(g[at] + dt_bias[head]), -std::exp(a_log[head]));
+      const double decay =
+          a_log.empty() ? std::exp(g[at]) : std::pow(1 + std::exp(g[at] + dt_bias[head]), -std::exp(a_log[head]));
       const double rate = a_log.empty() ? beta[at] : 1 / (1 + std::exp(-beta[at]));
       for (int64_t row = 0; row < value_size; ++row) {
         double* values = &memory[row * key_size];
-        const double delta = rate * (v[at * value_size + row] - decay * std::inner_product(key.begin(), key.end(), values, 0.0));
+        const double delta =
+            rate * (v[at * value_size + row] - decay * std::inner_product(key.begin(), key.end(), values, 0.0));
         for (int64_t i = 0; i < key_size; ++i) values[i] = decay * values[i] + delta * key[i];
-        out[at * value_size + row] = std::inner_product(query.begin(), query.end(), values, 0.0) * (scale ? *scale : 1 / std::sqrt(key_size));
+        out[at * value_size + row] =
+            std::inner_product(query.begin(), query.end(), values, 0.0) * (scale ? *scale : 1 / std::sqrt(key_size));
       }
       const int64_t slot = batch.slot(sequence, batch.columns > 1 ? token - batch.start(sequence) : 0);
       if (slot >= 0) std::ranges::copy(memory, place(slot));
@@ -101,7 +104,8 @@ struct DeltaRule {
   }
 
   Status attempt(Rig& rig, const std::array<Tensor, 2>& outs, Layout layout = Layout::kDense) const {
-    rig.trying(dtype, " with a state of ", state_dtype, ", ", value_size, " x ", key_size, ", ", tokens(), " tokens, ", name_of(layout));
+    rig.trying(dtype, " with a state of ", state_dtype, ", ", value_size, " x ", key_size, ", ", tokens(), " tokens, ",
+               name_of(layout));
     const Dims gates = rig.below(2) == 0 ? Dims{tokens(), heads} : Dims{tokens(), key_heads, heads / key_heads};
     const std::array in{rig.input(dtype, {tokens(), key_heads, key_size}, q, layout),
                         rig.input(dtype, {tokens(), key_heads, key_size}, k, layout),
@@ -119,7 +123,8 @@ struct DeltaRule {
 
   /// The bound holds for each token and each state on its own. Zeros, NaN and untouched states are exact.
   void compare(const std::array<Tensor, 2>& outs, const std::array<Values, 2>& right) const {
-    const auto compare_parts = [](const Values& got, const Values& wanted, const Values& before, int64_t size, double bound) {
+    const auto compare_parts = [](const Values& got, const Values& wanted, const Values& before, int64_t size,
+                                  double bound) {
       for (int64_t first = 0; first < std::ssize(got); first += size) {
         const Values part(got.begin() + first, got.begin() + first + size);
         const Values expected(wanted.begin() + first, wanted.begin() + first + size);
@@ -158,8 +163,15 @@ const Case kSizes("gated_delta_rule: other sizes, layouts and types of state", [
   for (const auto& [key_size, value_size] :
        {std::pair<int64_t, int64_t>{16, 32}, {80, 64}, {3, 9}, {21, 35}, {136, 16}, {512, 40}}) {
     for (const Layout layout : kLayouts) {
-      DeltaRule{Batch::of(rig, {1, 45, 3}), rig.pick(kFloatTypes), key_size, value_size, 2, 2 * (1 + rig.below(3)),
-                rig.pick(kFloatTypes), rig.below(2) == 0, rig.pick(std::array<std::optional<float>, 2>{std::nullopt, -2})}
+      DeltaRule{Batch::of(rig, {1, 45, 3}),
+                rig.pick(kFloatTypes),
+                key_size,
+                value_size,
+                2,
+                2 * (1 + rig.below(3)),
+                rig.pick(kFloatTypes),
+                rig.below(2) == 0,
+                rig.pick(std::array<std::optional<float>, 2>{std::nullopt, -2})}
           .fill(rig)
           .check(rig, layout);
     }
@@ -284,7 +296,8 @@ const Case kStarts("gated_delta_rule: starts outside the tokens read nothing", [
     const auto outs = rule.fill(rig).outputs(rig);
     rule.batch.starts[2] = start;
     const Status status = rule.attempt(rig, outs);
-    rig.on_host() ? expect_error(status, StatusCode::kFailed, "cu_seqlens must rise from 0 to at most 120") : expect_ok(status);
+    rig.on_host() ? expect_error(status, StatusCode::kFailed, "cu_seqlens must rise from 0 to at most 120")
+                  : expect_ok(status);
     expect(!outs[0].values().empty() && !outs[1].values().empty(), "reading them checks the guards");
   }
 });

@@ -36,7 +36,9 @@ struct Batch {
   int64_t start(int64_t sequence) const { return static_cast<int64_t>(starts[sequence]); }
   int64_t tokens() const { return start(count()) + padding; }
   int64_t pool_size() const { return count() * columns + 1; }
-  int64_t accepted_of(int64_t sequence) const { return accepted.empty() ? 1 : static_cast<int64_t>(accepted[sequence]); }
+  int64_t accepted_of(int64_t sequence) const {
+    return accepted.empty() ? 1 : static_cast<int64_t>(accepted[sequence]);
+  }
   bool starts_from_zeros(int64_t sequence) const { return !has_state.empty() && has_state[sequence] == 0; }
 
   /// -1 for padding.

@@ -98,9 +98,9 @@ struct ReadProbeArgs {
 };
 
 /// A struct's position in this list is its number in `Backend::choose`.
-using AllArgs =
-    TypeList<CopyArgs, NormArgs, GateArgs, Fp8Args, NormFp8Args, DequantizeArgs, QuantizeArgs, MatmulArgs, RepackArgs,
-             FillArgs, ReadProbeArgs, RopeArgs, AttentionArgs, TopExpertsArgs, CombineArgs, ExpertScoresArgs,
-             WriteCacheArgs, GatherCacheArgs, PlanArgs, MlaDecodeArgs, MlaPrefillArgs, MergeArgs, ConvArgs, DeltaRuleArgs>;
+using AllArgs = TypeList<CopyArgs, NormArgs, GateArgs, Fp8Args, NormFp8Args, DequantizeArgs, QuantizeArgs, MatmulArgs,
+                         RepackArgs, FillArgs, ReadProbeArgs, RopeArgs, AttentionArgs, TopExpertsArgs, CombineArgs,
+                         ExpertScoresArgs, WriteCacheArgs, GatherCacheArgs, PlanArgs, MlaDecodeArgs, MlaPrefillArgs,
+                         MergeArgs, ConvArgs, DeltaRuleArgs>;
 
 }  // namespace ferrule

@@ -30,8 +30,8 @@ struct StatePool {
   const uint8_t* has_state;
   int64_t size;
   int64_t pad_slot;
-  int columns;       // Of `slots`.
-  int draft;         // -1 unless the call is speculative.
+  int columns;        // Of `slots`.
+  int draft;          // -1 unless the call is speculative.
   bool slot_a_token;  // Each token's state goes to a column of its own.
 
   FERRULE_INLINE int64_t slot(int64_t sequence, int64_t column) const { return slots[sequence * columns + column]; }
@@ -57,7 +57,8 @@ struct StatePool {
     if (sequence.slot >= size) return Skip::kBadSlot;
     if (draft >= 0 && sequence.length() > draft + 1) return Skip::kTooLong;
     for (int token = 0; slot_a_token && token < sequence.length(); ++token) {
-      sequence.slot = slot(index, token) >= size && !is_padding(slot(index, token)) ? slot(index, token) : sequence.slot;
+      sequence.slot =
+          slot(index, token) >= size && !is_padding(slot(index, token)) ? slot(index, token) : sequence.slot;
     }
     return sequence.slot >= size ? Skip::kBadSlot : Skip::kNone;
   }

@@ -39,7 +39,9 @@ auto visit_norm(const NormArgs& args, const Visit& visit) {
 
 enum class Curve : uint8_t { kNone, kSilu, kSigmoid, kGelu };
 
-constexpr Curve curve_of(Activation activation) { return activation == Activation::kSilu ? Curve::kSilu : Curve::kSigmoid; }
+constexpr Curve curve_of(Activation activation) {
+  return activation == Activation::kSilu ? Curve::kSilu : Curve::kSigmoid;
+}
 
 /// out = curve(gate) * factor + addend
 struct GateArgs {

@@ -42,7 +42,8 @@ class Check {
   /// `size` cuts a row of `width` into whole groups.
   Check& divides(const char* name, std::int64_t size, std::int64_t width);
   Check& activation(Activation activation) {
-    return that(activation <= Activation::kSigmoid, "activation must be SiLU (0) or sigmoid (1), got ", static_cast<int>(activation));
+    return that(activation <= Activation::kSigmoid, "activation must be SiLU (0) or sigmoid (1), got ",
+                static_cast<int>(activation));
   }
   /// The dtype and shape of `model`.
   Check& like(const char* name, const TensorView& tensor, const TensorView& model);

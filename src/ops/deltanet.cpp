@@ -60,7 +60,9 @@ Taps taps_of(const TensorView& tensor) {
           tensor.stride(-1), tensor.dtype()};
 }
 
-Rows optional_input(Call& call, const std::optional<TensorView>& tensor) { return tensor ? call.input(*tensor) : Rows{}; }
+Rows optional_input(Call& call, const std::optional<TensorView>& tensor) {
+  return tensor ? call.input(*tensor) : Rows{};
+}
 
 /// Kernels read a token again after its result is written.
 Rows input_beside(Call& call, const TensorView& tensor, const TensorView& out) {
@@ -101,7 +103,8 @@ Status causal_conv1d(const Context& context, const TensorView& out, std::span<co
   check.that(width >= 1 && width <= ConvArgs::kMaxWidth, "weight must have rows of 1 to ", ConvArgs::kMaxWidth,
              " values, got ", width);
   check.output("state", state).shape("state", state, {state.size(0), channels, std::max(state.size(2), width - 1)});
-  if (const auto& bias = options.bias) check.tensor("bias", *bias).floating("bias", *bias).shape("bias", *bias, {channels});
+  if (const auto& bias = options.bias)
+    check.tensor("bias", *bias).floating("bias", *bias).shape("bias", *bias, {channels});
   if (options.activation) check.activation(*options.activation);
   check.output("out", out).dtype("out", out, {x[0].dtype()}).shape("out", out, {x[0].size(0), channels});
   check_count(check, "x", x[0].size(0), "tokens");
@@ -143,7 +146,8 @@ Status gated_delta_rule(const Context& context, const TensorView& out, const Del
   check.that(q.size(2) >= 1 && q.size(2) <= DeltaRuleArgs::kMaxKeySize, "q must have rows of 1 to ",
              DeltaRuleArgs::kMaxKeySize, " values, got ", q.size(2));
   check.dtype("v", v, {q.dtype()}).shape("v", v, {tokens, heads, v.size(2)});
-  check.that(q.size(1) > 0 && heads % q.size(1) == 0, "v must have a multiple of q's ", q.size(1), " heads, got ", heads);
+  check.that(q.size(1) > 0 && heads % q.size(1) == 0, "v must have a multiple of q's ", q.size(1), " heads, got ",
+             heads);
   if (!check) return check.error();
   const auto check_gate = [&](const char* name, const TensorView& gate) {
     check.tensor(name, gate).floating(name, gate);
@@ -151,8 +155,8 @@ Status gated_delta_rule(const Context& context, const TensorView& out, const Del
   };
   check_gate("g", g);
   check_gate("beta", beta);
-  check.that(options.a_log.has_value() == options.dt_bias.has_value(), "a_log and dt_bias must come together, got only ",
-             options.a_log ? "a_log" : "dt_bias");
+  check.that(options.a_log.has_value() == options.dt_bias.has_value(),
+             "a_log and dt_bias must come together, got only ", options.a_log ? "a_log" : "dt_bias");
   for (const auto& [name, given] : {std::pair{"a_log", &options.a_log}, {"dt_bias", &options.dt_bias}}) {
     if (*given) check.tensor(name, **given).floating(name, **given).shape(name, **given, {heads});
   }

@@ -74,7 +74,7 @@ def test_layers_keep_their_class_their_outputs_and_their_pickles(architecture):
 
 
 @pytest.mark.filterwarnings("ignore:Ferrule runs")
-@pytest.mark.parametrize("architecture", ["qwen3moe", "qwen3_next", "qwen3_5_moe_text", "deepseek_v2", "deepseek_v3"])
+@pytest.mark.parametrize("architecture", ["qwen3moe", "qwen3_next", "qwen35moe", "deepseek_v2", "deepseek_v3"])
 def test_experts_are_quantised(device, architecture):
     stock = stock_model(architecture).to(device)
     model = ferrule.accelerate(copy.deepcopy(stock), quantize="q8_0")
@@ -103,7 +103,7 @@ def test_a_hook_on_the_norm_after_the_sum_sees_the_sum():
 
 
 def test_autocast_keeps_the_residual_in_fp32():
-    stock = stock_model("qwen3_5_text")
+    stock = stock_model("qwen35")
     with torch.autocast("cpu"):
         assert relative_error(logits(ferrule.accelerate(copy.deepcopy(stock))), logits(stock)) < 0.03
 

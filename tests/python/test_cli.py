@@ -122,6 +122,15 @@ def test_bench_of_latent_attention(capsys, device):
     assert rows[-1]["ratio"] > 0
 
 
+def test_bench_of_deltanet(capsys, device):
+    options = ["--shape", "1x16", "40x32", "--batch", "2", "--rounds", "1", "--device", device]
+    rows = run_json(capsys, "bench", "deltanet", *options)["results"]
+    assert [(row["op"], row["shape"]) for row in rows] == [
+        (op, shape) for op in ("gated_delta_rule", "causal_conv1d") for shape in ("2 x 1 x 16", "2 x 40 x 32")
+    ]
+    assert rows[-1]["ratio"] > 0
+
+
 def test_bench_draws_experts_of_a_type_with_no_encoder(capsys, device, tmp_path):
     options = ["--device", device, "--shape", "32x256", "--rounds", "1", "--plot", str(tmp_path / "speed.svg")]
     rows = run_json(capsys, "bench", "moe", "--types", "iq2_s", "--batch", "1", "8", *options)["results"]

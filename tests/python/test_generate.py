@@ -14,9 +14,9 @@ from transformers import DynamicCache, Gemma3Config, Gemma3ForConditionalGenerat
 import ferrule
 from ferrule.transformers import attention, band, generation
 from oracles import assert_same, relative_error
-from tiny_models import LATENT, MODEL_TYPES, cache_name, stock_model
+from tiny_models import CHECKPOINT_ONLY, LATENT, MODEL_TYPES, cache_name, stock_model
 
-each_family = pytest.mark.parametrize("architecture", [*MODEL_TYPES, "gemma2"])
+each_family = pytest.mark.parametrize("architecture", [*MODEL_TYPES, *CHECKPOINT_ONLY])
 IDS = torch.tensor([[0, 0, 0, 9, 8, 7, 30], [5, 6, 7, 8, 11, 12, 13]])
 
 
@@ -40,6 +40,12 @@ def assert_agree(got, expected, tolerance=2e-5):
     assert relative_error(torch.stack(got.logits), torch.stack(expected.logits)) < tolerance
 
 
+def last_contents(layer):
+    if hasattr(layer, "values"):
+        return layer.values[-1]
+    return torch.cat([layer.conv_states[0][-1, :, 1:].flatten(), layer.recurrent_states[0][-1].flatten()])
+
+
 @each_family
 @pytest.mark.parametrize("ids", [IDS, IDS[1:, :2]], ids=["padded", "short"])
 def test_replay_gives_the_stock_logits_and_cache(device, architecture, ids):
@@ -52,7 +58,7 @@ def test_replay_gives_the_stock_logits_and_cache(device, architecture, ids):
     assert type(cache) is DynamicCache
     assert cache.get_seq_length() == expected_cache.get_seq_length()
     for layer, other in zip(cache.layers, expected_cache.layers, strict=True):
-        assert relative_error(layer.values[-1], other.values[-1]) < 2e-5
+        assert relative_error(last_contents(layer), last_contents(other)) < 2e-5
 
 
 @pytest.mark.parametrize("architecture", MODEL_TYPES)
@@ -74,7 +80,7 @@ def test_a_hook_gets_the_ordinary_path_and_the_same_bits(device, architecture, q
     assert generate(model)[1]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3", "deepseek_v3"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "deepseek_v3", "qwen35"])
 @pytest.mark.parametrize(
     ("options", "replays"),
     [
@@ -117,6 +123,10 @@ def test_modes(architecture, options, replays):
             True,
         ),
         ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False, "attention_bias": True}, True),
+        ("qwen35", {"layer_types": ["full_attention", "linear_attention"], "linear_conv_kernel_dim": 2}, True),
+        ("qwen35", {"hidden_act": "relu"}, False),
+        ("qwen35moe", {"attn_implementation": "eager", "attention_bias": True, "linear_value_head_dim": 24}, True),
+        ("qwen3_next", {"mlp_only_layers": [0], "norm_topk_prob": False, "linear_num_value_heads": 2}, True),
         ("youtu", {"attn_implementation": "eager"}, True),
         ("llama", {"hidden_act": "relu"}, False),
         ("llama", {"attention_bias": True, "mlp_bias": True, "attn_implementation": "eager"}, True),
@@ -157,10 +167,10 @@ def test_the_text_of_a_multimodal_gemma():
     assert_agree(got, expected)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3", "deepseek_v2"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "deepseek_v2", "qwen35", "qwen3_next"])
 def test_a_conversation_goes_on_from_the_callers_cache(architecture):
     def two_turns(model):
-        cache = DynamicCache()
+        cache = DynamicCache(config=model.config)
         name = cache_name(generate(model, max_new_tokens=1)[0])
         first, _ = generate(model, IDS[1:], **{name: cache})
         longer = torch.cat([first.sequences, IDS[1:]], 1)

@@ -16,6 +16,8 @@ LINEAR = {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}
 VARIATIONS = [
     *((architecture, {}) for architecture in MODEL_TYPES),
     ("llama", {"attention_bias": True, "mlp_bias": True}),
+    ("qwen35", {"linear_num_value_heads": 2}),
+    ("qwen35", {"linear_key_head_dim": 32, "linear_value_head_dim": 32}),
     ("qwen3", {"rope_parameters": YARN}),
     ("deepseek_v2", {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}),
     ("deepseek_v3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}, "q_lora_rank": None}),
@@ -29,7 +31,7 @@ def test_gguf_gives_the_stock_logits(device, tmp_path, architecture, overrides, 
     stock = stock_model(architecture, **overrides)
     model, _ = ferrule.load(write_gguf(tmp_path / "m.gguf", stock, architecture, qtype), device=device, dtype="float32")
     assert type(model) is type(stock)
-    if architecture in ("qwen3moe", "deepseek_v2", "deepseek_v3") and device == "cuda":
+    if architecture in ("qwen3moe", "qwen35moe", "deepseek_v2", "deepseek_v3") and device == "cuda":
         error = max(error, 0.01)  # Tensor cores take even F32 experts as bf16.
     assert relative_error(logits(model), logits(stock)) < error
     assert isinstance(model.lm_head.weight, ferrule.PackedWeight) == (qtype != QuantType.F32)

@@ -57,9 +57,11 @@ def test_byte_pairs_split_as_the_model_s_own_tokenizer():
         ("deepseek-llm", ["NewYork", "'", "s", " ", "12345", " .", "com", "\n", "日本", "  "]),
         ("deepseek-v3", ["NewYork", "'s", " ", "123", "45", " .", "com", "\n", "日本", "  "]),
         ("youtu", ["New", "York's", " ", *"12345", " .", "com", "\n", "日本", "  "]),
+        ("qwen2", ["ก", "\u0e34น", " ", "1", "2"]),
+        ("qwen35", ["ก\u0e34น", " ", "1", "2"]),
     ],
 )
-def test_the_words_of_the_latent_families(split, words):
+def test_the_words_of_each_family(split, words):
     metadata = {"model": "gpt2", "pre": split, "tokens": ["a"], "merges": []}
     cutter = build_tokenizer({f"tokenizer.ggml.{key}": value for key, value in metadata.items()}).backend_tokenizer
     text = "".join(words)

@@ -32,7 +32,17 @@ def samples(device):
     prefills = heads[0], heads[0], heads[0, :, :, :16], starts, starts, 0.1, True
     sequences = starts, None, -1, None, None
     convolves = new(1, 64, 3), x, None, None, x[:1].T.expand(64, 4), gain, 0, *sequences
-    recurs = new(1, 2, 32, 32).float(), *[heads[0]] * 3, x[:, :2], x[:, 2:4], gain[:2], gain[2:4], None, True, *sequences
+    recurs = (
+        new(1, 2, 32, 32).float(),
+        *[heads[0]] * 3,
+        x[:, :2],
+        x[:, 2:4],
+        gain[:2],
+        gain[2:4],
+        None,
+        True,
+        *sequences,
+    )
 
     return {
         "causal_conv1d": convolves,

@@ -16,6 +16,8 @@ MODEL_TYPES = {
     "deepseek_v2": "deepseek_v2",
     "deepseek_v3": "deepseek_v3",
     "youtu": "youtu",
+    "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
 }
 _EXPERTS = {
     "num_experts": 4,
@@ -25,10 +27,11 @@ _EXPERTS = {
 }
 _DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
     "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
+    "linear_num_value_heads": 6,
 }
 _LATENT = {
     "num_key_value_heads": 4,
@@ -49,14 +52,14 @@ LATENT = {
     "deepseek_v3": _DEEPSEEK | {"n_group": 4, "topk_group": 2},
     "youtu": _LATENT,
 }
-# The families that `load` reads from no GGUF file, with the fields of their configs.
-CHECKPOINT_ONLY = {
-    "gemma2": {"sliding_window": 4},
-    "qwen3_next": _DELTA_NET | _EXPERTS,
-    "qwen3_5_text": _DELTA_NET,
-    "qwen3_5_moe_text": _DELTA_NET | _EXPERTS,
-}
+HYBRID = {"qwen35": _DELTA_NET, "qwen35moe": _DELTA_NET | _EXPERTS, "qwen3_next": _DELTA_NET | _EXPERTS}
+# The families that `load` reads from no GGUF file.
+CHECKPOINT_ONLY = ["gemma2", "qwen3_next"]
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "ab", "▁ab"]
+
+
+def _is_offset(architecture, name):
+    return architecture in ("gemma3", *HYBRID) and "norm" in name and "linear_attn" not in name
 
 
 def stock_model(architecture, **overrides):
@@ -76,14 +79,16 @@ def stock_model(architecture, **overrides):
     }
     if architecture == "gemma3":
         fields |= {"sliding_window": 4, "query_pre_attn_scalar": 32}
+    if architecture == "gemma2":
+        fields |= {"sliding_window": 4}
     if architecture == "qwen3moe":
         fields |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
-    fields |= (CHECKPOINT_ONLY | LATENT).get(architecture, {}) | overrides
+    fields |= (HYBRID | LATENT).get(architecture, {}) | overrides
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(MODEL_TYPES.get(architecture, architecture), **fields)
     )
     for name, parameter in model.named_parameters():
-        mean = float("norm" in name and architecture != "gemma3")
+        mean = -2.0 if name.endswith("A_log") else float("norm" in name and not _is_offset(architecture, name))
         parameter.data.normal_(mean, parameter.shape[-1] ** -0.5 if parameter.dim() >= 2 else 0.2)
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
@@ -127,13 +132,26 @@ def _latent_settings(config):
     }
 
 
+def _hybrid_settings(config):
+    turned = int(config.head_dim * config.rope_parameters["partial_rotary_factor"])
+    return {
+        "ssm.conv_kernel": config.linear_conv_kernel_dim,
+        "ssm.state_size": config.linear_key_head_dim,
+        "ssm.group_count": config.linear_num_key_heads,
+        "ssm.time_step_rank": config.linear_num_value_heads,
+        "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+        "full_attention_interval": config.layer_types.index("full_attention") + 1,
+        "rope.dimension_count": turned,
+        "rope.dimension_sections": [11, 11, 10, 0],
+    }
+
+
 def gguf_metadata(config, architecture):
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     settings = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": config.head_dim,
@@ -141,13 +159,19 @@ def gguf_metadata(config, architecture):
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "rope.freq_base": float(rope["rope_theta"]),
     }
+    if architecture == "qwen35moe":
+        settings["expert_shared_feed_forward_length"] = config.shared_expert_intermediate_size
+    else:
+        settings["feed_forward_length"] = config.intermediate_size
+    if architecture in HYBRID:
+        settings |= _hybrid_settings(config)
     if rope["rope_type"] in ("linear", "yarn"):
         settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
     if rope["rope_type"] == "yarn":
         settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
     if architecture == "gemma3":
         settings["attention.sliding_window"] = config.sliding_window
-    if architecture == "qwen3moe":
+    if architecture in ("qwen3moe", "qwen35moe"):
         settings |= {
             "expert_count": config.num_experts,
             "expert_used_count": config.num_experts_per_tok,
@@ -181,7 +205,28 @@ def _stored_parameters(model):
                 strict=True,
             )
         else:
-            yield key + ".weight" * key.endswith("experts.down_proj"), parameter.data
+            yield key.replace("dt_bias", "dt_proj.bias") + ".weight" * key.endswith("experts.down_proj"), parameter.data
+
+
+def _as_qwen35_stores_it(name, values, config):
+    heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
+    order = [head % key_heads * (heads // key_heads) + head // key_heads for head in range(heads)]
+
+    def tiled(rows, first=0):
+        return torch.cat([rows[:first], *(rows[first:].chunk(heads)[head] for head in order)])
+
+    kind = name.split(".")[-1 if name.endswith("ssm_a") else -2]
+    if kind in ("attn_qkv", "ssm_conv1d"):
+        return tiled(values.squeeze(1), 2 * key_heads * config.linear_key_head_dim)
+    if kind in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_dt", "ssm_a"):
+        return tiled(-values.exp() if kind == "ssm_a" else values)
+    return values[0] if kind == "ffn_gate_inp_shexp" else values
+
+
+def _value_columns(config):
+    """For each column of a file's ssm_out, the model's."""
+    columns = torch.arange(config.linear_num_value_heads * config.linear_value_head_dim)
+    return _as_qwen35_stores_it("attn_gate.weight", columns, config)
 
 
 def gguf_tensors(model, architecture, qtype, exceptions):
@@ -191,11 +236,15 @@ def gguf_tensors(model, architecture, qtype, exceptions):
     tensors = {}
     for key, values in _stored_parameters(model):
         name = names.get_name(key, (".weight", ".bias"))
+        if architecture in HYBRID:
+            name = name.replace("ffn_norm", "post_attention_norm")
         fits = values.dim() >= 2 and values.shape[-1] % qtype.block_size == 0 and "gate_inp" not in name
         stored = next((kind for part, kind in exceptions if part in name), qtype) if fits else QuantType.F32
-        values.copy_(oracles.dequantize(oracles.quantize(values, stored), stored))
-        if architecture == "gemma3" and "norm" in name:
-            values = values + 1
+        columns = _value_columns(model.config) if "ssm_out" in name else slice(None)
+        values[..., columns] = oracles.dequantize(oracles.quantize(values[..., columns], stored), stored)
+        values = values[..., columns] + _is_offset(architecture, key)
+        if architecture in HYBRID:
+            values = _as_qwen35_stores_it(name, values, model.config)
         if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
             first, second = values.unflatten(0, (-1, model.config.head_dim)).chunk(2, 1)
             values = torch.stack([first, second], 2).flatten(0, 2)

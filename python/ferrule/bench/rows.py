@@ -46,9 +46,7 @@ class Workload:
         return timer(lambda i: kept.__setitem__(i, op(*self.inputs[i])), self.copies, self.plan.device)
 
     def ceiling(self) -> Timer:
-        sources = [self._random([(self.bytes // 4,)])[0] for _ in range(self.copies)]
-        targets = [torch.zeros_like(source) for source in sources]
-        return timer(lambda i: targets[i].copy_(sources[i]), self.copies, self.plan.device)
+        return copy_timer(self.plan, self.bytes)
 
     def peers(self) -> dict[str, Timer]:
         """The formula, eager and compiled. A GPU does best with new results; a CPU would count their page faults."""
@@ -68,6 +66,13 @@ class Workload:
         except RuntimeError as error:
             self.plan.note(f"torch.compile is left out: {str(error).strip().splitlines()[0]}")
         return peers
+
+
+def copy_timer(plan: Plan, moved: int) -> Timer:
+    """Reads half of that many bytes, and writes the other half."""
+    sources = [torch.randn(moved // 4, device=plan.device, dtype=torch.bfloat16) for _ in range(copies_for(moved))]
+    targets = [torch.zeros_like(source) for source in sources]
+    return timer(lambda i: targets[i].copy_(sources[i]), len(sources), plan.device)
 
 
 def random_weight(plan: Plan, width: int) -> Tensor:

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import torch
 
 import ferrule
-from ferrule.bench import call, fp8, matmul, mla, moe, norm, plot, route
+from ferrule.bench import call, deltanet, fp8, matmul, mla, moe, norm, plot, route
 from ferrule.bench.timing import Plan, Result, measure
 from ferrule.cli.arguments import add_device_arguments, check_plot, positive
 from ferrule.cli.info import describe_hardware, describe_machine
@@ -15,7 +15,18 @@ from ferrule.cli.terminal import ProgressLine, one_line, table
 from ferrule.quant_type import type_id
 from ferrule.runtime import choose_device
 
-_FAMILIES = {"norm": norm, "route": route, "fp8": fp8, "call": call, "matmul": matmul, "moe": moe, "mla": mla}
+_FAMILIES = {
+    "norm": norm,
+    "route": route,
+    "fp8": fp8,
+    "call": call,
+    "matmul": matmul,
+    "moe": moe,
+    "mla": mla,
+    "deltanet": deltanet,
+}
+# Their sizes are heads and sequences, for which those that suit the others would be far too large.
+_LAYER_FAMILIES = ("mla", "deltanet")
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -27,14 +38,16 @@ def _shape(text: str) -> tuple[int, int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("family", nargs="?", choices=_FAMILIES, help="default: all, but for mla if sizes are given")
+    parser.add_argument(
+        "family", nargs="?", choices=_FAMILIES, help="default: all, but for mla and deltanet if sizes are given"
+    )
     add_device_arguments(parser)
     parser.add_argument(
         "--shape",
         type=_shape,
         nargs="+",
         metavar="ROWSxWIDTH",
-        help="of a norm's input or a weight; for mla, tokens by heads",
+        help="of a norm's input or a weight; for mla and deltanet, tokens by heads",
     )
     parser.add_argument("--types", nargs="+", metavar="TYPE", help="weight types, such as q4_0 q6_k")
     parser.add_argument(
@@ -67,8 +80,7 @@ def _table(results: list[Result]) -> str:
 def _families(options: argparse.Namespace) -> list[str]:
     if options.family:
         return [options.family]
-    # Sizes that suit the others would be far too large as heads and sequences.
-    return [name for name in _FAMILIES if name != "mla" or not (options.shape or options.batch)]
+    return [name for name in _FAMILIES if name not in _LAYER_FAMILIES or not (options.shape or options.batch)]
 
 
 def run(options: argparse.Namespace) -> int:

@@ -9,6 +9,7 @@ from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ferrule.elementwise import sigmoid_glu
 from ferrule.grouped_attention import attention, rope, rope_write_cache
 from ferrule.transformers.band import band_of
 from ferrule.transformers.extension import suits_kernels, vendor_wins_prefill
@@ -19,6 +20,8 @@ from ferrule.transformers.replayable import Counters, ReplayableAttention
 _MAX_HEAD_SIZE = 512
 # From here on, it pays to write a prompt's keys and values as the cache wants them, and spare its copy.
 _MANY_TOKENS = 1024
+
+_Heads = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass
@@ -63,21 +66,32 @@ class FusedAttention(ReplayableAttention):
     ) -> Any:
         cache = rest[0] if rest else named.get("cache", named.get("past_key_values"))
         if isinstance(cache, LayerCache):
-            return apply_linear(self.o_proj, self._step(hidden_states, position_embeddings, cache).flatten(2)), None
+            heads, gate = self._heads(hidden_states)
+            return self._output(self._step(heads, position_embeddings, cache), gate), None
         is_usual = self.config._attn_implementation == "sdpa" and self.softcap is None and hidden_states.dim() == 3
         knows_cache = cache is None or type(cache) in (DynamicCache, StaticCache)
         if not (is_usual and knows_cache and self.can_fuse() and suits_kernels(hidden_states)):
             return self.stock_class.forward(self, hidden_states, position_embeddings, attention_mask, *rest, **named)
 
-        q, keys, values = _turned(*self._heads(hidden_states), position_embeddings)
+        heads, gate = self._heads(hidden_states)
+        q, keys, values = _turned(*heads, position_embeddings)
         if cache is not None:
             keys, values = _appended(cache, self.layer_idx, keys, values)
         causal = self.is_causal if named.get("is_causal") is None else named["is_causal"]
         result = self._attend(q, keys, values, attention_mask, causal, position_embeddings[0])
-        return apply_linear(self.o_proj, result.flatten(2)), None
+        return self._output(result, gate), None
 
-    def _heads(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _heads(self, hidden_states: Tensor) -> tuple[_Heads, Tensor | None]:
+        """And the result's gate, of which each head follows its query."""
         q, k, v = (part.view(*part.shape[:2], -1, self.head_dim) for part in self.project(hidden_states))
+        if self.family.is_hybrid:
+            return self._normed(q[:, :, ::2], k, v), q[:, :, 1::2]
+        return self._normed(q, k, v), None
+
+    def _output(self, result: Tensor, gate: Tensor | None) -> Tensor:
+        return apply_linear(self.o_proj, (result if gate is None else sigmoid_glu(gate, result)).flatten(2))
+
+    def _normed(self, q: Tensor, k: Tensor, v: Tensor) -> _Heads:
         norms: Any = self._modules
         if "q_norm" not in norms:
             return q, k, v
@@ -89,8 +103,8 @@ class FusedAttention(ReplayableAttention):
             )
         return norms["q_norm"](q), norms["k_norm"](k), v
 
-    def _step(self, hidden_states: Tensor, angles: tuple[Tensor, Tensor], cache: LayerCache) -> Tensor:
-        q = rope_write_cache(*self._heads(hidden_states), *angles, cache.keys, cache.values, cache.slots)
+    def _step(self, heads: _Heads, angles: tuple[Tensor, Tensor], cache: LayerCache) -> Tensor:
+        q = rope_write_cache(*heads, *angles, cache.keys, cache.values, cache.slots)
         # Releases of Transformers that allow SDPA with a cap leave the cap out.
         softcap = None if self.config._attn_implementation == "sdpa" else self.softcap
         return attention(
@@ -124,7 +138,7 @@ class FusedAttention(ReplayableAttention):
         return stock(q, keys, values, mask) if band is None else band.attend(stock, q, keys, values)
 
 
-def _turned(q: Tensor, k: Tensor, v: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+def _turned(q: Tensor, k: Tensor, v: Tensor, angles: tuple[Tensor, Tensor]) -> _Heads:
     """The queries, and the keys and values with their heads first."""
     sequences, tokens, heads, size = k.shape
     if tokens < _MANY_TOKENS or torch.is_grad_enabled():

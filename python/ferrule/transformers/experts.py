@@ -4,13 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from ferrule.dense import linear
+from ferrule.elementwise import sigmoid_glu
 from ferrule.moe import moe_combine, moe_route
 from ferrule.quant import quantized_moe
 from ferrule.quant_type import FLOAT_TYPES, QuantType
 from ferrule.transformers.extension import Extension, is_watched, suits_kernels, vendor_wins_prefill
 from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix
 from ferrule.transformers.mlp import glu
-from ferrule.transformers.projections import FEW_TOKENS
+from ferrule.transformers.projections import FEW_TOKENS, apply_linear
 
 _MAX_GROUPS = 256
 # Up to here a step can be replayed. Beyond, PyTorch's fp32 product is the faster.
@@ -65,17 +66,16 @@ class FloatExperts(Extension):
 
 
 class FusedRouter(Extension):
-    """The softmax of the best experts, as in Qwen3."""
+    """The softmax of the best experts, as in Qwen3. One without `norm_topk_prob` always normalises."""
 
     weight: nn.Parameter
     top_k: int
-    norm_topk_prob: bool
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if not suits_kernels(hidden_states):
             return self.stock_class.forward(self, hidden_states)
         logits = linear(hidden_states.reshape(-1, hidden_states.shape[-1]), self.weight)
-        return logits, *moe_route(logits, self.top_k, normalize=self.norm_topk_prob)
+        return logits, *moe_route(logits, self.top_k, normalize=getattr(self, "norm_topk_prob", True))
 
 
 class GroupedRouter(Extension):
@@ -109,6 +109,24 @@ class GroupedRouter(Extension):
             scale=self.routed_scaling_factor,
         )
         return logits, weights, ids
+
+
+class GatedSharedExpertBlock(Extension):
+    """Routed experts, and one for all tokens behind a gate of its own, as in Qwen3-Next."""
+
+    gate: nn.Module
+    experts: nn.Module
+    shared_expert: nn.Module
+    shared_expert_gate: nn.Module
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        if not suits_kernels(hidden_states):
+            return self.stock_class.forward(self, hidden_states)
+        x = hidden_states.flatten(0, -2)
+        shared = self.shared_expert(x)
+        _, weights, ids = self.gate(x)
+        gated = sigmoid_glu(apply_linear(self.shared_expert_gate, x).expand_as(shared), shared)
+        return (self.experts(x, ids, weights) + gated).view_as(hidden_states)
 
 
 def is_stock_experts(module: nn.Module) -> bool:

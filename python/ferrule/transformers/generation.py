@@ -101,7 +101,7 @@ class _Stepper:
         self._stretch = None
         if (obstacle := obstacle_in_step(self._model, inputs, cache)) is not None:
             return obstacle
-        length = cache.get_seq_length()
+        length = int(cache.get_seq_length())
         room = max(_LEAST_ROOM, length // _ROOM_SHARE)
         if self._max_length is not None and self._max_length > length + 1:
             room = min(room, self._max_length - length - 1)

@@ -103,12 +103,6 @@ def _match_parameters(file: GgufFile, form: GgufForm, model: Any) -> dict[str, G
     return matches
 
 
-def _rows_in_model_order(tensor: GgufTensor, form: GgufForm, head_size: int) -> Tensor:
-    if form.interleaves_heads and tensor.name.split(".")[-2] in ("attn_q", "attn_k"):
-        return tensor.data.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
-    return tensor.data
-
-
 def _packed(data: Tensor, qtype: QuantType, placement: Placement) -> PackedWeight | None:
     """None for a matrix that PyTorch can hold as it is, at no greater size."""
     if data.is_floating_point():
@@ -122,7 +116,7 @@ def _packed(data: Tensor, qtype: QuantType, placement: Placement) -> PackedWeigh
 def _fill(model: Any, key: str, data: Tensor, qtype: QuantType, placement: Placement) -> None:
     path, _, kind = key.rpartition(".")
     module = model.get_submodule(path)
-    if data.dim() == 3:
+    if data.dim() == 3 and not isinstance(module, nn.Conv1d):
         matrices = _packed(data, qtype, placement) or pack(data.to(placement.device), qtype)
         model.set_submodule(path, ExpertMatrices(SharedWeight(matrices)))
         return
@@ -166,11 +160,12 @@ def build_model(file: GgufFile, placement: Placement, progress: Progress) -> Any
     done = 0
     # A tensor is in memory twice until its pages are released, so the largest go first, while there is room.
     for key, tensor in sorted(matches.items(), key=lambda match: -match[1].data.nbytes):
-        _fill(model, key, _rows_in_model_order(tensor, form, model.config.head_dim), tensor.qtype, placement)
+        _fill(model, key, form.reorder(tensor, model.config), tensor.qtype, placement)
         tensor._release_pages()
         done += tensor.data.nbytes
         progress("loading", done, total)
     if model.config.tie_word_embeddings:
         _tie_output(model, placement.dtype)
     _rebuild_buffers(file, model)
+    form.finish(file.tensors, model)
     return model.to(placement.device).eval()

@@ -27,6 +27,10 @@ class FusedLayer(nn.Module):
     linear_attn: nn.Module
     mlp: nn.Module
 
+    @property
+    def token_mixer(self) -> Any:
+        return self._modules.get("linear_attn") or self._modules.get("self_attn")
+
     def forward(self, hidden_states: Tensor, *positional: Any, **named: Any) -> Any:
         if "past_key_values" in named and self.cache_name != "past_key_values":  # A spelling that only it translates.
             return self.stock_class.forward(self, hidden_states, *positional, **named)
@@ -51,7 +55,7 @@ class FusedLayer(nn.Module):
             return self.self_attn(hidden_states=hidden_states, **options)[0]
         extra = {name: value for name, value in options.items() if name not in self.defaults}
         extra["cache" if self.cache_name == "cache" else "cache_params"] = options[self.cache_name]
-        return self.linear_attn(hidden_states=hidden_states, attention_mask=options["attention_mask"], **extra)
+        return self.linear_attn(hidden_states=hidden_states, attention_mask=options.get("attention_mask"), **extra)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return new_layer, (self.stock_class, self.norms_branches), self.__getstate__()

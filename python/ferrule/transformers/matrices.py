@@ -91,6 +91,25 @@ class QuantizedLinear(QuantizedMatrix):
         return product if self.bias is None else product.add_(self.bias)
 
 
+class TiledLinear(QuantizedLinear):
+    """Its input is `[groups, members, size]`, flattened, and its columns are `[members, groups, size]`.
+
+    They cannot be put in the input's order, since a block spans several members.
+    """
+
+    def __init__(self, plain: QuantizedLinear, groups: int, size: int) -> None:
+        super().__init__(plain.shared, plain.bias)
+        self.input_shape = groups, self.in_features // (groups * size), size
+        # With this key, its `state_dict` fits no layer that would misread the columns.
+        self.register_buffer("tiling", torch.tensor(self.input_shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.of_tiles(x.unflatten(-1, self.input_shape).transpose(-3, -2).flatten(-3))
+
+    def of_tiles(self, x: Tensor) -> Tensor:
+        return super().forward(x)
+
+
 class QuantizedEmbedding(QuantizedMatrix):
     scale: Tensor
 

@@ -39,8 +39,10 @@ class GatedRMSNorm(_Norm):
         super().__init__(stock)
         self.activation: Literal["silu", "sigmoid"] = gate_activation(stock) or "silu"
 
-    def forward(self, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
-        return gated_rms_norm(hidden_states, gate, self.weight, self.eps, activation=self.activation, route=self.route)
+    def forward(self, hidden_states: Tensor, gate: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+        return gated_rms_norm(
+            hidden_states, gate, self.weight, self.eps, activation=self.activation, route=self.route, out=out
+        )
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[0]}, eps={self.eps}, activation={self.activation}"

@@ -8,6 +8,8 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ferrule.runtime import chosen_backend
+from ferrule.transformers.delta_states import fits
+from ferrule.transformers.deltanet import FusedDeltaNet
 from ferrule.transformers.extension import suits_kernels
 from ferrule.transformers.layers import FusedLayer
 from ferrule.transformers.replayable import ReplayableAttention
@@ -21,6 +23,10 @@ _STEP_INPUTS = {
     "logits_to_keep",
     "return_dict",
     *CACHE_NAMES,
+    # Once the positions are given, these have no effect.
+    "mm_token_type_ids",
+    "image_grid_thw",
+    "video_grid_thw",
 }
 _EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _STEP_METHODS = ("forward", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -46,11 +52,13 @@ def _in_modules(model: Any) -> str | None:
 
 def _in_decoder(decoder: Any) -> str | None:
     for layer in decoder.layers:
-        attention = getattr(layer, "self_attn", None)
-        if not (isinstance(layer, FusedLayer) and isinstance(attention, ReplayableAttention) and attention.can_fuse()):
+        mixer = layer.token_mixer if isinstance(layer, FusedLayer) else None
+        if not (isinstance(mixer, ReplayableAttention | FusedDeltaNet) and mixer.can_fuse()):
             return "a layer's attention is not Ferrule's"
-        if not (attention.is_causal and getattr(decoder.config, "is_causal", True)):
+        if not (getattr(mixer, "is_causal", True) and getattr(decoder.config, "is_causal", True)):
             return "the attention is not causal"
+    if all(isinstance(layer.token_mixer, FusedDeltaNet) for layer in decoder.layers):
+        return "no layer attends"
     implementation = decoder.config._attn_implementation
     if implementation not in ("sdpa", "eager") and not implementation.startswith("flash_attention_"):
         return f"the attention is {implementation}"
@@ -62,29 +70,42 @@ def _in_decoder(decoder: Any) -> str | None:
     return None
 
 
-def _in_cache(decoder: Any, cache: Any) -> str | None:
+def _in_cache(decoder: Any, cache: Any, sequences: int) -> str | None:
     if type(cache) is not DynamicCache or cache.offloading or len(cache.layers) != len(decoder.layers):
         return "the cache is no plain DynamicCache"
+    length = int(cache.get_seq_length())
     for layer, stock in zip(decoder.layers, cache.layers, strict=True):
+        if isinstance(layer.token_mixer, FusedDeltaNet):
+            if not (fits(stock, layer.token_mixer, sequences) and stock.has_previous_state[0]):
+                return f"the cache has a {type(stock).__name__} that does not fit its layer"
+            continue
         slides = type(stock) is DynamicSlidingWindowLayer
         if not (type(stock) is DynamicLayer or (slides and 1 < stock.sliding_window == layer.self_attn.window)):
             return f"the cache has a {type(stock).__name__} that does not fit its layer"
-        if not 0 < stock.get_seq_length() == cache.get_seq_length():
+        if not 0 < stock.get_seq_length() == length:
             return "the cache's layers differ in length"
         if not suits_kernels(stock.keys) or chosen_backend() == "native":
             return f"there are no kernels for {stock.keys.dtype} on {stock.keys.device}, or autocast is on"
     return None
 
 
-def _in_inputs(inputs: dict[str, Any], cache: Any) -> str | None:
+def _in_inputs(inputs: dict[str, Any], turns_by_axes: bool) -> str | None:
     for name, value in inputs.items():
         is_idle = value is None or value is False or (name == "token_type_ids" and not value.any())
         if name not in _STEP_INPUTS and not is_idle:
             return f"the step is given {name}"
-    ids, positions, mask = (inputs.get(name) for name in ("input_ids", "position_ids", "attention_mask"))
-    if ids is None or positions is None or ids.shape[1] != 1 or positions.dim() != 2 or positions.shape[1] != 1:
+    ids, positions = inputs.get("input_ids"), inputs.get("position_ids")
+    axes = ((), (1,), (3,), (4,)) if turns_by_axes else ((),)
+    has_position = (
+        positions is not None and positions.dim() > 1 and positions.shape[-1] == 1 and positions.shape[:-2] in axes
+    )
+    if ids is None or ids.shape[1] != 1 or not has_position:
         return "the step is not one token with its position"
-    if mask is not None and (not torch.is_tensor(mask) or mask.shape != (len(ids), cache.get_seq_length() + 1)):
+    return None
+
+
+def _in_mask(mask: Any, sequences: int, cache: Any) -> str | None:
+    if mask is not None and (not torch.is_tensor(mask) or mask.shape != (sequences, int(cache.get_seq_length()) + 1)):
         return "the mask is not one row for each sequence"
     return None
 
@@ -97,4 +118,8 @@ def obstacle_in_model(model: Any, generation_config: Any) -> str | None:
 
 
 def obstacle_in_step(model: Any, inputs: dict[str, Any], cache: Any) -> str | None:
-    return _in_cache(model.get_decoder(), cache) or _in_inputs(inputs, cache)
+    decoder = model.get_decoder()
+    if (obstacle := _in_inputs(inputs, decoder.layers[0].token_mixer.family.turns_by_axes)) is not None:
+        return obstacle
+    sequences = len(inputs["input_ids"])
+    return _in_cache(decoder, cache, sequences) or _in_mask(inputs.get("attention_mask"), sequences, cache)

@@ -11,7 +11,15 @@ from transformers import GenerationMixin
 from ferrule.models import Progress
 from ferrule.quant_type import FLOAT_TYPES, QuantType, QuantTypeLike, type_id
 from ferrule.transformers.attention import FusedAttention
-from ferrule.transformers.experts import FloatExperts, FusedRouter, GroupedRouter, is_stock_experts, quantize_experts
+from ferrule.transformers.deltanet import FusedDeltaNet, InterleavedDeltaNet
+from ferrule.transformers.experts import (
+    FloatExperts,
+    FusedRouter,
+    GatedSharedExpertBlock,
+    GroupedRouter,
+    is_stock_experts,
+    quantize_experts,
+)
 from ferrule.transformers.extension import extend
 from ferrule.transformers.families import FAMILIES, FAMILY_OF_MODULE, SUPPORTED
 from ferrule.transformers.generation import install_replay
@@ -79,8 +87,10 @@ def _extension_of(module: nn.Module) -> Any:
         return FusedMlp
     if _is_experts(module):
         return FloatExperts
-    if not family.replays:
-        return None
+    if kind == "GatedDeltaNet":
+        return InterleavedDeltaNet if "in_proj_qkvz" in module._modules else FusedDeltaNet
+    if kind == "SparseMoeBlock" and family.is_hybrid:
+        return GatedSharedExpertBlock
     if family.is_latent:
         return {"Attention": LatentAttention, "TopkRouter": GroupedRouter}.get(kind)
     return {"Attention": FusedAttention, "TopKRouter": FusedRouter}.get(kind)
@@ -89,8 +99,7 @@ def _extension_of(module: nn.Module) -> Any:
 def fuse_modules(model: nn.Module) -> None:
     """The last step, once the matrices are as they will stay."""
     for module in model.modules():
-        family = FAMILY_OF_MODULE.get(type(module).__module__)
-        if family is not None and family.replays and isinstance(module, GenerationMixin):
+        if type(module).__module__ in FAMILY_OF_MODULE and isinstance(module, GenerationMixin):
             install_replay(module)
         if (extension := _extension_of(module)) is not None:
             extend(module, extension)

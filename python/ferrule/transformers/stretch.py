@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ferrule.recording import record
+from ferrule.transformers.delta_states import HeldStates
 from ferrule.transformers.norms import add_and_norm
 from ferrule.transformers.projections import apply_linear
 from ferrule.transformers.replayable import Counters, ReplayableAttention
@@ -67,29 +68,33 @@ class Stretch:
     def __init__(self, decoder: Any, head: Any, cache: Any, positions: Tensor, mask: Tensor | None, room: int) -> None:
         self.steps_left = room
         self._cache = cache
-        attentions = [layer.self_attn for layer in decoder.layers]
-        self._layers = [
-            _HeldLayer.with_room(stock, room, each) for stock, each in zip(cache.layers, attentions, strict=True)
-        ]
-        sequences, device = len(cache.layers[0].keys), cache.layers[0].keys.device
+        mixers = [layer.token_mixer for layer in decoder.layers]
+        attending = {
+            index: _HeldLayer.with_room(cache.layers[index], room, mixer)
+            for index, mixer in enumerate(mixers)
+            if isinstance(mixer, ReplayableAttention)
+        }
+        attention, keys = mixers[min(attending)], attending[min(attending)].keys
+        sequences, device = len(keys), keys.device
         self._ids = torch.zeros(sequences, 1, dtype=torch.long, device=device)
 
-        amounts = {layer.filled for layer in self._layers}
-        self._counters = Counters(1 + 2 * len(amounts), sequences, device)
+        amounts = {layer.filled for layer in attending.values()}
+        self._counters = Counters(1 + 2 * len(amounts) + len(mixers) - len(attending), sequences, device)
         rows = self._counters.new(0, room)[:, None]
-        places = {n: attentions[0].places(self._counters, _key_mask(mask, n, room), n, n + room) for n in amounts}
+        places = {n: attention.places(self._counters, _key_mask(mask, n, room), n, n + room) for n in amounts}
+        self._layers = [attending.get(i) or HeldStates(stock, self._counters) for i, stock in enumerate(cache.layers)]
         caches = [
-            each.step_cache(held.keys, held.values, places[held.filled])
-            for held, each in zip(self._layers, attentions, strict=True)
+            held.step_cache
+            if isinstance(held, HeldStates)
+            else mixer.step_cache(held.keys, held.values, places[held.filled])
+            for held, mixer in zip(self._layers, mixers, strict=True)
         ]
-        future = positions.expand(sequences, 1) + torch.arange(room, device=device)
-        kinds = [
-            getattr(layer.self_attn, "layer_type", None) if layer.self_attn.family.turns_by_layer_type else None
-            for layer in decoder.layers
-        ]
+        # Before the three axes of an image's positions there may be the text's, which only masks use.
+        first = positions.reshape(-1, *positions.shape[-2:])[-3:].expand(3, sequences, 1)
+        future = (first if attention.family.turns_by_axes else first[0]) + torch.arange(room, device=device)
+        kinds = [getattr(mixer, "layer_type", None) if mixer.family.turns_by_layer_type else None for mixer in mixers]
         tables = {
-            kind: attentions[0].angles_of(decoder.rotary_emb(cache.layers[0].keys, future, *filter(None, [kind])))
-            for kind in set(kinds)
+            kind: attention.angles_of(decoder.rotary_emb(keys, future, *filter(None, [kind]))) for kind in set(kinds)
         }
 
         with record() as self._recording:
@@ -106,7 +111,7 @@ class Stretch:
 
     def holds_cache(self) -> bool:
         """False once somebody else has changed it."""
-        return all(map(_HeldLayer.is_shown_by, self._layers, self._cache.layers))
+        return all(held.is_shown_by(stock) for held, stock in zip(self._layers, self._cache.layers, strict=False))
 
     def step(self, ids: Tensor) -> Tensor:
         """The logits, which the next step overwrites."""

@@ -5,8 +5,9 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2_WORDS = rf"{_CONTRACTIONS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
 
 
-def _words_with_digits(digits: str) -> str:
-    return rf"(?i:{_CONTRACTIONS})|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _words_with_digits(digits: str, letters: str = r"\p{L}") -> str:
+    words = rf"(?i:{_CONTRACTIONS})|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+"
+    return rf"{words}|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 _KANA_AND_HANZI = r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+"
@@ -42,6 +43,7 @@ SPLITS = {
     "deepseek-llm": _DEEPSEEK_V2,
     "deepseek-v3": _DEEPSEEK_V3,
     "youtu": _YOUTU,
+    "qwen35": (_words_with_digits(r"\p{N}", r"\p{L}\p{M}"),),
     **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", _GPT2_WORDS)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_words_with_digits(r"\p{N}"),)),
     **dict.fromkeys((*LLAMA3_SPLITS, "smaug-bpe"), (_words_with_digits(r"\p{N}{1,3}"),)),

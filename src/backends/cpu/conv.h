@@ -52,7 +52,8 @@ class Conv {
       const int begin = token_of(first);
       const int end = token_of(last);
       if (sequence.skip != Skip::kNone) {
-        for (int token = begin; token < end; ++token) memset(args_.out.row<T>(token) + run_.channel, 0, run_.count * sizeof(T));
+        for (int token = begin; token < end; ++token)
+          memset(args_.out.row<T>(token) + run_.channel, 0, run_.count * sizeof(T));
       } else if (begin < end) {
         if (!std::exchange(has_weights, true)) load_weights();
         convolve(sequence, begin, end);

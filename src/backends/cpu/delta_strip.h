@@ -71,7 +71,8 @@ struct DeltaStrip {
     const int end = min_of(first + min_of(count * (row + step) / rows, count), sequence.end);
     for (int token = first + count * row / rows; token < end; ++token) {
       for (const Rows* each : {&args.q, &args.k}) prefetch_row(*each, args.key_row(token, head));
-      for (const Rows* each : {&args.v, &args.out, &args.g, &args.beta}) prefetch_row(*each, args.value_row(token, head));
+      for (const Rows* each : {&args.v, &args.out, &args.g, &args.beta})
+        prefetch_row(*each, args.value_row(token, head));
     }
   }
 

@@ -222,7 +222,8 @@ void mla_prefill(const MlaPrefillArgs& args, const Queue& queue) {
   check_indices(args);
   const int rows = Block::most_rows(args);
   const int64_t blocks = args.queries.block_count(rows);
-  const int64_t cost = (args.keys.tokens / (args.keys.count + 1) + 8) * args.q.width * min_of(rows, args.queries.tokens);
+  const int64_t cost =
+      (args.keys.tokens / (args.keys.count + 1) + 8) * args.q.width * min_of(rows, args.queries.tokens);
   parallel_for(queue, args.heads * blocks, cost, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       // The longest go first, so that the short ones even out the threads.

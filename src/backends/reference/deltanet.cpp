@@ -15,7 +15,8 @@ void convolve(const ConvArgs& args, const Sequence& sequence, const ConvArgs::Ru
   const auto at = [&](int tap) { return args.state.index(sequence.slot, run.channel, tap); };
   Vector history;
   for (int tap = 0; tap < args.width - 1; ++tap)
-    history.push_back(sequence.has_state ? load_float(args.state.data, args.state.dtype, at(sequence.accepted - 1 + tap)) : 0);
+    history.push_back(
+        sequence.has_state ? load_float(args.state.data, args.state.dtype, at(sequence.accepted - 1 + tap)) : 0);
   for (int token = sequence.begin; token < sequence.end; ++token) {
     history.push_back(load_float(run.x(token), args.out.dtype, 0));
     double sum = args.bias.exists() ? element(args.bias, 0, run.channel) : 0;

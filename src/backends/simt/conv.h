@@ -20,7 +20,8 @@ struct Conv {
 
   static void run(const ConvArgs& args, const Queue& queue) {
     const int block_groups = ceil_div(args.run_count(kPack), kMaxThreads);
-    Simt::launch(queue, {args.pool.runs.block_count(kBlockTokens) * block_groups, kMaxThreads}, Conv{args, block_groups});
+    Simt::launch(queue, {args.pool.runs.block_count(kBlockTokens) * block_groups, kMaxThreads},
+                 Conv{args, block_groups});
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
@@ -33,10 +34,12 @@ struct Conv {
     const Sequence sequence = args.pool.sequence(block.sequence);
     if (sequence.skip != Skip::kNone) {
       FERRULE_NO_UNROLL
-      for (int token = block.begin; token < block.end; ++token) store(simt, run, token, filled<kPack>(sequence.filler()));
+      for (int token = block.begin; token < block.end; ++token)
+        store(simt, run, token, filled<kPack>(sequence.filler()));
       return;
     }
-    const Pack bias = args.bias.exists() ? load_floats<kPack>(simt, args.bias.data, args.bias.dtype, run.channel, run.count) : Pack{};
+    const Pack bias =
+        args.bias.exists() ? load_floats<kPack>(simt, args.bias.data, args.bias.dtype, run.channel, run.count) : Pack{};
     if constexpr (kWidth > 0) {
       slide(simt, run, sequence, block, bias);
     } else {
@@ -95,14 +98,16 @@ struct Conv {
   FERRULE_INLINE Pack input(const Simt& simt, const ConvArgs::Run& run, const Sequence& sequence, int token) const {
     if (token >= sequence.begin) return load_pack<T>(simt, run.x(token), args.out.dtype, 0, run.count);
     if (!sequence.has_state) return {};
-    return load_tap(simt, args.state, run, sequence.slot, sequence.accepted - 1 + args.width - 1 + token - sequence.begin);
+    return load_tap(simt, args.state, run, sequence.slot,
+                    sequence.accepted - 1 + args.width - 1 + token - sequence.begin);
   }
 
   FERRULE_INLINE void store(const Simt& simt, const ConvArgs::Run& run, int token, const Pack& values) const {
     store_pack<T>(simt, args.out.row(token), args.out.dtype, run.channel, values, run.count);
   }
 
-  static FERRULE_INLINE Pack load_tap(const Simt& simt, const Taps& taps, const ConvArgs::Run& run, int64_t slot, int tap) {
+  static FERRULE_INLINE Pack load_tap(const Simt& simt, const Taps& taps, const ConvArgs::Run& run, int64_t slot,
+                                      int tap) {
     Pack values;
     on_float_type(taps.dtype, [&]<class S>(S) FERRULE_INLINE_LAMBDA {
       const S* from = reinterpret_cast<const S*>(taps.data) + taps.index(slot, run.channel, tap);
@@ -114,7 +119,8 @@ struct Conv {
     return values;
   }
 
-  FERRULE_INLINE void store_tap(const Simt& simt, const ConvArgs::Run& run, int64_t slot, int tap, const Pack& values) const {
+  FERRULE_INLINE void store_tap(const Simt& simt, const ConvArgs::Run& run, int64_t slot, int tap,
+                                const Pack& values) const {
     const Taps& taps = args.state;
     on_float_type(taps.dtype, [&]<class S>(S) FERRULE_INLINE_LAMBDA {
       S* to = reinterpret_cast<S*>(taps.data) + taps.index(slot, run.channel, tap);
@@ -133,7 +139,7 @@ Kernel conv_kernel(const ConvArgs& args) {
   constexpr int kUsualWidth = 4;
   if (args.width != kUsualWidth) return make_kernel<Conv<Simt, void, 0>::run>("conv");
   return visit_pack_type(args.out.dtype, {args.out, args.x[0].rows, args.x[1].rows, args.x[2].rows},
-                         []<class T> { return make_kernel<Conv<Simt, T, kUsualWidth>::run>("sliding_conv"); });
+                         [&]<class T> { return make_kernel<Conv<Simt, T, kUsualWidth>::run>("sliding_conv"); });
 }
 
 }  // namespace ferrule::simt

@@ -5,8 +5,8 @@
 //     o_t = d(t) S q_t + sum over j of r_j M[j, t]        S <- d(last) S + sum over j of r_j W[j]
 //
 // where [W | M] = beta (I + A)^-T [d(last, j) k_j | d(t, j) (q_t . k_j)], and A[t, j] = beta_t d(t, j) (k_t . k_j) for
-// j < t. `SolveChunks` finds these for all chunks at once, and `ScanChunks` walks a sequence. The solve is in fp32: with
-// similar keys, the terms of a rounded inverse would cancel.
+// j < t. `SolveChunks` finds these for all chunks at once, and `ScanChunks` walks a sequence. The solve is in fp32:
+// with similar keys, the terms of a rounded inverse would cancel.
 #pragma once
 
 #include "backends/simt/search.h"
@@ -118,7 +118,8 @@ struct SolveChunks : DeltaChunks {
       solve(simt, local, column, solved_of(number, head));
     if (const int t = simt.thread(); t < kTokens) {
       const float decay = simt.exp2(local.from_start[t]);
-      const Factors factors{decay * local.norms[t], decay * local.norms[kTokens + t], simt.exp2(local.from_start[kTokens - 1]), 0};
+      const Factors factors{decay * local.norms[t], decay * local.norms[kTokens + t],
+                            simt.exp2(local.from_start[kTokens - 1]), 0};
       simt.store16(solved_of(number, head) + (t + 1) * solved_pitch() - kPack, bit_cast<Bytes16>(factors));
     }
   }
@@ -151,7 +152,8 @@ struct SolveChunks : DeltaChunks {
     tile.for_each(simt, [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA {
       const int t = (top + row) % kTokens;
       const int j = left + column;
-      const float factor = simt.exp2(local.from_start[t] - local.from_start[min_of(j, t)]) * (top < kTokens ? local.betas[t] : 1.0F);
+      const float factor =
+          simt.exp2(local.from_start[t] - local.from_start[min_of(j, t)]) * (top < kTokens ? local.betas[t] : 1.0F);
       local.overlaps[(top + row) * kPitch + j] = j <= t ? sum * local.norms[top + row] * local.norms[j] * factor : 0.0F;
     });
   }
@@ -160,10 +162,9 @@ struct SolveChunks : DeltaChunks {
     float unknowns[kTokens];
     FERRULE_UNROLL
     for (int j = 0; j < kTokens; ++j) {
-      unknowns[j] = column >= args.key_size()
-                        ? local.overlaps[(kTokens + column - args.key_size()) * kPitch + j]
-                        : to_float(local.keys[j * key_pitch() + column]) * local.norms[j] *
-                              simt.exp2(local.from_start[kTokens - 1] - local.from_start[j]);
+      unknowns[j] = column >= args.key_size() ? local.overlaps[(kTokens + column - args.key_size()) * kPitch + j]
+                                              : to_float(local.keys[j * key_pitch() + column]) * local.norms[j] *
+                                                    simt.exp2(local.from_start[kTokens - 1] - local.from_start[j]);
     }
     FERRULE_UNROLL
     for (int t = kTokens - 1; t >= 0; --t) {
@@ -291,7 +292,8 @@ struct ScanChunks : DeltaChunks {
     }
   }
 
-  FERRULE_INLINE void advance(const Simt& simt, Local& local, Stage& stage, Tile* state, const Strip& strip, int first) const {
+  FERRULE_INLINE void advance(const Simt& simt, Local& local, Stage& stage, Tile* state, const Strip& strip,
+                              int first) const {
     const int vector = simt.sub_group() / 2 * kTileSide;
     const bool has_keys = vector < kTokens;
     const int left = vector % kTokens;
@@ -301,12 +303,14 @@ struct ScanChunks : DeltaChunks {
     };
     const auto add_residuals = [&](Tile& tile, int column) FERRULE_INLINE_LAMBDA {
       tile.template add<false>(simt, {local.residuals + top(simt) * kPitch, kPitch, kTileSide},
-                               {stage.solved + column, solved_pitch(), kTileSide * solved_pitch()}, kTokens / kTileSide, room);
+                               {stage.solved + column, solved_pitch(), kTileSide * solved_pitch()}, kTokens / kTileSide,
+                               room);
     };
 
     Tile tile(simt);
     tile.template add<true>(simt, {local.state + top(simt) * key_pitch(), key_pitch(), kTileSide},
-                            {stage.keys + vector * key_pitch(), key_pitch(), kTileSide}, args.key_size() / kTileSide, room);
+                            {stage.keys + vector * key_pitch(), key_pitch(), kTileSide}, args.key_size() / kTileSide,
+                            room);
     tile.for_each(simt, [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA {
       const int t = left + column;
       if (!has_keys) return void(sum *= factors(t)->of_query);
@@ -316,7 +320,8 @@ struct ScanChunks : DeltaChunks {
     simt.barrier();
 
     const float decay = factors(0)->of_state;
-    for_each_of_state(simt, state, [&](float& sum, int /*row*/, int /*column*/) FERRULE_INLINE_LAMBDA { sum *= decay; });
+    for_each_of_state(simt, state,
+                      [&](float& sum, int /*row*/, int /*column*/) FERRULE_INLINE_LAMBDA { sum *= decay; });
     FERRULE_UNROLL
     for (int i = 0; i < kStateTiles; ++i) {
       if (state_column(simt, i) < args.key_size()) add_residuals(state[i], state_column(simt, i));
@@ -325,7 +330,8 @@ struct ScanChunks : DeltaChunks {
     add_residuals(tile, args.key_size() + left);
     tile.for_each(simt, [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA {
       if (const int token = first + left + column; token < strip.sequence.end)
-        store_float(args.out.row(args.value_row(token, strip.head)), args.out.dtype, strip.first_row + top(simt) + row, sum);
+        store_float(args.out.row(args.value_row(token, strip.head)), args.out.dtype, strip.first_row + top(simt) + row,
+                    sum);
     });
   }
 };

@@ -35,7 +35,8 @@ struct DeltaSteps {
     const Sequence sequence = args.pool.sequence(index);
     if (sequence.skip != Skip::kNone) {
       FERRULE_NO_UNROLL
-      for (int token = sequence.begin; token < sequence.end; ++token) store_result(simt, token, head, first_row, sequence.filler());
+      for (int token = sequence.begin; token < sequence.end; ++token)
+        store_result(simt, token, head, first_row, sequence.filler());
     } else if (sequence.length() < least_chunked) {
       recur(simt, index, sequence, head, first_row);
     }
@@ -85,7 +86,9 @@ struct DeltaSteps {
     Vector state[kTeamRows];
     FERRULE_UNROLL
     for (int row = 0; row < kTeamRows; ++row)
-      state[row] = sequence.has_state && row < rows ? load(simt, args.state_row(sequence.slot, head, first_row + row), args.state.dtype) : Vector{};
+      state[row] = sequence.has_state && row < rows
+                       ? load(simt, args.state_row(sequence.slot, head, first_row + row), args.state.dtype)
+                       : Vector{};
     FERRULE_NO_UNROLL
     for (int token = sequence.begin; token < sequence.end; ++token) {
       const Vector key = load(simt, args.k.row(args.key_row(token, head)), args.k.dtype);

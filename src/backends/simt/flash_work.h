@@ -30,7 +30,8 @@ struct FlashWork<MlaPrefillArgs> {
   FERRULE_INLINE void for_each_block(const Simt& simt, const Visit& visit) const {
     // The longest go first, so that the short ones even out the cores.
     const int64_t turn = divide(simt.group(), args.heads);
-    const TokenBlock tokens = find_block(simt, args.queries, args.queries.block_count(block_rows) - 1 - turn, block_rows);
+    const TokenBlock tokens =
+        find_block(simt, args.queries, args.queries.block_count(block_rows) - 1 - turn, block_rows);
     const QueryBlock block = args.block(tokens.sequence, static_cast<int>(simt.group() - turn * args.heads),
                                         tokens.begin - args.queries.start(tokens.sequence), block_rows);
     if (block.rows > 0) visit(block);

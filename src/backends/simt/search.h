@@ -27,8 +27,8 @@ struct TokenBlock {
 /// A block of `size` tokens, by its number.
 template <class Simt>
 FERRULE_INLINE TokenBlock find_block(const Simt& simt, const TokenRuns& runs, int64_t number, int size) {
-  const int64_t sequence = last_at_most(simt, runs.count + 1, number,
-                                        [&](int64_t each) FERRULE_INLINE_LAMBDA { return runs.first_block(each, size); });
+  const int64_t sequence = last_at_most(
+      simt, runs.count + 1, number, [&](int64_t each) FERRULE_INLINE_LAMBDA { return runs.first_block(each, size); });
   const int64_t skipped = (number - runs.first_block(sequence, size)) * size;
   const auto begin = static_cast<int>(min_of<int64_t>(runs.start(sequence) + skipped, runs.tokens));
   return {sequence, begin, min_of(begin + size, runs.start(sequence + 1))};

@@ -36,7 +36,8 @@ struct Products {
     const int columns = facts(queue).xmx_columns;
     if (columns == 16) return Rule::template kernel<xmx_chunks<16>>("xmx_chunks", args, queue);
     if (columns == 8) return Rule::template kernel<xmx_chunks<8>>("xmx_chunks", args, queue);
-    return Rule::template kernel<simt::run_delta_chunks<Simt<kLanes>, SubGroupTile<kLanes, BFloat16>>>("sub_group_chunks", args, queue);
+    return Rule::template kernel<simt::run_delta_chunks<Simt<kLanes>, SubGroupTile<kLanes, BFloat16>>>(
+        "sub_group_chunks", args, queue);
   }
 
  private:

@@ -1,9 +1,10 @@
-"""The supported model families, those of one maker to a file."""
+"""The supported model families, with related ones in one file."""
 
 from ferrule.transformers.families.deepseek import DEEPSEEK_V2, DEEPSEEK_V3, YOUTU
 from ferrule.transformers.families.gemma import GEMMA2, GEMMA3
 from ferrule.transformers.families.llama import LLAMA
-from ferrule.transformers.families.qwen import QWEN2, QWEN3, QWEN3_5, QWEN3_5_MOE, QWEN3_MOE, QWEN3_NEXT
+from ferrule.transformers.families.qwen import QWEN2, QWEN3, QWEN3_MOE
+from ferrule.transformers.families.qwen_hybrid import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
 
 FAMILIES = (
     LLAMA,

@@ -122,7 +122,6 @@ DEEPSEEK_V2 = Family(
     ("deepseek_v2",),
     "DeepseekV2",
     gguf=replace(_FORM, config=_v2_config, claims=lambda settings: _scoring(settings) == _SOFTMAX),
-    replays=True,
     is_latent=True,
     turns_adjacent_pairs=True,
     attention_arguments=("attention_mask", "cache", "position_embeddings"),
@@ -137,7 +136,6 @@ DEEPSEEK_V3 = Family(
         claims=lambda settings: _scoring(settings) == _SIGMOID,
         layer_tensors={"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"},
     ),
-    replays=True,
     is_latent=True,
 )
-YOUTU = Family("youtu", ("youtu",), "Youtu", gguf=_FORM, replays=True, is_latent=True)
+YOUTU = Family("youtu", ("youtu",), "Youtu", gguf=_FORM, is_latent=True)

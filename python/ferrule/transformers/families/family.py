@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from ferrule.gguf import GgufTensor
 from ferrule.transformers.settings import Settings
 
@@ -36,14 +38,16 @@ class GgufForm:
     config: Callable[[Settings], dict[str, Any]]
     layer_modules: Mapping[str, str] = field(default_factory=lambda: LAYER_MODULES)
     """From GGUF's names within a block to the modules of a layer."""
-    interleaves_heads: bool = False
-    """The file pairs row i of a q or k head with row i + 1, where Transformers pairs it with i + half."""
     layer_tensors: Mapping[str, str] = field(default_factory=dict)
     """Likewise for tensors that are no module's weight or bias."""
     claims: Callable[[Settings], bool] = lambda _: True
     """Families may share an architecture."""
     rearrange: Callable[[Mapping[str, GgufTensor]], dict[str, GgufTensor]] = dict
     """From the file's tensors to those that the model has."""
+    reorder: Callable[[GgufTensor, Any], Tensor] = lambda tensor, _: tensor.data
+    """A tensor's data in the order that a model of this config wants. Only one such copy is in memory at a time."""
+    finish: Callable[[Mapping[str, GgufTensor], Any], None] = lambda *_: None
+    """Changes the model once it has the weights of these tensors."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +64,9 @@ class Family:
     """The attention's and the MLP's results are normalised before they join the residual."""
     embedding_classes: tuple[str, ...] = ()
     gguf: GgufForm | None = None
-    replays: bool = False
-    """All its layers have Llama's or DeepSeek's attention, but for the differences below, so its steps replay."""
     is_latent: bool = False
+    is_hybrid: bool = False
+    """Most layers are Gated DeltaNet. The others' attention has a gate, and so has a shared expert."""
     turns_adjacent_pairs: bool = False
     attention_arguments: tuple[str, ...] = ("position_embeddings", "attention_mask", "cache")
     caps_scores: bool = False
@@ -70,6 +74,8 @@ class Family:
     """Its norms of q and k see `[B, heads, S, D]`."""
     turns_by_layer_type: bool = False
     """Each type of layer has rotary frequencies of its own."""
+    turns_by_axes: bool = False
+    """A token has a position in time, height and width."""
 
     @property
     def modeling_module(self) -> str:
@@ -90,6 +96,11 @@ def rope_parameters(settings: Settings, default_base: float) -> dict[str, Any]:
     raise settings.refusal("rope.scaling.type", "'none', 'linear' or 'yarn'")
 
 
+def _feed_forward_length(settings: Settings) -> int:
+    """A file may leave it out if all its layers have experts."""
+    return settings.count("feed_forward_length", settings.get("expert_feed_forward_length"))
+
+
 def common_config(settings: Settings) -> dict[str, Any]:
     embedding = settings.file.tensors.get("token_embd.weight")
     if embedding is None or len(embedding.shape) != 2:
@@ -103,7 +114,7 @@ def common_config(settings: Settings) -> dict[str, Any]:
     return {
         "vocab_size": embedding.shape[0],
         "hidden_size": settings.count("embedding_length"),
-        "intermediate_size": settings.count("feed_forward_length"),
+        "intermediate_size": _feed_forward_length(settings),
         "num_hidden_layers": layers - drafts,
         "num_attention_heads": settings.count("attention.head_count"),
         "max_position_embeddings": settings.count("context_length"),
@@ -113,7 +124,7 @@ def common_config(settings: Settings) -> dict[str, Any]:
     }
 
 
-def decoder_config(settings: Settings) -> dict[str, Any]:
+def decoder_config(settings: Settings, turns_whole_heads: bool = True) -> dict[str, Any]:
     """The fields that every Llama-like config has."""
     config = common_config(settings)
     hidden_size, heads = config["hidden_size"], config["num_attention_heads"]
@@ -121,7 +132,7 @@ def decoder_config(settings: Settings) -> dict[str, Any]:
     if heads % key_heads != 0:
         raise settings.refusal("attention.head_count_kv", f"a divisor of the {heads} heads")
     head_size = settings.count("attention.key_length", hidden_size // heads)
-    if settings.count("rope.dimension_count", head_size) != head_size:
+    if turns_whole_heads and settings.count("rope.dimension_count", head_size) != head_size:
         raise settings.refusal("rope.dimension_count", f"the head size, {head_size}")
     has_bias = settings.has_tensor("blk.0.attn_q.bias")
     return config | {"num_key_value_heads": key_heads, "head_dim": head_size, "attention_bias": has_bias}
@@ -132,5 +143,5 @@ def experts_config(settings: Settings) -> tuple[int, dict[str, Any]]:
     experts, chosen = settings.count("expert_count"), settings.count("expert_used_count")
     if chosen > experts:
         raise settings.refusal("expert_used_count", f"at most the {experts} experts")
-    width = settings.count("expert_feed_forward_length", settings.count("feed_forward_length") // chosen)
+    width = settings.count("expert_feed_forward_length", _feed_forward_length(settings) // chosen)
     return experts, {"num_experts_per_tok": chosen, "moe_intermediate_size": width}

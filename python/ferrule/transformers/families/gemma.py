@@ -40,7 +40,6 @@ GEMMA2 = Family(
     norm_offset=1.0,
     norms_branches=True,
     embedding_classes=("Gemma2TextScaledWordEmbedding",),
-    replays=True,
     caps_scores=True,
 )
 GEMMA3 = Family(
@@ -51,7 +50,6 @@ GEMMA3 = Family(
     norms_branches=True,
     embedding_classes=("Gemma3TextScaledWordEmbedding",),
     gguf=GgufForm("gemma3", _config, _LAYER_MODULES),
-    replays=True,
     norms_heads_first=True,
     turns_by_layer_type=True,
 )

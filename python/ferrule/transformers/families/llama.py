@@ -1,5 +1,8 @@
 from typing import Any
 
+from torch import Tensor
+
+from ferrule.gguf import GgufTensor
 from ferrule.transformers.families.family import Family, GgufForm, decoder_config
 from ferrule.transformers.settings import Settings
 
@@ -8,4 +11,11 @@ def _config(settings: Settings) -> dict[str, Any]:
     return decoder_config(settings) | {"mlp_bias": settings.has_tensor("blk.0.ffn_up.bias")}
 
 
-LLAMA = Family("llama", ("llama",), "Llama", gguf=GgufForm("llama", _config, interleaves_heads=True), replays=True)
+def _with_heads_in_halves(tensor: GgufTensor, config: Any) -> Tensor:
+    """The file pairs row i of a q or k head with row i + 1, where Transformers pairs it with i + half."""
+    if tensor.name.split(".")[-2] in ("attn_q", "attn_k"):
+        return tensor.data.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+    return tensor.data
+
+
+LLAMA = Family("llama", ("llama",), "Llama", gguf=GgufForm("llama", _config, reorder=_with_heads_in_halves))

@@ -1,0 +1,156 @@
+"""The families with Gated DeltaNet layers. Qwen3.6 is Qwen3.5's classes with other weights."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferrule.gguf import GgufTensor
+from ferrule.quant import dequantize
+from ferrule.quant_type import QuantType
+from ferrule.transformers.families.family import MOE_MODULES, Family, GgufForm, decoder_config, experts_config
+from ferrule.transformers.matrices import TiledLinear
+from ferrule.transformers.settings import Settings
+
+_MODULES = MOE_MODULES | {
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+}
+_TENSORS = {"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"}
+
+
+def _layer_types(settings: Settings, layers: int) -> list[str]:
+    recurrent = settings.get("attention.recurrent_layers")
+    if recurrent is None:
+        interval = settings.count("full_attention_interval", 4)
+        recurrent = [(index + 1) % interval != 0 for index in range(layers)]
+    if not isinstance(recurrent, list) or len(recurrent) < layers or any(each not in (0, 1) for each in recurrent):
+        raise settings.refusal("attention.recurrent_layers", f"a bool for each of the {layers} layers")
+    return ["linear_attention" if each else "full_attention" for each in recurrent[:layers]]
+
+
+def _dense_config(settings: Settings) -> dict[str, Any]:
+    config = decoder_config(settings, turns_whole_heads=False)
+    head_size = config["head_dim"]
+    turned = settings.count("rope.dimension_count", head_size)
+    if turned % 2 != 0 or turned > head_size or int(head_size * (turned / head_size)) != turned:
+        raise settings.refusal("rope.dimension_count", f"even, and a simple share of the head size, {head_size}")
+    config["rope_parameters"]["partial_rotary_factor"] = turned / head_size
+    key_heads, value_heads = settings.count("ssm.group_count"), settings.count("ssm.time_step_rank")
+    if value_heads % key_heads != 0:
+        raise settings.refusal("ssm.group_count", f"a divisor of the {value_heads} value heads")
+    if settings.count("ssm.inner_size") % value_heads != 0:
+        raise settings.refusal("ssm.inner_size", f"a multiple of the {value_heads} value heads")
+    return config | {
+        "layer_types": _layer_types(settings, config["num_hidden_layers"]),
+        "attention_bias": any(name.endswith(".attn_q.bias") for name in settings.file.tensors),
+        "linear_conv_kernel_dim": settings.count("ssm.conv_kernel"),
+        "linear_key_head_dim": settings.count("ssm.state_size"),
+        "linear_value_head_dim": settings.count("ssm.inner_size") // value_heads,
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+    }
+
+
+def _sparse_config(settings: Settings) -> dict[str, Any]:
+    experts, fields = experts_config(settings)
+    config = _dense_config(settings) | fields
+    shared = settings.count("expert_shared_feed_forward_length", config.pop("intermediate_size"))
+    return config | {"num_experts": experts, "shared_expert_intermediate_size": shared}
+
+
+def _log_of_decay_rate(tensor: GgufTensor) -> Tensor:
+    rate = -dequantize(tensor.data, tensor.qtype)
+    if not (rate >= 0).all():
+        raise ValueError(f"tensor {tensor.name} must hold no value above 0, got {-rate.min().item()}")
+    return rate.log()
+
+
+def _gate_and_up(both: GgufTensor) -> Iterator[GgufTensor]:
+    for index, data in enumerate(both.data.chunk(2, 1)):
+        name, shape = both.name.replace("gate_up", ("gate", "up")[index]), torch.Size([*data.shape[:2], both.shape[2]])
+        # Each gives back half of the pages.
+        yield replace(both, name=name, shape=shape, data=data, _offset=both._offset + index * data.nbytes)
+
+
+def _as_in_model(tensors: Mapping[str, GgufTensor]) -> dict[str, GgufTensor]:
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        if name.endswith(".ssm_a"):
+            result[name] = GgufTensor(name, QuantType.F32, tensor.shape, _log_of_decay_rate(tensor))
+        elif name.endswith((".ssm_conv1d.weight", ".ffn_gate_inp_shexp.weight", ".ssm_dt.bias")):
+            values = dequantize(tensor.data, tensor.qtype)
+            # The file leaves out an axis of size 1.
+            values = values.unsqueeze(-2) if name.endswith("weight") and 1 not in values.shape[-2:-1] else values
+            result[name] = GgufTensor(name, QuantType.F32, values.shape, values)
+        elif name.endswith(".ffn_gate_up_exps.weight") and len(tensor.shape) == 3 and tensor.shape[1] % 2 == 0:
+            result |= {half.name: half for half in _gate_and_up(result.pop(name))}
+    return result
+
+
+def _by_key_head(data: Tensor, axis: int, config: Any) -> Tensor:
+    """In the file value head h belongs to key head h % H. In the model, a key head's value heads are neighbours."""
+    heads = config.linear_num_value_heads // config.linear_num_key_heads, config.linear_num_key_heads
+    return data.unflatten(axis, (*heads, -1)).transpose(axis, axis + 1).flatten(axis, axis + 2)
+
+
+def _with_value_heads_by_key_head(tensor: GgufTensor, config: Any) -> Tensor:
+    kind, data = tensor.name.removesuffix(".weight").split(".", 2)[-1], tensor.data
+    if config.linear_num_value_heads == config.linear_num_key_heads:
+        return data
+    if kind in ("attn_gate", "ssm_alpha", "ssm_beta", *_TENSORS):
+        return _by_key_head(data, 0, config)
+    if kind in ("attn_qkv", "ssm_conv1d"):
+        q_and_k = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+        return torch.cat([data[:q_and_k], _by_key_head(data[q_and_k:], 0, config)])
+    if kind == "ssm_out" and _has_whole_blocks(tensor.qtype, config):
+        return _by_key_head(data, 1, config)
+    return data
+
+
+def _has_whole_blocks(qtype: QuantType, config: Any) -> bool:
+    return config.linear_value_head_dim % qtype.block_size == 0
+
+
+def _tile_inputs_of_wide_blocks(tensors: Mapping[str, GgufTensor], model: Any) -> None:
+    config = model.config
+    if config.linear_num_value_heads == config.linear_num_key_heads:
+        return
+    for index, layer in enumerate(model.model.layers):
+        tensor = tensors.get(f"blk.{index}.ssm_out.weight")
+        if tensor is not None and not _has_whole_blocks(tensor.qtype, config):
+            net = layer.linear_attn
+            net.out_proj = TiledLinear(net.out_proj, net.num_k_heads, net.head_v_dim)
+
+
+_FORM = GgufForm(
+    "qwen35",
+    _dense_config,
+    _MODULES,
+    layer_tensors=_TENSORS,
+    rearrange=_as_in_model,
+    reorder=_with_value_heads_by_key_head,
+    finish=_tile_inputs_of_wide_blocks,
+)
+
+QWEN3_NEXT = Family("qwen3_next", ("qwen3_next",), "Qwen3Next", norm_offset=1.0, is_hybrid=True)
+QWEN3_5 = Family(
+    "qwen3_5", ("qwen3_5_text", "qwen3_5"), "Qwen3_5", norm_offset=1.0, gguf=_FORM, is_hybrid=True, turns_by_axes=True
+)
+QWEN3_5_MOE = replace(
+    QWEN3_5,
+    package="qwen3_5_moe",
+    model_types=("qwen3_5_moe_text", "qwen3_5_moe"),
+    class_prefix="Qwen3_5Moe",
+    gguf=replace(_FORM, architecture="qwen35moe", config=_sparse_config),
+)
