@@ -3,6 +3,7 @@
 import copy
 import shutil
 import subprocess
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -149,7 +150,8 @@ def test_the_text_tower_of_a_multimodal_model(architecture, has_image):
 
 @pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp's llama-debug is not on PATH")
 @pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe"])
-@pytest.mark.parametrize(("qtype", "error"), [(QuantType.F32, 3e-3), (QuantType.Q8_0, 0.05)])
+@pytest.mark.parametrize(("qtype", "error"), [(QuantType.F32, 3e-3), (QuantType.Q8_0, 0.03)])
+@pytest.mark.filterwarnings("ignore:Ferrule runs")
 def test_a_file_gives_llama_cpp_s_logits(tmp_path, architecture, qtype, error):
     path = write_gguf(tmp_path / "m.gguf", stock_model(architecture), architecture, qtype)
     model, tokenizer = ferrule.load(path, device="cpu")
@@ -157,7 +159,9 @@ def test_a_file_gives_llama_cpp_s_logits(tmp_path, architecture, qtype, error):
     command = ["llama-debug", "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", tmp_path]
     subprocess.run(command, capture_output=True, check=True)
     expected = torch.from_numpy(np.fromfile(tmp_path / "llamacpp-m.bin", np.float32))
-    assert relative_error(model(**tokenizer(prompt, return_tensors="pt")).logits[0, -1], expected) < error
+    # The formulas round no activation, which heads this small would magnify.
+    with nullcontext() if qtype == QuantType.F32 else ferrule.use_backend("native"):
+        assert relative_error(model(**tokenizer(prompt, return_tensors="pt")).logits[0, -1], expected) < error
 
 
 def test_blocks_that_span_value_heads_keep_their_type_and_replay(device, tmp_path):

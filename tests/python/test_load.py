@@ -9,7 +9,7 @@ import torch
 import ferrule
 from ferrule import QuantType
 from oracles import quantize, relative_error
-from tiny_models import MODEL_TYPES, logits, stock_model, write_gguf
+from tiny_models import HYBRID, MODEL_TYPES, logits, stock_model, write_gguf
 
 YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 64}
 LINEAR = {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}
@@ -33,6 +33,8 @@ def test_gguf_gives_the_stock_logits(device, tmp_path, architecture, overrides, 
     assert type(model) is type(stock)
     if architecture in ("qwen3moe", "qwen35moe", "deepseek_v2", "deepseek_v3") and device == "cuda":
         error = max(error, 0.01)  # Tensor cores take even F32 experts as bf16.
+    if architecture in HYBRID and qtype == QuantType.Q8_0:
+        error *= 2  # The norm of a small head's result magnifies the rounding of activations.
     assert relative_error(logits(model), logits(stock)) < error
     assert isinstance(model.lm_head.weight, ferrule.PackedWeight) == (qtype != QuantType.F32)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == stock.config.tie_word_embeddings
