@@ -75,7 +75,7 @@ class DeltaRule {
   /// The result is d S q + u (k . q), so one pass over a row gives both of its products.
   template <class RowOf>
   static void step(const Strip& strip, int token, const RowOf& row_of) {
-    constexpr int kRowsAhead = 8;
+    constexpr int kRowsAhead = 12;
     alignas(kCacheLine) float key[DeltaRuleArgs::kMaxKeySize];
     alignas(kCacheLine) float query[DeltaRuleArgs::kMaxKeySize];
     float values[Strip::kMostValues / 32];
@@ -93,7 +93,8 @@ class DeltaRule {
       Values by_key{};
       Values by_query{};
       for_each_pair<Simd>(0, size, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
-        prefetch(state + i, kRowsAhead * size * sizeof(*state));
+        for (size_t line = 0; line < Values::kValues * sizeof(*state); line += kCacheLine)
+          prefetch(state + i, kRowsAhead * size * sizeof(*state) + line);
         const Values old = Values::load(state + i, count);
         by_key = Values::fma(old, whole(key + i), by_key);
         by_query = Values::fma(old, whole(query + i), by_query);

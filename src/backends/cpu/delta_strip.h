@@ -67,7 +67,8 @@ struct DeltaStrip {
   }
 
   /// A head's tokens are pages apart, where no prefetcher looks. Rows [row, row + step) fetch their share of them.
-  void prefetch_tokens(int first, int count, int row, int step) const {
+  /// Unless it is inlined, GCC finds that it has no effect, and drops it.
+  FERRULE_INLINE void prefetch_tokens(int first, int count, int row, int step) const {
     const int end = min_of(first + min_of(count * (row + step) / rows, count), sequence.end);
     for (int token = first + count * row / rows; token < end; ++token) {
       for (const Rows* each : {&args.q, &args.k}) prefetch_row(*each, args.key_row(token, head));
@@ -77,7 +78,7 @@ struct DeltaStrip {
   }
 
  private:
-  static void prefetch_row(const Rows& tensor, int64_t row) {
+  static FERRULE_INLINE void prefetch_row(const Rows& tensor, int64_t row) {
     const uint8_t* bytes = tensor.row(row);
     for (int64_t at = 0; at < tensor.row_bytes(); at += kCacheLine) __builtin_prefetch(bytes + at, 0, 2);
   }
