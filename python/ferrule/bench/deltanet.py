@@ -19,7 +19,7 @@ _CPU_BATCHES = [(1, 2048), (8, 256), (1, 1), (8, 1)]
 
 
 def _stock(plan: Plan, name: str) -> Any:
-    """Transformers' function, without the wrapper that would choose a GPU package's kernel, where that can be removed."""
+    """Transformers' function. Its wrapper might choose a GPU package's kernel on the CPU."""
     try:
         from transformers.models.qwen3_5 import modeling_qwen3_5
     except ImportError:
