@@ -19,6 +19,7 @@ struct DeltaChunks {
   static constexpr int kMaxKeySize = 128;
   static constexpr int kStripRows = 32;
   static constexpr int kSubGroups = 8;
+  static constexpr int kKeyPitch = kMaxKeySize + kPack;
 
   /// Ends a token's row of [W | M], which also keeps the rows out of each other's banks.
   struct Factors {
@@ -39,7 +40,6 @@ struct DeltaChunks {
            args.k.aligned_to(16) && args.v.aligned_to(16);
   }
 
-  FERRULE_HOST_INLINE int key_pitch() const { return args.key_size() + kPack; }
   FERRULE_HOST_INLINE int solved_pitch() const { return args.key_size() + kTokens + kPack; }
   int64_t count() const { return (args.pool.runs.block_count(kTokens) - 1) * args.heads; }
   size_t scratch_bytes() const { return count() * kTokens * solved_pitch() * sizeof(BFloat16); }
@@ -61,7 +61,7 @@ struct DeltaChunks {
       const Half* from = row < kTokens ? args.k.row<Half>(index) : args.q.row<Half>(index);
       FERRULE_NO_UNROLL
       for (int at = simt.thread() % kRowLanes * kPack; at < args.key_size(); at += kRowLanes * kPack) {
-        BFloat16* place = to + row * key_pitch() + at;
+        BFloat16* place = to + row * kKeyPitch + at;
         if (token >= end) {
           simt.store16(place, Bytes16{});
         } else if (args.q.dtype == DType::kBFloat16) {
@@ -88,7 +88,7 @@ struct SolveChunks : DeltaChunks {
     float from_start[kTokens];  // Their sums.
     float betas[kTokens];
     float norms[2 * kTokens];
-    BFloat16 keys[2 * kTokens * (kMaxKeySize + kPack)];
+    BFloat16 keys[2 * kTokens * kKeyPitch];
   };
 
   static void launch(const DeltaChunks& chunks, const Queue& queue) {
@@ -115,7 +115,7 @@ struct SolveChunks : DeltaChunks {
     simt.barrier();
     FERRULE_NO_UNROLL
     for (int column = simt.thread(); column < args.key_size() + kTokens; column += kMaxThreads)
-      solve(simt, local, column, solved_of(number, head));
+      solve(simt, local, column, block.end - block.begin, solved_of(number, head));
     if (const int t = simt.thread(); t < kTokens) {
       const float decay = simt.exp2(local.from_start[t]);
       const Factors factors{decay * local.norms[t], decay * local.norms[kTokens + t],
@@ -131,7 +131,7 @@ struct SolveChunks : DeltaChunks {
     float squares = DeltaRuleArgs::kNormEps;
     FERRULE_NO_UNROLL
     for (int at = 0; args.l2norm && at < args.key_size(); at += kPack) {
-      const auto pack = Stored<BFloat16, kPack>::load(simt, local.keys + row * key_pitch() + at);
+      const auto pack = Stored<BFloat16, kPack>::load(simt, local.keys + row * kKeyPitch + at);
       FERRULE_UNROLL
       for (int i = 0; i < kPack; ++i) squares = simt.fma(pack[i], pack[i], squares);
     }
@@ -146,8 +146,8 @@ struct SolveChunks : DeltaChunks {
     const int top = simt.sub_group() / 2 * kTileSide;
     const int left = simt.sub_group() % 2 * kTileSide;
     Tile tile(simt);
-    tile.template add<true>(simt, {local.keys + top * key_pitch(), key_pitch(), kTileSide},
-                            {local.keys + left * key_pitch(), key_pitch(), kTileSide}, args.key_size() / kTileSide,
+    tile.template add<true>(simt, {local.keys + top * kKeyPitch, kKeyPitch, kTileSide},
+                            {local.keys + left * kKeyPitch, kKeyPitch, kTileSide}, args.key_size() / kTileSide,
                             {local.room + simt.sub_group() * kTileRoom, kTileSide});
     tile.for_each(simt, [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA {
       const int t = (top + row) % kTokens;
@@ -158,19 +158,20 @@ struct SolveChunks : DeltaChunks {
     });
   }
 
-  FERRULE_INLINE void solve(const Simt& simt, const Local& local, int column, BFloat16* to) const {
+  FERRULE_INLINE void solve(const Simt& simt, const Local& local, int column, int count, BFloat16* to) const {
     float unknowns[kTokens];
     FERRULE_UNROLL
     for (int j = 0; j < kTokens; ++j) {
       unknowns[j] = column >= args.key_size() ? local.overlaps[(kTokens + column - args.key_size()) * kPitch + j]
-                                              : to_float(local.keys[j * key_pitch() + column]) * local.norms[j] *
+                                              : to_float(local.keys[j * kKeyPitch + column]) * local.norms[j] *
                                                     simt.exp2(local.from_start[kTokens - 1] - local.from_start[j]);
     }
     FERRULE_UNROLL
     for (int t = kTokens - 1; t >= 0; --t) {
       FERRULE_UNROLL
       for (int first = 0; first < kTokens; first += 4) {
-        if (first >= t) continue;
+        // The branch also keeps a compiler from loading all rows at once.
+        if (first >= t || t >= count) continue;
         const auto row = Stored<float, 4>::load(simt, local.overlaps + t * kPitch + first);
         FERRULE_UNROLL
         for (int i = 0; i < 4; ++i) {
@@ -193,14 +194,14 @@ struct ScanChunks : DeltaChunks {
   static_assert(kStripRows == kTokens && kStateTiles == 2);
 
   struct Stage {
-    BFloat16 keys[2 * kTokens * (kMaxKeySize + kPack)];
+    BFloat16 keys[2 * kTokens * kKeyPitch];
     BFloat16 solved[kTokens * (kMaxKeySize + kTokens + kPack)];
     uint16_t values[kTokens * kPitch];
   };
 
   struct Local {
     float room[kSubGroups * kTileRoom];
-    BFloat16 state[kStripRows * (kMaxKeySize + kPack)];
+    BFloat16 state[kStripRows * kKeyPitch];
     BFloat16 residuals[kStripRows * kPitch];
   };
 
@@ -231,15 +232,8 @@ struct ScanChunks : DeltaChunks {
     if (!takes(strip.sequence)) return;
     Local& local = *reinterpret_cast<Local*>(simt.local());
     auto* ring = reinterpret_cast<Stage*>(&local + 1);
-    const auto state_row = [&](int row) FERRULE_INLINE_LAMBDA {
-      return args.state_row(strip.sequence.slot, strip.head, strip.first_row + row);
-    };
     Tile state[] = {Tile(simt), Tile(simt)};
-    if (strip.sequence.has_state) {
-      for_each_of_state(simt, state, [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA {
-        sum = load_float(state_row(row), args.state.dtype, column);
-      });
-    }
+    if (strip.sequence.has_state) load_state(simt, state, strip, reinterpret_cast<float*>(ring));
     const int chunks = ceil_div(strip.sequence.length(), kTokens);
     FERRULE_NO_UNROLL
     for (int chunk = 1 - stages; chunk < chunks; ++chunk) {
@@ -248,16 +242,14 @@ struct ScanChunks : DeltaChunks {
       simt.commit_copies();
       if (chunk < 0) continue;
       for_each_of_state(simt, state, [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA {
-        local.state[row * key_pitch() + column] = round_to<BFloat16>(sum);
+        local.state[row * kKeyPitch + column] = round_to<BFloat16>(sum);
       });
       stages == 2 ? simt.template await_copies<1>() : simt.template await_copies<0>();
       simt.barrier();
       advance(simt, local, ring[chunk & (stages - 1)], state, strip, strip.sequence.begin + chunk * kTokens);
       simt.barrier();
     }
-    for_each_of_state(simt, state, [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA {
-      store_float(state_row(row), args.state.dtype, column, sum);
-    });
+    store_state(simt, state, strip, reinterpret_cast<float*>(ring));
   }
 
  private:
@@ -275,6 +267,40 @@ struct ScanChunks : DeltaChunks {
         visit(sum, top(simt) + row, state_column(simt, i) + column);
       });
     }
+  }
+
+  /// Calls `visit(place, row, column)` for the thread's packs of the state, which passes through a stage's memory.
+  template <class Visit>
+  FERRULE_INLINE void for_each_pack(const Simt& simt, const Strip& strip, float* staged, const Visit& visit) const {
+    static_assert(kStripRows * kKeyPitch * sizeof(float) <= sizeof(Stage));
+    FERRULE_NO_UNROLL
+    for (int at = simt.thread() * kPack; at < kStripRows * kMaxKeySize; at += kMaxThreads * kPack) {
+      const int row = at / kMaxKeySize;
+      if (const int column = at % kMaxKeySize; column < args.key_size())
+        visit(staged + row * kKeyPitch + column, args.state_row(strip.sequence.slot, strip.head, strip.first_row + row),
+              column);
+    }
+  }
+
+  FERRULE_INLINE void load_state(const Simt& simt, Tile* state, const Strip& strip, float* staged) const {
+    for_each_pack(simt, strip, staged, [&](float* place, const uint8_t* row, int column) FERRULE_INLINE_LAMBDA {
+      Stored<float, kPack>::round(load_floats<kPack>(simt, row, args.state.dtype, column, kPack)).store(simt, place);
+    });
+    simt.barrier();
+    for_each_of_state(simt, state, [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA {
+      sum = staged[row * kKeyPitch + column];
+    });
+    simt.barrier();
+  }
+
+  FERRULE_INLINE void store_state(const Simt& simt, Tile* state, const Strip& strip, float* staged) const {
+    for_each_of_state(simt, state, [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA {
+      staged[row * kKeyPitch + column] = sum;
+    });
+    simt.barrier();
+    for_each_pack(simt, strip, staged, [&](const float* place, uint8_t* row, int column) FERRULE_INLINE_LAMBDA {
+      store_floats(simt, row, args.state.dtype, column, Stored<float, kPack>::load(simt, place).values(), kPack);
+    });
   }
 
   FERRULE_INLINE void load(const Simt& simt, Stage& stage, const Strip& strip, int chunk) const {
@@ -308,9 +334,8 @@ struct ScanChunks : DeltaChunks {
     };
 
     Tile tile(simt);
-    tile.template add<true>(simt, {local.state + top(simt) * key_pitch(), key_pitch(), kTileSide},
-                            {stage.keys + vector * key_pitch(), key_pitch(), kTileSide}, args.key_size() / kTileSide,
-                            room);
+    tile.template add<true>(simt, {local.state + top(simt) * kKeyPitch, kKeyPitch, kTileSide},
+                            {stage.keys + vector * kKeyPitch, kKeyPitch, kTileSide}, args.key_size() / kTileSide, room);
     tile.for_each(simt, [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA {
       const int t = left + column;
       if (!has_keys) return void(sum *= factors(t)->of_query);

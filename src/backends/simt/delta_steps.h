@@ -92,12 +92,10 @@ struct DeltaSteps {
     FERRULE_NO_UNROLL
     for (int token = sequence.begin; token < sequence.end; ++token) {
       const Vector key = load(simt, args.k.row(args.key_row(token, head)), args.k.dtype);
-      const Vector query = load(simt, args.q.row(args.key_row(token, head)), args.q.dtype);
       const uint8_t* values = args.v.row(args.value_row(token, head));
       const DeltaRuleArgs::Gates gates = args.gates(simt, token, head);
       const float decay = simt.exp2(gates.log2_decay);
       const float key_factor = norm_factor(simt, key);
-      float result = 0;
       FERRULE_UNROLL
       for (int row = 0; row < kTeamRows; ++row) {
         const float value = row < rows ? load_float(values, args.v.dtype, first_row + row) : 0.0F;
@@ -107,6 +105,11 @@ struct DeltaSteps {
           float& element = state[row][i / kPack][i % kPack];
           element = simt.fma(delta, key[i / kPack][i % kPack], element * decay);
         }
+      }
+      const Vector query = load(simt, args.q.row(args.key_row(token, head)), args.q.dtype);
+      float result = 0;
+      FERRULE_UNROLL
+      for (int row = 0; row < kTeamRows; ++row) {
         const float sum = dot(simt, state[row], query);
         result = member(simt) == row ? sum : result;
       }

@@ -56,6 +56,7 @@ struct FlashTiles {
   static constexpr int kKeys = FlashLayout::kKeys;
   static constexpr int kMaxThreads = FlashLayout::kSubGroups * Simt::kLanes;
   static constexpr bool kWantsRegisters = true;
+  static constexpr bool kNeedsRegisters = true;  // Left to choose, Intel's compiler takes few and spills.
   static constexpr int kRowLanes = 8;
 
   FlashWork<Args> work;

@@ -32,8 +32,8 @@ struct FlashWork<MlaPrefillArgs> {
     const int64_t turn = divide(simt.group(), args.heads);
     const TokenBlock tokens =
         find_block(simt, args.queries, args.queries.block_count(block_rows) - 1 - turn, block_rows);
-    const QueryBlock block = args.block(tokens.sequence, static_cast<int>(simt.group() - turn * args.heads),
-                                        tokens.begin - args.queries.start(tokens.sequence), block_rows);
+    const QueryBlock block =
+        args.block(tokens.sequence, static_cast<int>(simt.group() - turn * args.heads), tokens.skipped, block_rows);
     if (block.rows > 0) visit(block);
   }
 

@@ -20,6 +20,7 @@ FERRULE_INLINE int64_t last_at_most(const Simt& simt, int64_t count, int64_t tar
 
 struct TokenBlock {
   int64_t sequence;
+  int skipped;  // The sequence's tokens before it.
   int begin;
   int end;  // Not past `begin` for an unused number.
 };
@@ -29,9 +30,10 @@ template <class Simt>
 FERRULE_INLINE TokenBlock find_block(const Simt& simt, const TokenRuns& runs, int64_t number, int size) {
   const int64_t sequence = last_at_most(
       simt, runs.count + 1, number, [&](int64_t each) FERRULE_INLINE_LAMBDA { return runs.first_block(each, size); });
-  const int64_t skipped = (number - runs.first_block(sequence, size)) * size;
-  const auto begin = static_cast<int>(min_of<int64_t>(runs.start(sequence) + skipped, runs.tokens));
-  return {sequence, begin, min_of(begin + size, runs.start(sequence + 1))};
+  const auto skipped =
+      static_cast<int>(min_of<int64_t>((number - runs.first_block(sequence, size)) * size, runs.tokens));
+  const int begin = runs.start(sequence) + min_of(skipped, runs.tokens - runs.start(sequence));
+  return {sequence, skipped, begin, min_of(begin + size, runs.start(sequence + 1))};
 }
 
 }  // namespace ferrule::simt

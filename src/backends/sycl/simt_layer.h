@@ -124,8 +124,12 @@ struct Simt {
   template <class Body>
   struct RoomyEntry : Entry<Body> {
     auto get(experimental::properties_tag /*tag*/) const {
-      return experimental::properties{experimental::sub_group_size<kWidth>,
-                                      sycl::ext::intel::experimental::grf_size_automatic};
+      namespace registers = sycl::ext::intel::experimental;
+      if constexpr (requires { requires Body::kNeedsRegisters; }) {
+        return experimental::properties{experimental::sub_group_size<kWidth>, registers::grf_size<256>};
+      } else {
+        return experimental::properties{experimental::sub_group_size<kWidth>, registers::grf_size_automatic};
+      }
     }
   };
 

@@ -45,9 +45,11 @@ class XmxTile {
 
   template <class Visit>
   FERRULE_INLINE void for_each(const Simt<kColumns>& simt, const Visit& visit) {
+    // The compiler cannot move a shuffle out of a loop, so it keeps no address in a register for each sum.
+    const int lane = sycl::select_from_group(simt.item.get_sub_group(), simt.lane(), simt.lane());
     FERRULE_UNROLL
     for (int i = 0; i < kParts * kXmxHeight; ++i)
-      visit(sums_[i], first_row(i / kXmxHeight) + i % kXmxHeight, first_column(i / kXmxHeight) + simt.lane());
+      visit(sums_[i], first_row(i / kXmxHeight) + i % kXmxHeight, first_column(i / kXmxHeight) + lane);
   }
 
  private:
