@@ -193,13 +193,10 @@ def test_a_file_s_norm_weight_has_its_1_already(tmp_path):
     torch.testing.assert_close(normed, torch.full([64], 1.25))
 
 
-def test_a_file_with_listed_layers_merged_experts_and_a_draft_block(tmp_path):
+def test_a_file_with_listed_layers_and_a_draft_block(tmp_path):
     stock = stock_model("qwen35moe")
 
     def edit(metadata, tensors):
-        for i in range(2):
-            halves = [tensors.pop(f"blk.{i}.ffn_{part}_exps.weight")[0] for part in ("gate", "up")]
-            tensors[f"blk.{i}.ffn_gate_up_exps.weight"] = torch.cat(halves, 1), QuantType.Q8_0
         metadata |= {"qwen35moe.block_count": 3, "qwen35moe.nextn_predict_layers": 1}
         metadata |= {
             "qwen35moe.full_attention_interval": 4,
@@ -221,7 +218,7 @@ def test_a_file_with_listed_layers_merged_experts_and_a_draft_block(tmp_path):
         ({"rope.dimension_count": 7}, "dimension_count must be even"),
         ({"rope.dimension_count": 64}, "dimension_count must be even"),
         ({"attention.recurrent_layers": [True]}, "recurrent_layers must be a bool for each"),
-        ({"full_attention_interval": 1}, "lacks the tensor blk.0.attn_q.weight"),
+        ({"full_attention_interval": 1}, "blk.0.attn_qkv.weight must have shape"),
         ({}, "ssm_a must hold no value above 0, got 2"),
     ],
 )

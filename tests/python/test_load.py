@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -51,6 +52,30 @@ def test_gguf_gives_llama_cpp_s_greedy_bytes(tmp_path, architecture, overrides):
     new = model.generate(**prompt, max_new_tokens=8)[0, -8:]
     printed = subprocess.run(["llama-simple", "-m", path, "-n", "8", "ab, a prompt"], capture_output=True).stdout
     assert printed == b"<s> ab, a prompt" + bytes((new - 3).tolist()).replace(b"\0", b"") + b"\n"
+
+
+MERGES = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
+
+
+def merge(_, tensors):
+    for layer, kind, (whole, parts) in product(range(2), ("weight", "bias"), MERGES.items()):
+        if f"blk.{layer}.{parts[0]}.{kind}" in tensors:
+            data, types = zip(*(tensors.pop(f"blk.{layer}.{part}.{kind}") for part in parts), strict=True)
+            tensors[f"blk.{layer}.{whole}.{kind}"] = torch.cat(data, int("exps" in whole)), types[0]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3moe", "qwen35", "qwen35moe"])
+@pytest.mark.parametrize("qtype", [QuantType.F32, QuantType.Q8_0])
+def test_merged_tensors(tmp_path, architecture, qtype):
+    stock = stock_model(architecture, attention_bias=True)
+    plain, _ = ferrule.load(write_gguf(tmp_path / "a.gguf", stock, architecture, qtype), device="cpu")
+    merged, _ = ferrule.load(write_gguf(tmp_path / "b.gguf", stock, architecture, qtype, merge), device="cpu")
+    assert torch.equal(logits(merged), logits(plain))
 
 
 def test_llama_3_frequency_divisors(tmp_path):
@@ -142,6 +167,10 @@ def test_bad_checkpoints(checkpoint, change, message):
         (lambda m, t: m.update({"llama.block_count": 2**30}), "block_count must be at most"),
         (lambda m, t: m.update({"llama.block_count": 1}), "blk.1.* no part of a llama model"),
         (lambda m, t: m.update({"llama.attention.head_count": 0}), "head_count must be a positive whole number"),
+        (
+            lambda m, t: merge(m, t) or m.update({"llama.attention.head_count_kv": 4}),
+            r"attn_qkv.weight must have shape \[192, 64\]",
+        ),
         (lambda m, t: m.pop("llama.embedding_length"), "embedding_length .* missing"),
         (lambda m, t: m.update({"tokenizer.ggml.model": "rwkv"}), "tokenizer.ggml.model must be"),
         (lambda m, t: t.pop("blk.1.ffn_up.weight"), "lacks the tensor blk.1.ffn_up.weight"),

@@ -16,6 +16,7 @@ from ferrule.quant_type import QuantType
 from ferrule.transformers.experts import ExpertMatrices, Experts, is_stock_experts
 from ferrule.transformers.families import FAMILIES
 from ferrule.transformers.families.family import MODEL_MODULES, Family, GgufForm
+from ferrule.transformers.gguf_merged import split_merged
 from ferrule.transformers.gguf_tokenizer import end_token_ids, special_token_id
 from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in
 from ferrule.transformers.norms import RMSNorm
@@ -83,10 +84,13 @@ def _match_parameters(file: GgufFile, form: GgufForm, model: Any) -> dict[str, G
             if name != _ROPE_DIVISORS and not name.startswith(drafts)
         }
     )
+    parameters = dict([*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in others)])
+    places = {key: key.rpartition(".")[::2] for key in parameters}
+    names = {key: others.get(key) or f"{modules[path]}.{kind}" for key, (path, kind) in places.items()}
+    left = split_merged(left, {names[key]: parameter.shape for key, parameter in parameters.items()})
     matches = {}
-    for key, parameter in [*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in others)]:
-        path, _, kind = key.rpartition(".")
-        name = others.get(key) or f"{modules[path]}.{kind}"
+    for key, parameter in parameters.items():
+        name, (path, kind) = names[key], places[key]
         if name not in left:
             if kind == "bias":  # One flag gives all of a block's projections a bias.
                 model.get_submodule(path).bias = None

@@ -5,6 +5,7 @@
 //     kCoreThreads       the threads that a core should have registers for
 //     kRegisters         or else the most that a thread may have, if that is not 0
 //     kWantsRegisters    it should get more registers than usual, on a device that can give them
+//     kNeedsRegisters    and the compiler is not to choose
 //     kStartsEarly       it can start while earlier kernels still run; every thread then calls
 //                        `await_earlier_kernels()` before it touches global memory
 //

@@ -134,7 +134,7 @@ def decoder_config(settings: Settings, turns_whole_heads: bool = True) -> dict[s
     head_size = settings.count("attention.key_length", hidden_size // heads)
     if turns_whole_heads and settings.count("rope.dimension_count", head_size) != head_size:
         raise settings.refusal("rope.dimension_count", f"the head size, {head_size}")
-    has_bias = settings.has_tensor("blk.0.attn_q.bias")
+    has_bias = any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in settings.file.tensors)
     return config | {"num_key_value_heads": key_heads, "head_dim": head_size, "attention_bias": has_bias}
 
 

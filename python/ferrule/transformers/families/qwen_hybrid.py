@@ -1,6 +1,6 @@
 """The families with Gated DeltaNet layers. Qwen3.6 is Qwen3.5's classes with other weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -53,7 +53,6 @@ def _dense_config(settings: Settings) -> dict[str, Any]:
         raise settings.refusal("ssm.inner_size", f"a multiple of the {value_heads} value heads")
     return config | {
         "layer_types": _layer_types(settings, config["num_hidden_layers"]),
-        "attention_bias": any(name.endswith(".attn_q.bias") for name in settings.file.tensors),
         "linear_conv_kernel_dim": settings.count("ssm.conv_kernel"),
         "linear_key_head_dim": settings.count("ssm.state_size"),
         "linear_value_head_dim": settings.count("ssm.inner_size") // value_heads,
@@ -76,13 +75,6 @@ def _log_of_decay_rate(tensor: GgufTensor) -> Tensor:
     return rate.log()
 
 
-def _gate_and_up(both: GgufTensor) -> Iterator[GgufTensor]:
-    for index, data in enumerate(both.data.chunk(2, 1)):
-        name, shape = both.name.replace("gate_up", ("gate", "up")[index]), torch.Size([*data.shape[:2], both.shape[2]])
-        # Each gives back half of the pages.
-        yield replace(both, name=name, shape=shape, data=data, _offset=both._offset + index * data.nbytes)
-
-
 def _as_in_model(tensors: Mapping[str, GgufTensor]) -> dict[str, GgufTensor]:
     result = dict(tensors)
     for name, tensor in tensors.items():
@@ -90,11 +82,9 @@ def _as_in_model(tensors: Mapping[str, GgufTensor]) -> dict[str, GgufTensor]:
             result[name] = GgufTensor(name, QuantType.F32, tensor.shape, _log_of_decay_rate(tensor))
         elif name.endswith((".ssm_conv1d.weight", ".ffn_gate_inp_shexp.weight", ".ssm_dt.bias")):
             values = dequantize(tensor.data, tensor.qtype)
-            # The file leaves out an axis of size 1.
+            # A file may leave out an axis of size 1.
             values = values.unsqueeze(-2) if name.endswith("weight") and 1 not in values.shape[-2:-1] else values
             result[name] = GgufTensor(name, QuantType.F32, values.shape, values)
-        elif name.endswith(".ffn_gate_up_exps.weight") and len(tensor.shape) == 3 and tensor.shape[1] % 2 == 0:
-            result |= {half.name: half for half in _gate_and_up(result.pop(name))}
     return result
 
 
