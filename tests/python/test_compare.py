@@ -75,7 +75,7 @@ def test_accuracy_of_a_gguf_file_on_a_text(capsys, tmp_path, encoding):
 
 @pytest.mark.usefixtures("_in_this_process")
 def test_the_gated_routes(capsys, tmp_path):
-    config = config_of(tmp_path, "qwen3_5_text")
+    config = config_of(tmp_path, "qwen35")
     options = ["--random-weights", "--only", "ferrule", "--gated-routes", "--no-accuracy", "--device", "cpu"]
     assert list(results_of(capsys, config, *options)) == ["ferrule-fused", "ferrule-split"]
     job = Job("", config, None, True, None, "cpu", "float32", 1, 4, 1, 1, None, 0, "")

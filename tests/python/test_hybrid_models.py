@@ -94,6 +94,14 @@ def test_prefill_and_a_step_compile_as_whole_graphs(architecture):
     assert relative_error(got, expected.logits) < 2e-5
 
 
+@pytest.mark.skipif(not hasattr(DynamicCache, "is_recording_past"), reason="this Transformers cannot roll a state back")
+def test_assisted_decoding_rolls_back_with_the_stock_layer():
+    stock, ids = stock_model("qwen35"), torch.tensor([[5, 6, 7, 5, 6, 7, 5]])
+    assert_generates_alike(
+        ferrule.accelerate(copy.deepcopy(stock)), stock, ids, max_new_tokens=9, prompt_lookup_num_tokens=3
+    )
+
+
 @pytest.mark.parametrize("name", ["conv1d", "norm", "in_proj_z", "out_proj"])
 def test_a_watched_part_sees_what_it_sees_in_the_stock_model(name):
     def seen_by_hook(model):
