@@ -11,6 +11,7 @@ struct DeltaSteps {
   static constexpr int kMaxThreads = 128;
   static constexpr bool kStartsEarly = true;
   static constexpr bool kWantsRegisters = true;
+  static constexpr bool kNeedsRegisters = kPacks > 1;
   static constexpr int kTeam = 16;
   static constexpr int kKeySize = kTeam * kPacks * kPack;
   static constexpr int kTeamRows = kPacks == 1 ? 4 : 1;
