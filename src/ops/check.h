@@ -41,6 +41,9 @@ class Check {
   Check& indices(const char* name, const TensorView& tensor);
   /// `size` cuts a row of `width` into whole groups.
   Check& divides(const char* name, std::int64_t size, std::int64_t width);
+  Check& fewer(const char* name, std::int64_t count, std::int64_t limit, const char* things) {
+    return that(count < limit, name, " must have fewer than ", limit, " ", things, ", got ", count);
+  }
   Check& activation(Activation activation) {
     return that(activation <= Activation::kSigmoid, "activation must be SiLU (0) or sigmoid (1), got ",
                 static_cast<int>(activation));

@@ -13,10 +13,6 @@ namespace {
 // Kernels count tokens and channels in ints, with room to round up.
 constexpr int64_t kMaxCount = int64_t{1} << 30;
 
-void check_count(Check& check, const char* name, int64_t count, const char* things) {
-  check.that(count < kMaxCount, name, " must have fewer than ", kMaxCount, " ", things, ", got ", count);
-}
-
 void check_floats(Check& check, const char* name, const TensorView& tensor, int rank) {
   check.tensor(name, tensor).floating(name, tensor).rank(name, tensor, rank);
 }
@@ -58,10 +54,6 @@ StatePool pool_of(Call& call, const PooledSequences& sequences, const TensorView
 Taps taps_of(const TensorView& tensor) {
   return {static_cast<uint8_t*>(tensor.data()), tensor.rank() == 3 ? tensor.stride(0) : 0, tensor.stride(-2),
           tensor.stride(-1), tensor.dtype()};
-}
-
-Rows optional_input(Call& call, const std::optional<TensorView>& tensor) {
-  return tensor ? call.input(*tensor) : Rows{};
 }
 
 /// Kernels read a token again after its result is written.
@@ -107,9 +99,9 @@ Status causal_conv1d(const Context& context, const TensorView& out, std::span<co
     check.tensor("bias", *bias).floating("bias", *bias).shape("bias", *bias, {channels});
   if (options.activation) check.activation(*options.activation);
   check.output("out", out).dtype("out", out, {x[0].dtype()}).shape("out", out, {x[0].size(0), channels});
-  check_count(check, "x", x[0].size(0), "tokens");
-  check_count(check, "x", channels, "channels");
-  check_count(check, "state", state.size(2), "values for a channel");
+  check.fewer("x", x[0].size(0), kMaxCount, "tokens");
+  check.fewer("x", channels, kMaxCount, "channels");
+  check.fewer("state", state.size(2), kMaxCount, "values for a channel");
   check_sequences(check, sequences, state);
   if (!check) return check.error();
 
@@ -118,7 +110,7 @@ Status causal_conv1d(const Context& context, const TensorView& out, std::span<co
   ConvArgs args{.out = call.output(out),
                 .x = {},
                 .weight = taps_of(weight),
-                .bias = optional_input(call, options.bias),
+                .bias = call.optional_input(options.bias),
                 .state = taps_of(state),
                 .pool = pool_of(call, sequences, state, out.size(0)),
                 .width = static_cast<int>(width),
@@ -164,8 +156,8 @@ Status gated_delta_rule(const Context& context, const TensorView& out, const Del
   check.that(std::isfinite(scale), "scale must be finite, got ", scale);
   check.output("state", state).shape("state", state, {state.size(0), heads, v.size(2), q.size(2)});
   check.output("out", out).like("out", out, v);
-  check_count(check, "q", tokens, "tokens");
-  check_count(check, "v", token_size(v), "values for a token");
+  check.fewer("q", tokens, kMaxCount, "tokens");
+  check.fewer("v", token_size(v), kMaxCount, "values for a token");
   check_sequences(check, sequences, state);
   if (!check) return check.error();
 
@@ -176,7 +168,7 @@ Status gated_delta_rule(const Context& context, const TensorView& out, const Del
   if (pool.slot_a_token) pool.draft = pool.columns - 1;
   return call.run(DeltaRuleArgs{call.output(out), input_beside(call, q, out), input_beside(call, k, out),
                                 input_beside(call, v, out), call.input(as_column(g)), call.input(as_column(beta)),
-                                optional_input(call, options.a_log), optional_input(call, options.dt_bias),
+                                call.optional_input(options.a_log), call.optional_input(options.dt_bias),
                                 call.updated(state), pool, static_cast<int>(heads), static_cast<int>(heads / q.size(1)),
                                 scale, options.l2norm});
 }

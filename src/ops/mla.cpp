@@ -17,11 +17,6 @@ void check_width(Check& check, const char* name, int64_t width) {
              " values, got ", width);
 }
 
-void check_count(Check& check, const char* name, int64_t count, const char* things) {
-  check.that(count < PagedKeys::kMaxLength, name, " must have fewer than ", PagedKeys::kMaxLength, " ", things,
-             ", got ", count);
-}
-
 FlashArgs flash_args(Call& call, const Attended& result, const TensorView& q, float scale) {
   return {call.output(result.out), call.output(as_column(result.lse)), call.input(q), scale,
           static_cast<int>(q.size(-2))};
@@ -38,7 +33,7 @@ Status mla_decode(const Context& context, const Attended& result, const TensorVi
   if (!check) return check.error();
   const int64_t latent = result.out.size(3);
   check_width(check, "q", q.size(3));
-  check_count(check, "q", q.size(1) * q.size(2), "tokens times heads");
+  check.fewer("q", q.size(1) * q.size(2), PagedKeys::kMaxLength, "tokens times heads");
   check.shape("cache", cache.pages, with_width(cache.pages.shape(), q.size(3)));
   check.shape("block_table", sequences.block_table, {q.size(0), sequences.block_table.size(1)});
   check.that(latent >= 1 && latent <= q.size(3), "latent_dim must be from 1 to q's ", q.size(3), " channels, got ",
@@ -71,9 +66,9 @@ Status mla_prefill(const Context& context, const Attended& result, const TensorV
   check.dtype("v", v, {q.dtype()}).shape("v", v, {k.size(0), q.size(1), v.size(2)});
   check_width(check, "q", q.size(2));
   check_width(check, "v", v.size(2));
-  check_count(check, "q", q.size(0), "tokens");
-  check_count(check, "q", q.size(1), "heads");
-  check_count(check, "k", k.size(0), "tokens");
+  check.fewer("q", q.size(0), PagedKeys::kMaxLength, "tokens");
+  check.fewer("q", q.size(1), PagedKeys::kMaxLength, "heads");
+  check.fewer("k", k.size(0), PagedKeys::kMaxLength, "tokens");
   check_result(check, result, q.dtype(), with_width(q.shape(), v.size(2)));
   if (!check) return check.error();
 

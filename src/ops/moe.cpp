@@ -51,7 +51,7 @@ Status moe_route_with(const Context& context, const TensorView& weights, const T
   TopExpertsArgs args{call.output(weights), call.output(ids), rows,         rows,
                       options.normalize,    options.sigmoid,  options.scale};
   if (options.bias || options.top_groups < options.groups) {
-    const Rows bias = options.bias ? call.input(*options.bias) : Rows{};
+    const Rows bias = call.optional_input(options.bias);
     args.ranked = call.temporary(DType::kFloat32, rows.count, experts);
     call.run_first(ExpertScoresArgs{args.ranked, rows, bias, static_cast<int>(options.groups),
                                     static_cast<int>(options.top_groups)});

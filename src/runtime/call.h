@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "ferrule/tensor.h"
@@ -22,6 +23,7 @@ class Call {
   Call(const Context& context, const char* op, Device device);
 
   Rows input(const TensorView& tensor, RowNeeds needs = {});
+  Rows optional_input(const std::optional<TensorView>& tensor) { return tensor ? input(*tensor) : Rows{}; }
   Rows output(const TensorView& tensor, RowNeeds needs = {});
   /// An output of which the kernel writes only a part.
   Rows updated(const TensorView& tensor);

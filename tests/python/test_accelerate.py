@@ -3,11 +3,11 @@ import pickle
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM, DynamicCache, GPT2Config, GPT2LMHeadModel
 
 import ferrule
 from oracles import assert_same, relative_error
-from tiny_models import CHECKPOINT_ONLY, MODEL_TYPES, logits, stock_model
+from tiny_models import CHECKPOINT_ONLY, HYBRID, MODEL_TYPES, cache_name, logits, stock_model
 
 each_family = pytest.mark.parametrize("architecture", [*MODEL_TYPES, *CHECKPOINT_ONLY])
 
@@ -135,6 +135,17 @@ def test_hooks_survive_and_gradients_may_be_on():
 def test_a_quantised_model_compiles():
     model = ferrule.accelerate(stock_model("qwen3"), quantize="q4_0")
     assert relative_error(logits(torch.compile(model, backend="aot_eager", fullgraph=True)), logits(model)) < 1e-5
+
+
+@pytest.mark.parametrize("architecture", ["deepseek_v3", "youtu", *HYBRID])
+def test_prefill_and_a_step_compile_as_whole_graphs(architecture):
+    stock, ids = stock_model(architecture), torch.randint(3, 200, (2, 9))
+    with torch.no_grad():
+        expected = stock(ids)
+        model = torch.compile(ferrule.accelerate(stock), fullgraph=True, backend="aot_eager")
+        cache = {cache_name(expected): DynamicCache(config=stock.config)}
+        got = torch.cat([model(part, **cache).logits for part in ids.split(8, 1)], 1)
+    assert relative_error(got, expected.logits) < 2e-5
 
 
 def test_unknown_modules_stay():

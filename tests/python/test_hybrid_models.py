@@ -83,17 +83,6 @@ def test_a_padded_prompt_in_chunks_shares_its_cache_with_the_stock_model(device,
     assert relative_error(unpadded, expected.logits[0, 12:]) < 2e-5
 
 
-@each_family
-def test_prefill_and_a_step_compile_as_whole_graphs(architecture):
-    stock, ids = stock_model(architecture), torch.randint(3, 200, (2, 9))
-    with torch.no_grad():
-        expected = stock(ids)
-        model = torch.compile(ferrule.accelerate(stock), fullgraph=True, backend="aot_eager")
-        cache = {cache_name(expected): DynamicCache(config=stock.config)}
-        got = torch.cat([model(part, **cache).logits for part in ids.split(8, 1)], 1)
-    assert relative_error(got, expected.logits) < 2e-5
-
-
 @pytest.mark.skipif(not hasattr(DynamicCache, "is_recording_past"), reason="this Transformers cannot roll a state back")
 def test_assisted_decoding_rolls_back_with_the_stock_layer():
     stock, ids = stock_model("qwen35"), torch.tensor([[5, 6, 7, 5, 6, 7, 5]])

@@ -67,17 +67,6 @@ def test_a_prompt_in_chunks(device, architecture, hidden, cuts, ops):
     assert {call.op for call in calls} & {"mla_prefill", "mla_decode"} == ops
 
 
-@pytest.mark.parametrize("architecture", ["deepseek_v3", "youtu"])
-def test_prefill_and_a_step_compile_as_whole_graphs(architecture):
-    stock, ids = stock_model(architecture), torch.randint(3, 200, (2, 9))
-    with torch.no_grad():
-        expected = stock(ids)
-        model = torch.compile(ferrule.accelerate(stock), fullgraph=True, backend="aot_eager")
-        cache = {cache_name(expected): DynamicCache(config=stock.config)}
-        got = torch.cat([model(part, **cache).logits for part in ids.split(8, 1)], 1)
-    assert relative_error(got, expected.logits) < 2e-5
-
-
 def test_a_watched_up_projection_is_called_at_every_step():
     stock = stock_model("youtu")
     stock.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda _, __, result: result * 2)
