@@ -49,8 +49,8 @@ def _prefill(x: Tensor) -> object:
 
 def _delta_rule(tokens: int) -> Callable[[Tensor], object]:
     def call(x: Tensor) -> object:
-        q, starts = x[:tokens, None].bfloat16(), torch.arange(2, device=x.device) * tokens
-        return ferrule.gated_delta_rule(q, q, q, -q[..., 0], q[..., 0], x.clone()[None, None], starts)
+        q, starts = x.new_ones(tokens, 1, 128).bfloat16(), torch.arange(2, device=x.device) * tokens
+        return ferrule.gated_delta_rule(q, q, q, -q[..., 0], q[..., 0], x.new_zeros(1, 1, 128, 128), starts)
 
     return call
 

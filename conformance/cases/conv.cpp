@@ -63,7 +63,8 @@ struct Conv {
 
   Status attempt(Rig& rig, const std::array<Tensor, 2>& outs, std::span<const TensorView> parts, Layout layout) const {
     rig.trying(dtype, " with a state of ", state_dtype, ", ", channels, " x ", width, ", ", name_of(layout));
-    const Tensor weights = rig.input(rig.pick(std::array{kBFloat16, kFloat32}), {channels, width}, weight, layout);
+    const Tensor weights =
+        rig.input(rig.pick(std::array{dtype, dtype, kBFloat16, kFloat32}), {channels, width}, weight, layout);
     const Tensor biases = rig.input(kFloat32, {std::ssize(bias)}, bias, layout);
     const ConvOptions options{bias.empty() ? std::nullopt : std::optional(biases.view()), activation};
     return batch.attempt(rig, layout, [&](const Context& context, const PooledSequences& sequences) {

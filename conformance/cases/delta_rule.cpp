@@ -45,10 +45,10 @@ struct DeltaRule {
   }
 
   /// q = k = e0, v = 2 e0, no decay and beta = 1/2: the results are 1, 1.5, 1.75 and so on.
-  static DeltaRule toy(const Batch& batch, DType dtype) {
-    DeltaRule rule{batch, dtype, 32, 32, 1, 1, kFloat32, false, 1.0F};
-    rule.q = rule.v = Values(batch.tokens() * 32);
-    for (int64_t token = 0; token < batch.tokens(); ++token) rule.v[token * 32] = 2 * (rule.q[token * 32] = 1);
+  static DeltaRule toy(const Batch& batch, DType dtype, int64_t size = 32) {
+    DeltaRule rule{batch, dtype, size, size, 1, 1, kFloat32, false, 1.0F};
+    rule.q = rule.v = Values(batch.tokens() * size);
+    for (int64_t token = 0; token < batch.tokens(); ++token) rule.v[token * size] = 2 * (rule.q[token * size] = 1);
     rule.k = rule.q;
     rule.g = Values(batch.tokens(), 0);
     rule.beta = Values(batch.tokens(), 0.5);
@@ -149,15 +149,25 @@ struct DeltaRule {
   }
 };
 
+/// Each type, and the one with the size that have kernels of their own.
+constexpr std::pair<DType, int64_t> kForms[] = {{kFloat32, 32}, {kFloat16, 32}, {kBFloat16, 32}, {kBFloat16, 128}};
+
 const Case kTuned("gated_delta_rule: size 128, with lengths around each chunk", [](Rig& rig) {
   for (const DType dtype : kFloatTypes) {
     Batch batch = Batch::of(rig, {1, 0, 31, 32, 33, 2, 40, 97, 11, 12, 16, 17, 1, 35});
     batch.slots[6] = -1;
     batch.pad_slot = static_cast<int64_t>(batch.slots[12]);
+    DeltaRule{batch, dtype, 128, 192, 2, 2, rig.pick(kFloatTypes), false, -2}.fill(rig).check(rig, rig.pick(kLayouts));
     DeltaRule{batch, dtype, 128, 128, 1, 2}.fill(rig).check(rig);
     expect(dtype == kFloat32 || rig.kernel().find("chunks") != std::string::npos || rig.kernel().starts_with("loops"),
            "prefill ran ", rig.kernel());
   }
+});
+
+const Case kCrowded("gated_delta_rule: size 128, with more heads than a device has cores", [](Rig& rig) {
+  DeltaRule{Batch::of(rig, {33, 200, 64, 1, 45, 32}), kBFloat16, 128, 128, 4, 16, rig.pick(kFloatTypes)}
+      .fill(rig)
+      .check(rig);
 });
 
 const Case kSizes("gated_delta_rule: other sizes, layouts and types of state", [](Rig& rig) {
@@ -185,16 +195,17 @@ const Case kSizes("gated_delta_rule: other sizes, layouts and types of state", [
 
 const Case kTails("gated_delta_rule: every length from 1 to 200", [](Rig& rig) {
   Batch batch{{0}};
-  Values expected;
-  for (int length = 1; length <= 200; ++length) {
-    batch.starts.push_back(batch.starts.back() + length);
-    for (int t = 1; t <= length; ++t) {
-      expected.push_back(2 - std::ldexp(1, 1 - t));
-      expected.resize(expected.size() + 31);
+  for (int length = 1; length <= 200; ++length) batch.starts.push_back(batch.starts.back() + length);
+  for (const auto& form : kForms) {
+    const DType dtype = form.first;
+    Values expected;
+    for (int length = 1; length <= 200; ++length) {
+      for (int t = 1; t <= length; ++t) {
+        expected.push_back(2 - std::ldexp(1, 1 - t));
+        expected.resize(expected.size() + form.second - 1);
+      }
     }
-  }
-  for (const DType dtype : kFloatTypes) {
-    const DeltaRule rule = DeltaRule::toy(batch, dtype);
+    const DeltaRule rule = DeltaRule::toy(batch, dtype, form.second);
     const auto outs = rule.outputs(rig);
     expect_ok(rule.attempt(rig, outs));
     expect_within(outs[0].values(), expected, [&](size_t i) { return expected[i] == 0 ? 0 : ulp(1.5, dtype); });
@@ -214,9 +225,9 @@ const Case kPadding("gated_delta_rule: two conventions of padding", [](Rig& rig)
 });
 
 const Case kDecay("gated_delta_rule: strong decay does not overflow", [](Rig& rig) {
-  for (const DType dtype : kFloatTypes) {
+  for (const auto& [dtype, size] : kForms) {
     for (const double strong : {-6.0, -90.0, -3e4, -1e38, -double{INFINITY}}) {
-      DeltaRule rule{Batch::of(rig, {100, 3}), dtype};
+      DeltaRule rule{Batch::of(rig, {100, 3}), dtype, size, size};
       for (double& value : rule.fill(rig).g) value = rig.below(3) == 0 ? rounded(strong, kFloat32) : value;
       // After such a decay a result is v (k . q), whose relative error has no bound unless they are alike.
       rule.q = rule.k;
@@ -226,9 +237,9 @@ const Case kDecay("gated_delta_rule: strong decay does not overflow", [](Rig& ri
 });
 
 const Case kAlike("gated_delta_rule: one key over and over, with no decay", [](Rig& rig) {
-  for (const DType dtype : kFloatTypes) {
+  for (const auto& [dtype, size] : kForms) {
     for (const double beta : {1.0, 0.875, 0.0625}) {
-      DeltaRule rule{{.starts = {0, 300}}, dtype};
+      DeltaRule rule{{.starts = {0, 300}}, dtype, size, size};
       rule.fill(rig);
       for (size_t i = 0; i < rule.k.size(); ++i) rule.q[i] = rule.k[i] = rule.k[i % rule.key_size];
       std::ranges::fill(rule.g, 0);
@@ -241,8 +252,8 @@ const Case kAlike("gated_delta_rule: one key over and over, with no decay", [](R
 });
 
 const Case kRawGates("gated_delta_rule: makes the gates from a layer's a and b", [](Rig& rig) {
-  for (const DType dtype : kFloatTypes) {
-    DeltaRule rule{Batch::of(rig, {1, 70, 5}), dtype, 32, 32, 2, 6};
+  for (const auto& [dtype, size] : kForms) {
+    DeltaRule rule{Batch::of(rig, {1, 70, 5}), dtype, size, size, 2, 6};
     rule.fill(rig).q = rule.k;
     rule.g = rig.normal(std::ssize(rule.g), kFloat32, 2);
     rule.beta = rig.normal(std::ssize(rule.g), dtype, 2);
@@ -261,14 +272,20 @@ const Case kSpeculative("gated_delta_rule: rolls back to the accepted tokens", [
     batch.slots[2] = batch.slots[7 * 4] = -1;
     DeltaRule{batch, rig.pick(kFloatTypes), 128, 40, 1, 2, rig.pick(kFloatTypes)}.fill(rig).check(rig, layout);
   }
+  Batch usual = Batch::of(rig, {4, 3, 4}, 4);
+  usual.accepted = {4, 1, 2};
+  usual.slots[2] = -1;
+  DeltaRule{usual, kBFloat16, 128, 64}.fill(rig).check(rig);
   DeltaRule{Batch::of(rig, {40}, 40)}.fill(rig).check(rig);
 });
 
 const Case kApart("gated_delta_rule: a NaN stays in its sequence", [](Rig& rig) {
-  DeltaRule rule{Batch::of(rig, {40, 33, 35, 1, 2}), kBFloat16, 32, 32, 1, 1};
-  rule.fill(rig).k[40 * 32] = NAN;
-  rule.g[108] = NAN;
-  rule.check(rig);
+  for (const auto& [dtype, size] : kForms) {
+    DeltaRule rule{Batch::of(rig, {40, 33, 35, 1, 2}), dtype, size, size, 1, 1};
+    rule.fill(rig).k[40 * size] = NAN;
+    rule.g[108] = NAN;
+    rule.check(rig);
+  }
 });
 
 const Case kOutside("gated_delta_rule: an index past its table touches no state", [](Rig& rig) {
@@ -295,13 +312,15 @@ const Case kOutside("gated_delta_rule: an index past its table touches no state"
 
 const Case kStarts("gated_delta_rule: starts outside the tokens read nothing", [](Rig& rig) {
   for (const double start : {121.0, 2e9, -1.0, 3.0}) {
-    DeltaRule rule{{{0, 40, 80, 120}}};
-    const auto outs = rule.fill(rig).outputs(rig);
-    rule.batch.starts[2] = start;
-    const Status status = rule.attempt(rig, outs);
-    rig.on_host() ? expect_error(status, StatusCode::kFailed, "cu_seqlens must rise from 0 to at most 120")
-                  : expect_ok(status);
-    expect(!outs[0].values().empty() && !outs[1].values().empty(), "reading them checks the guards");
+    for (const int64_t size : {32, 128}) {
+      DeltaRule rule{{{0, 40, 80, 120}}, kBFloat16, size, size};
+      const auto outs = rule.fill(rig).outputs(rig);
+      rule.batch.starts[2] = start;
+      const Status status = rule.attempt(rig, outs);
+      rig.on_host() ? expect_error(status, StatusCode::kFailed, "cu_seqlens must rise from 0 to at most 120")
+                    : expect_ok(status);
+      expect(!outs[0].values().empty() && !outs[1].values().empty(), "reading them checks the guards");
+    }
   }
 });
 

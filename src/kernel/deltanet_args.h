@@ -37,6 +37,15 @@ struct StatePool {
   FERRULE_INLINE int64_t slot(int64_t sequence, int64_t column) const { return slots[sequence * columns + column]; }
   FERRULE_INLINE bool is_padding(int64_t slot) const { return slot < 0 || slot == pad_slot; }
 
+  /// Only the device knows the lengths. Empty sequences can hide a longer one, so this may decide on speed alone.
+  int64_t likely_longest() const { return draft >= 0 ? draft + 1 : runs.tokens - runs.count + 1; }
+
+  /// Within the pool or -1, whatever the slots hold. So a prefetch may ask before earlier kernels have ended.
+  FERRULE_INLINE int64_t likely_slot(int64_t index) const {
+    const int64_t first = index < runs.count ? slot(index, 0) : -1;
+    return first < size && !is_padding(first) ? first : -1;
+  }
+
   /// `index` may be that of the padding.
   FERRULE_INLINE Sequence sequence(int64_t index) const {
     Sequence sequence{runs.start(index), runs.start(index + 1), Skip::kPadding};
@@ -74,6 +83,9 @@ struct Taps {
 
   FERRULE_INLINE int64_t index(int64_t slot, int64_t channel, int tap) const {
     return slot * slot_stride + channel * channel_stride + tap * tap_stride;
+  }
+  FERRULE_INLINE const uint8_t* address(int64_t slot, int64_t channel, int tap) const {
+    return data + index(slot, channel, tap) * (dtype == DType::kFloat32 ? 4 : 2);
   }
 };
 
@@ -183,15 +195,31 @@ struct DeltaRuleArgs {
   /// `math` has `exp2` and `log2`.
   template <class Math>
   FERRULE_INLINE Gates gates(const Math& math, int64_t token, int head) const {
-    const float a = load_float(g.row(value_row(token, head)), g.dtype, 0);
-    const float b = load_float(beta.row(value_row(token, head)), beta.dtype, 0);
+    // All four are in flight before the first is converted.
+    const uint32_t bits[] = {bits_at(g.row(value_row(token, head)), g.dtype, 0),
+                             bits_at(beta.row(value_row(token, head)), beta.dtype, 0),
+                             a_log.exists() ? bits_at(dt_bias.data, dt_bias.dtype, head) : 0,
+                             a_log.exists() ? bits_at(a_log.data, a_log.dtype, head) : 0};
+    const float a = value_of(bits[0], g.dtype);
+    const float b = value_of(bits[1], beta.dtype);
     if (!a_log.exists()) return {a * kLog2E, b};
-    const float x = a + load_float(dt_bias.data, dt_bias.dtype, head);
+    const float x = a + value_of(bits[2], dt_bias.dtype);
     // softplus(x) = max(x, 0) + log(1 + power). The sum with 1 would lose a small power's digits.
     const float power = math.exp2(-magnitude(x) * kLog2E);
     const float tail = power < 0.01F ? power * (1 - power * (0.5F - power / 3)) * kLog2E : math.log2(1 + power);
-    const float rate = math.exp2(load_float(a_log.data, a_log.dtype, head) * kLog2E);
+    const float rate = math.exp2(value_of(bits[3], a_log.dtype) * kLog2E);
     return {-rate * (max_of(x, 0.0F) * kLog2E + tail), 1 / (1 + math.exp2(b * kMinusLog2E))};
+  }
+
+ private:
+  static FERRULE_INLINE uint32_t bits_at(const void* data, DType dtype, int index) {
+    return dtype == DType::kFloat32 ? bit_cast<uint32_t>(static_cast<const float*>(data)[index])
+                                    : static_cast<const Half*>(data)[index].bits;
+  }
+
+  static FERRULE_INLINE float value_of(uint32_t bits, DType dtype) {
+    if (dtype == DType::kFloat16) return to_float(Half{static_cast<uint16_t>(bits)});
+    return bit_cast<float>(dtype == DType::kFloat32 ? bits : bits << 16);
   }
 };
 

@@ -10,6 +10,7 @@ from ferrule.cli import compare, main
 from ferrule.compare import contender
 from ferrule.compare.job import Job
 from ferrule.compare.report import MEASURES
+from ferrule.compare.stock_speedups import SPEEDUPS
 from tiny_models import stock_model, write_gguf
 
 SMALL = ["--prompt-tokens", "6", "--new-tokens", "4", "--rounds", "2", "--processes", "1", "--scored-tokens", "40"]
@@ -51,6 +52,20 @@ def test_three_contenders_in_their_own_processes(capsys, device, tmp_path):
         assert abs(result["kl_divergence"]) < 1e-8
         assert (result["top1_agreement"], result["perplexity"]) == (1, None)
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+def test_the_graph_contender_gives_the_stock_tokens(cuda, architecture):
+    model = stock_model(architecture).to(cuda)
+    job = Job("graph", "", None, True, None, cuda, "float32", 2, 5, 12, 1, None, 0, "")
+    prompts = torch.randint(3, 50, (3, 2, 5), device=cuda)
+    greedy = {"attention_mask": torch.ones_like(prompts[0]), "max_new_tokens": 12, "min_new_tokens": 12}
+    expected = [model.generate(ids, **greedy) for ids in prompts]
+    with torch.no_grad():
+        options = SPEEDUPS["graph"](model, job)
+    assert [model.generate(ids, **greedy, **options()).tolist() for ids in prompts] == [
+        each.tolist() for each in expected
+    ]
 
 
 @pytest.mark.usefixtures("_in_this_process")
@@ -102,6 +117,7 @@ def test_the_table(capsys, tmp_path):
     [
         (["--prompt-tokens", "300"], None, "the model's context is 256 tokens"),
         (["--gated-routes"], None, "the model has no gated norm"),
+        (["--only", "graph", "--device", "cpu"], None, "needs a CUDA device"),
         (["--scored-tokens", "1"], None, "at least 2"),
         ([], b" \n", "is empty"),
         ([], TEXT.encode("utf-16"), "must be UTF-8"),

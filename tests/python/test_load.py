@@ -29,6 +29,8 @@ VARIATIONS = [
 @pytest.mark.parametrize(("architecture", "overrides"), VARIATIONS)
 @pytest.mark.parametrize(("qtype", "error"), [(QuantType.F32, 1e-5), (QuantType.F16, 0.02), (QuantType.Q8_0, 0.04)])
 def test_gguf_gives_the_stock_logits(device, tmp_path, architecture, overrides, qtype, error):
+    if architecture in ("qwen3moe", "qwen35moe") and qtype != QuantType.F32:
+        overrides = overrides | {"num_experts_per_tok": 4}  # All of them: rounding can change a close choice.
     stock = stock_model(architecture, **overrides)
     model, _ = ferrule.load(write_gguf(tmp_path / "m.gguf", stock, architecture, qtype), device=device, dtype="float32")
     assert type(model) is type(stock)

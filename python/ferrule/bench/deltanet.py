@@ -38,11 +38,11 @@ def _fla(plan: Plan, is_prefill: bool) -> Any:
 
 
 def _rule_peers(plan: Plan, inputs: list[Tensor], states: list[Tensor]) -> dict[str, Timer]:
-    """They get each key head repeated, and on the CPU fp32, before the clock starts."""
+    """Transformers gets each key head repeated, and fp32, before the clock starts."""
     q, k, v, g, beta = (each.unflatten(0, (len(states[0]), -1)) for each in inputs)
-    q, k = (each.repeat_interleave(v.shape[2] // _KEY_HEADS, 2) for each in (q, k))
     is_prefill = q.shape[1] > 1
     if plan.device.type == "cpu":
+        q, k = (each.repeat_interleave(v.shape[2] // _KEY_HEADS, 2) for each in (q, k))
         q, k, v, beta = (each.float() for each in (q, k, v, beta))
         name, rule = "Transformers", _stock(plan, f"torch_{'chunk' if is_prefill else 'recurrent'}_gated_delta_rule")
     else:

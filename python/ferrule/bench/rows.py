@@ -70,7 +70,10 @@ class Workload:
 
 def copy_timer(plan: Plan, moved: int) -> Timer:
     """Reads half of that many bytes, and writes the other half."""
-    sources = [torch.randn(moved // 4, device=plan.device, dtype=torch.bfloat16) for _ in range(copies_for(moved))]
+    count = moved // 4
+    if count > 1 << 22:  # CUDA copies a large odd size more slowly.
+        count -= count % (1 << 15)
+    sources = [torch.randn(count, device=plan.device, dtype=torch.bfloat16) for _ in range(copies_for(moved))]
     targets = [torch.zeros_like(source) for source in sources]
     return timer(lambda i: targets[i].copy_(sources[i]), len(sources), plan.device)
 

@@ -16,7 +16,7 @@ from ferrule.compare import report
 from ferrule.compare.job import REFERENCE, Job, run_in_process
 from ferrule.runtime import choose_device
 
-_CONTENDERS = ("eager", "compile", "ferrule")
+_CONTENDERS = ("eager", "compile", "graph", "ferrule")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--random-weights", action="store_true", help="read only MODEL's config, which may be a JSON file"
     )
-    parser.add_argument("--only", nargs="+", choices=_CONTENDERS, default=_CONTENDERS, help="default: all three")
+    parser.add_argument(
+        "--only", nargs="+", choices=_CONTENDERS, default=("eager", "compile", "ferrule"), help="default: all but graph"
+    )
     parser.add_argument(
         "--gated-routes", action="store_true", help="run Ferrule with the fused and the split gated norm"
     )

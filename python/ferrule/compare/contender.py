@@ -5,7 +5,6 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,8 @@ from transformers import GenerationConfig
 import ferrule
 from ferrule.compare.accuracy import random_tokens, score
 from ferrule.compare.job import Job
-from ferrule.compare.models import build_model, compile_model
+from ferrule.compare.models import build_model
+from ferrule.compare.stock_speedups import SPEEDUPS, Options
 
 
 class _Clock:
@@ -32,7 +32,7 @@ class _Clock:
         pass
 
 
-def _request(model: Any, job: Job, more_options: Callable[[], dict[str, Any]]) -> dict[str, float | None]:
+def _request(model: Any, job: Job, more_options: Options) -> dict[str, float | None]:
     ids = random_tokens(model, job.batch, job.prompt_tokens).to(model.device)
     mask, clock, options = torch.ones_like(ids), _Clock(), more_options()
     start = time.perf_counter()
@@ -70,14 +70,14 @@ def measure(job: Job, start_time: float) -> dict[str, Any]:
     model.generation_config = GenerationConfig()  # Greedy, with no token that ends it early.
     answer: dict[str, Any] = {}
     if job.rounds > 0:
-        more_options = compile_model(model, job) if job.contender == "compile" else dict
+        more_options = SPEEDUPS[job.contender](model, job) if job.contender in SPEEDUPS else dict
         with ferrule.trace() as calls:
             first = _request(model, job, more_options)
         answer["replays"] = any("replay: " in call.kernel for call in calls)
         del calls
         answer["start_up_time"] = [time.time() - start_time]
         answer["first_token_after_loading"] = [first["time_to_first_token"]]
-        if job.contender == "compile":
+        if job.contender in SPEEDUPS:
             _request(model, job, more_options)  # CUDA graphs are captured on a second call.
         _forget_peak_memory(model.device)
         requests = [_request(model, job, more_options) for _ in range(job.rounds)]

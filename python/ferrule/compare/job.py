@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 REFERENCE = "reference"
-STOCK = ("eager", "compile", REFERENCE)
+STOCK = ("eager", "compile", "graph", REFERENCE)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,10 @@
 """Makes a contender's model. All get the same weights."""
 
-import functools
 import os
-import sys
-from contextlib import nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, StaticCache
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import ferrule
 from ferrule.compare.job import STOCK, Job
@@ -64,35 +60,3 @@ def load_tokenizer(job: Job) -> Any:
     if not has_tokenizer(metadata):
         raise ValueError(f"{path} has no tokenizer, so it cannot score a text")
     return build_tokenizer(metadata)
-
-
-def compile_model(model: Any, job: Job) -> Any:
-    """Compiles prefill and decode for their exact shapes. Returns what gives `generate` its further options."""
-    eager = model.forward
-    prefill = torch.compile(eager, dynamic=False)
-    decode = torch.compile(eager, dynamic=False, mode="reduce-overhead" if model.device.type == "cuda" else None)
-    # Traced, it builds a mask that it would otherwise leave out, and that costs SDPA its fastest kernel.
-    home = sys.modules[type(model.get_decoder()).__module__]
-    untraced = {name: torch.compiler.disable(each) for name, each in vars(home).items() if name == "create_causal_mask"}
-
-    @functools.wraps(eager)
-    def forward(*arguments: Any, **named: Any) -> Any:
-        if not arguments and named["input_ids"].shape[1] == 1:
-            return decode(**named)
-        with patch.multiple(home, **untraced) if untraced else nullcontext():
-            return prefill(*arguments, **named)
-
-    if job.new_tokens == 1:  # Prefill alone is faster without a cache of fixed size.
-        model.forward = forward
-        return dict
-
-    cache = StaticCache(config=model.config, max_cache_len=job.prompt_tokens + job.new_tokens)
-    # An eager call allocates the cache, at addresses that a CUDA graph may keep.
-    model(input_ids=torch.zeros(job.batch, 1, dtype=torch.long, device=model.device), past_key_values=cache)
-    model.forward = forward
-
-    def options() -> dict[str, Any]:
-        cache.reset()
-        return {"past_key_values": cache, "disable_compile": True}
-
-    return options

@@ -24,15 +24,6 @@ FERRULE_INLINE void rescale(Array<float, kCount>& sums, const RowPair& factors) 
   if (changes_any(factors)) scale_rows(sums, factors);
 }
 
-/// Weights as left operands, one for each 16 keys.
-template <class T, int kCount>
-FERRULE_INLINE Array<Words4, kCount / 8> as_operands(const Array<float, kCount>& weights) {
-  Array<Words4, kCount / 8> operands;
-  FERRULE_UNROLL
-  for (int i = 0; i < kCount / 2; ++i) operands[i / 4][i % 4] = round_pair<T>(weights[2 * i], weights[2 * i + 1]);
-  return operands;
-}
-
 FERRULE_INLINE const uint8_t* row_of_lane(const uint8_t* row, int lane) {
   return reinterpret_cast<const uint8_t*>(__shfl_sync(0xffffffffU, reinterpret_cast<uintptr_t>(row), lane));
 }

@@ -63,6 +63,15 @@ FERRULE_INLINE void multiply_tile(float* sums, const Words4& left, const Words4&
   mma<T>(sums + 4, left, right[2], right[3]);
 }
 
+/// Sums as left operands, one for each 16 columns.
+template <class T, int kCount>
+FERRULE_INLINE Array<Words4, kCount / 8> as_operands(const Array<float, kCount>& sums) {
+  Array<Words4, kCount / 8> operands;
+  FERRULE_UNROLL
+  for (int i = 0; i < kCount / 2; ++i) operands[i / 4][i % 4] = round_pair<T>(sums[2 * i], sums[2 * i + 1]);
+  return operands;
+}
+
 /// Over the four lanes that hold a row.
 FERRULE_INLINE float row_max(float value) {
   value = fmaxf(value, Simt::shuffle_xor(value, 1));

@@ -1,4 +1,5 @@
 #include "backends/cuda/attention.h"
+#include "backends/cuda/deltanet.h"
 #include "backends/cuda/graphs.h"
 #include "backends/cuda/products.cuh"
 #include "backends/simt/kernels.h"
@@ -15,6 +16,8 @@ struct Kernels : SharedKernels {
     const Kernel kernel = grouped_attention(args, queue);
     return kernel.run != nullptr ? kernel : SharedKernels::choose(args, queue);
   }
+
+  static Kernel choose(const ConvArgs& args, const Queue& /*queue*/) { return causal_conv(args); }
 };
 
 }  // namespace

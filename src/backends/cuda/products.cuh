@@ -3,7 +3,7 @@
 
 #include "backends/cuda/attention.h"
 #include "backends/cuda/cublas.h"
-#include "backends/cuda/delta_rule.h"
+#include "backends/cuda/deltanet.h"
 #include "backends/cuda/tensor_cores.cuh"
 #include "backends/cuda/tiled_products.h"
 #include "backends/cuda/token_tiles.h"

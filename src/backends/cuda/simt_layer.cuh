@@ -80,6 +80,10 @@ struct Simt {
 #endif
   }
 
+  static FERRULE_INLINE void prefetch_line(const uint8_t* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  }
+
   static FERRULE_INLINE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

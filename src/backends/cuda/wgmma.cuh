@@ -89,6 +89,12 @@ FERRULE_INLINE void start_scores(Array<float, 64>& sums, uint64_t queries, uint6
 
 /// Weights times values.
 template <class T>
+FERRULE_INLINE void start_values(Array<float, 16>& sums, const Words4& weights, uint64_t values) {
+  FERRULE_WGMMA(32, "{" FERRULE_TEN() "%10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20, 1, 1, 1, 1;",
+                FERRULE_SUMS_16(0) : FERRULE_WORDS(weights), "l"(values))
+}
+
+template <class T>
 FERRULE_INLINE void start_values(Array<float, 64>& sums, const Words4& weights, uint64_t values){
     FERRULE_WGMMA(128, "{" FERRULE_SIXTY "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;",
                   FERRULE_SUMS_64(0) : FERRULE_WORDS(weights), "l"(values))}
@@ -127,6 +133,12 @@ FERRULE_INLINE void commit_products() { FERRULE_HOPPER_ASM("wgmma.commit_group.s
 template <int kPending>
 FERRULE_INLINE void await_products() {
   FERRULE_HOPPER_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// The inverse of `load_matrices<true>`.
+FERRULE_INLINE void store_transposed([[maybe_unused]] void* row, [[maybe_unused]] const Words4& words) {
+  FERRULE_HOPPER_ASM("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(local_address(row)),
+                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
 /// Lets products read the writes to local memory that this thread has seen.

@@ -33,11 +33,9 @@ struct DeltaChunks {
   BFloat16* solved;
 
   static bool suit(const DeltaRuleArgs& args) {
-    // Only empty sequences can hide a long one from this, and it then costs time alone.
-    const bool may_be_long = args.pool.runs.tokens - args.pool.runs.count + 1 >= kTokens && !args.pool.slot_a_token;
-    return may_be_long && args.q.dtype != DType::kFloat32 && args.key_size() % kTileSide == 0 &&
-           args.key_size() <= kMaxKeySize && args.value_size() % kStripRows == 0 && args.q.aligned_to(16) &&
-           args.k.aligned_to(16) && args.v.aligned_to(16);
+    return args.pool.likely_longest() >= kTokens && !args.pool.slot_a_token && args.q.dtype != DType::kFloat32 &&
+           args.key_size() % kTileSide == 0 && args.key_size() <= kMaxKeySize && args.value_size() % kStripRows == 0 &&
+           args.q.aligned_to(16) && args.k.aligned_to(16) && args.v.aligned_to(16);
   }
 
   FERRULE_HOST_INLINE int solved_pitch() const { return args.key_size() + kTokens + kPack; }
@@ -48,6 +46,15 @@ struct DeltaChunks {
   }
   static FERRULE_INLINE bool takes(const Sequence& sequence) {
     return sequence.skip == Skip::kNone && sequence.length() >= kTokens;
+  }
+
+  /// Tokens from `end` on change nothing.
+  template <class Simt>
+  FERRULE_INLINE DeltaRuleArgs::Gates chunk_gates(const Simt& simt, int token, int end, int head) const {
+    if (token >= end) return {};
+    const DeltaRuleArgs::Gates gates = args.gates(simt, token, head);
+    // This decay is 0 already, and a stronger one would swamp the sums.
+    return {max_of(gates.log2_decay, -150.0F), gates.beta};
   }
 
   /// Starts to bring a chunk's keys, and then its queries, as bf16. Tokens from `end` on are zeros.
@@ -103,9 +110,8 @@ struct SolveChunks : DeltaChunks {
     Local& local = *reinterpret_cast<Local*>(simt.local());
     load_keys(simt, local.keys, block.begin, block.end, head);
     if (const int t = simt.thread(); t < kTokens) {
-      const auto gates = block.begin + t < block.end ? args.gates(simt, block.begin + t, head) : DeltaRuleArgs::Gates{};
-      // This decay is 0 already, and a stronger one would swamp the sums.
-      local.log2_decays[t] = max_of(gates.log2_decay, -150.0F);
+      const DeltaRuleArgs::Gates gates = chunk_gates(simt, block.begin + t, block.end, head);
+      local.log2_decays[t] = gates.log2_decay;
       local.betas[t] = gates.beta;
     }
     settle(simt);

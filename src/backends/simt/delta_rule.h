@@ -20,9 +20,11 @@ struct DeltaRule {
 
  private:
   static void launch_steps(const DeltaRuleArgs& args, int least_chunked, const Queue& queue) {
-    using Narrow = DeltaSteps<Simt, 1>;
-    using Wide = DeltaSteps<Simt, DeltaRuleArgs::kMaxKeySize / Narrow::kKeySize>;
-    (args.key_size() <= Narrow::kKeySize ? Narrow::launch : Wide::launch)(args, least_chunked, queue);
+    using Narrow = AnyVectors<1>;
+    using Wide = AnyVectors<DeltaRuleArgs::kMaxKeySize / Narrow::kKeySize>;
+    if (UsualVectors::suit(args)) return DeltaSteps<Simt, UsualVectors>::launch(args, least_chunked, queue);
+    if (args.key_size() <= Narrow::kKeySize) return DeltaSteps<Simt, Narrow>::launch(args, least_chunked, queue);
+    DeltaSteps<Simt, Wide>::launch(args, least_chunked, queue);
   }
 
   static void in_steps(const DeltaRuleArgs& args, const Queue& queue) { launch_steps(args, INT32_MAX, queue); }

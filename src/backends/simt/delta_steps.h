@@ -1,22 +1,22 @@
 // The delta rule token by token. A team of lanes keeps a few rows of the state in registers.
 #pragma once
 
-#include "backends/simt/teams.h"
+#include "backends/simt/delta_vectors.h"
 
 namespace ferrule::simt {
 
-/// A lane has `kPacks` packs of each of its rows.
-template <class Simt, int kPacks>
+template <class Simt, class Vectors>
 struct DeltaSteps {
-  static constexpr int kMaxThreads = 128;
+  static constexpr int kPacks = Vectors::kPacks;
+  static constexpr int kTeamRows = Vectors::kTeamRows;
+  static constexpr int kMaxThreads = kDeltaThreads;
+  static constexpr int kCoreThreads = kPacks == 1 ? 768 : 512;
   static constexpr bool kStartsEarly = true;
   static constexpr bool kWantsRegisters = true;
   static constexpr bool kNeedsRegisters = kPacks > 1;
-  static constexpr int kTeam = 16;
-  static constexpr int kKeySize = kTeam * kPacks * kPack;
-  static constexpr int kTeamRows = kPacks == 1 ? 4 : 1;
+  static constexpr int kTeam = kDeltaTeam;
   static constexpr int kGroupRows = kMaxThreads / kTeam * kTeamRows;
-  using Vector = Array<Pack, kPacks>;
+  using Vector = typename Vectors::Vector;
 
   DeltaRuleArgs args;
   int least_chunked;  // Sequences of this length or more are another kernel's.
@@ -52,22 +52,8 @@ struct DeltaSteps {
       store_float(args.out.row(args.value_row(token, head)), args.out.dtype, first_row + member(simt), result);
   }
 
-  FERRULE_INLINE Vector load(const Simt& simt, const uint8_t* row, DType dtype) const {
-    Vector vector;
-    FERRULE_UNROLL
-    for (int i = 0; i < kPacks; ++i) {
-      const int first = (i * kTeam + member(simt)) * kPack;
-      vector[i] = load_floats<kPack>(simt, row, dtype, first, args.key_size() - first);
-    }
-    return vector;
-  }
-
-  FERRULE_INLINE void store(const Simt& simt, uint8_t* row, const Vector& vector) const {
-    FERRULE_UNROLL
-    for (int i = 0; i < kPacks; ++i) {
-      const int first = (i * kTeam + member(simt)) * kPack;
-      store_floats(simt, row, args.state.dtype, first, vector[i], args.key_size() - first);
-    }
+  FERRULE_INLINE Vector load(const Simt& simt, const Rows& rows, int token, int head) const {
+    return Vectors::template load<false>(simt, rows.row(args.key_row(token, head)), rows, member(simt));
   }
 
   static FERRULE_INLINE float dot(const Simt& simt, const Vector& a, const Vector& b) {
@@ -83,31 +69,47 @@ struct DeltaSteps {
 
   /// Rows past the end take part in the shuffles, and touch no memory.
   FERRULE_INLINE void recur(const Simt& simt, int64_t index, const Sequence& sequence, int head, int first_row) const {
-    const int rows = args.value_size() - first_row;
-    Vector state[kTeamRows];
-    FERRULE_UNROLL
-    for (int row = 0; row < kTeamRows; ++row)
-      state[row] = sequence.has_state && row < rows
-                       ? load(simt, args.state_row(sequence.slot, head, first_row + row), args.state.dtype)
-                       : Vector{};
+    const int rows = Vectors::kIsUsual ? kTeamRows : args.value_size() - first_row;
+    const DType dtype = Vectors::kIsUsual ? DType::kBFloat16 : args.v.dtype;
+    const int64_t pitch = args.state.pitches[0];
+    Vector state[kTeamRows] = {};
+    if (sequence.has_state && rows > 0) {
+      const uint8_t* first = args.state_row(sequence.slot, head, first_row);
+      FERRULE_UNROLL
+      for (int row = 0; row < kTeamRows; ++row) {
+        if (row < rows) state[row] = Vectors::template load<true>(simt, first + row * pitch, args.state, member(simt));
+      }
+    }
     FERRULE_NO_UNROLL
     for (int token = sequence.begin; token < sequence.end; ++token) {
-      const Vector key = load(simt, args.k.row(args.key_row(token, head)), args.k.dtype);
-      const uint8_t* values = args.v.row(args.value_row(token, head));
+      const Vector key = load(simt, args.k, token, head);
+      // Other vectors have no registers for it yet.
+      const Vector early_query = Vectors::kIsUsual ? load(simt, args.q, token, head) : Vector{};
+      const uint8_t* value_row = args.v.row(args.value_row(token, head));
+      float values[kTeamRows];
+      FERRULE_UNROLL
+      for (int row = 0; row < kTeamRows; ++row)
+        values[row] = row < rows ? load_float(value_row, dtype, first_row + row) : 0.0F;
       const DeltaRuleArgs::Gates gates = args.gates(simt, token, head);
       const float decay = simt.exp2(gates.log2_decay);
       const float key_factor = norm_factor(simt, key);
       FERRULE_UNROLL
       for (int row = 0; row < kTeamRows; ++row) {
-        const float value = row < rows ? load_float(values, args.v.dtype, first_row + row) : 0.0F;
-        const float delta = gates.beta * (value - dot(simt, state[row], key) * key_factor * decay) * key_factor;
+        const float delta = gates.beta * (values[row] - dot(simt, state[row], key) * key_factor * decay) * key_factor;
         FERRULE_UNROLL
         for (int i = 0; i < kPacks * kPack; ++i) {
           float& element = state[row][i / kPack][i % kPack];
           element = simt.fma(delta, key[i / kPack][i % kPack], element * decay);
         }
       }
-      const Vector query = load(simt, args.q.row(args.key_row(token, head)), args.q.dtype);
+      if (const int64_t slot = args.slot_after(index, sequence, token); slot >= 0 && rows > 0) {
+        uint8_t* first = args.state_row(slot, head, first_row);
+        FERRULE_UNROLL
+        for (int row = 0; row < kTeamRows; ++row) {
+          if (row < rows) Vectors::store(simt, first + row * pitch, args.state, member(simt), state[row]);
+        }
+      }
+      const Vector query = Vectors::kIsUsual ? early_query : load(simt, args.q, token, head);
       float result = 0;
       FERRULE_UNROLL
       for (int row = 0; row < kTeamRows; ++row) {
@@ -115,11 +117,6 @@ struct DeltaSteps {
         result = member(simt) == row ? sum : result;
       }
       store_result(simt, token, head, first_row, result * norm_factor(simt, query) * args.scale);
-      const int64_t slot = args.slot_after(index, sequence, token);
-      FERRULE_UNROLL
-      for (int row = 0; row < kTeamRows; ++row) {
-        if (slot >= 0 && row < rows) store(simt, args.state_row(slot, head, first_row + row), state[row]);
-      }
     }
   }
 };

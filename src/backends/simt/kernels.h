@@ -94,7 +94,7 @@ struct Kernels {
     return make_kernel<Merge<Simt>::run>("merge");
   }
 
-  static Kernel choose(const ConvArgs& args, const Queue& /*queue*/) { return conv_kernel<Simt>(args); }
+  static Kernel choose(const ConvArgs& args, const Queue& /*queue*/) { return conv_kernel<Simt, 1>(args); }
 
   static Kernel choose(const DeltaRuleArgs& args, const Queue& queue) { return Products::choose(args, queue); }
 

@@ -24,6 +24,7 @@
 //     copy_async(local, global)                 16 aligned bytes; `commit_copies()` closes a batch of them, and
 //                                               `await_copies<n>()` waits for all but the newest n batches
 //     prefetch(bytes, size)                     a hint, which may come before that wait
+//     prefetch_line(address)                    likewise, where each thread has its own
 //     dot4(a, b, sum), funnel_shift(low, high, bits), fma(a, b, c), abs(x), atomic_xor(...), atomic_max(...)
 //     local_atomic_add(word, value)             returns the word as it was
 //     max(a, b)                                 the other, if one is NaN

@@ -64,6 +64,7 @@ struct Simt {
   template <int kPending>
   static FERRULE_INLINE void await_copies() {}
   static FERRULE_INLINE void prefetch(const uint8_t* /*bytes*/, int /*size*/) {}
+  static FERRULE_INLINE void prefetch_line(const uint8_t* /*address*/) {}
   static FERRULE_INLINE void await_earlier_kernels() {}
 
   /// Written out, because the compiler makes dp4a of this form and not of `dot_acc` on masked operands.
