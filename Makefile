@@ -7,6 +7,8 @@ FUZZ_SECONDS ?= 600
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 
+export VLLM_ENV ?= $(HOME)/.cache/ferrule/vllm
+
 BIN := $(abspath $(VENV))/bin
 BUILD := build/dev
 export PATH := $(BIN):$(PATH)
@@ -18,7 +20,7 @@ export SYCL_CACHE_PERSISTENT ?= 1
 
 CXX_SOURCES = $(shell find include src bindings conformance tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: run test build lint format sycl-asan intel-isa neon fuzz clean
+.PHONY: run test vllm vllm-layers build lint format sycl-asan intel-isa neon fuzz clean
 
 run: build
 	$(BIN)/ferrule generate "$(MODEL)" --quantize q8_0 --prompt="$$FERRULE_PROMPT"
@@ -26,6 +28,14 @@ run: build
 test: build
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --parallel 2
 	$(BIN)/pytest
+
+# These two need micromamba, for an environment of their own. The first also builds vLLM's CPU engine.
+vllm: VLLM_BUILD = --engine
+vllm-layers: VLLM_TESTS = --ignore tests/vllm/test_engine.py
+vllm vllm-layers: build
+	scripts/install_vllm.sh $(VLLM_BUILD)
+	SKBUILD_WHEEL_CMAKE=false $(VLLM_ENV)/bin/pip install --quiet --no-build-isolation --no-deps --editable .
+	PATH="$(VLLM_ENV)/bin:$$PATH" PYTHONDONTWRITEBYTECODE= $(VLLM_ENV)/bin/pytest -o pythonpath=tests/python tests/vllm $(VLLM_TESTS)
 
 build: $(BUILD)/installed
 	$(BIN)/cmake --preset dev --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS)

@@ -18,6 +18,8 @@ from ferrule.norm import ACTIVATIONS
 _conv = ops.causal_conv1d.default, ops.causal_conv1d_into.default
 _delta_rule = ops.gated_delta_rule.default, ops.gated_delta_rule_into.default
 _MAX_PARTS = 3
+MAX_KEY_SIZE = 512
+MAX_CONV_WIDTH = 32
 
 
 def causal_conv1d(

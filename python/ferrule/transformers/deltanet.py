@@ -4,15 +4,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ferrule.deltanet import causal_conv1d, gated_delta_rule
+from ferrule.deltanet import MAX_CONV_WIDTH, MAX_KEY_SIZE, causal_conv1d, gated_delta_rule
 from ferrule.transformers.delta_states import States, layer_in
 from ferrule.transformers.extension import is_watched, suits_kernels
 from ferrule.transformers.matrices import TiledLinear
 from ferrule.transformers.norms import GatedRMSNorm
 from ferrule.transformers.projections import Projecting, apply_linear
 
-_MAX_KEY_SIZE = 512
-_MAX_CONV_WIDTH = 32
 _CACHE_NAMES = ("cache", "cache_params")
 # With these, one row of the batch is several sequences.
 _PACKING_ARGUMENTS = ("cu_seq_lens_q", "seq_idx")
@@ -46,7 +44,7 @@ class FusedDeltaNet(Projecting):
     def can_fuse(self) -> bool:
         conv = self.conv1d
         is_plain = type(conv) is nn.Conv1d and type(conv.weight) is nn.Parameter and not is_watched(conv)
-        fits = self.head_k_dim <= _MAX_KEY_SIZE and self.conv_kernel_size <= _MAX_CONV_WIDTH
+        fits = self.head_k_dim <= MAX_KEY_SIZE and self.conv_kernel_size <= MAX_CONV_WIDTH
         return is_plain and fits and self.activation in ("silu", "swish")
 
     def forward(self, hidden_states: Tensor, *rest: Any, **named: Any) -> Tensor:

@@ -34,7 +34,7 @@ class Placement:
     quantize: QuantType | None
 
 
-def _family_of(file: GgufFile) -> tuple[Family, GgufForm]:
+def family_of(file: GgufFile) -> tuple[Family, GgufForm]:
     architecture = file.metadata.get("general.architecture")
     forms = [(family, family.gguf) for family in FAMILIES if family.gguf]
     for family, form in forms:
@@ -44,7 +44,7 @@ def _family_of(file: GgufFile) -> tuple[Family, GgufForm]:
     raise ValueError(f"its architecture must be one of {names}, got {architecture!r:.60}")
 
 
-def _empty_model(file: GgufFile, family: Family, form: GgufForm, dtype: torch.dtype) -> Any:
+def empty_model(file: GgufFile, family: Family, form: GgufForm, dtype: torch.dtype) -> Any:
     fields = form.config(Settings(file))
     vocabulary = fields["vocab_size"]
     token_ids = {
@@ -66,7 +66,7 @@ def _empty_model(file: GgufFile, family: Family, form: GgufForm, dtype: torch.dt
     return model
 
 
-def _match_parameters(file: GgufFile, form: GgufForm, model: Any) -> dict[str, GgufTensor]:
+def match_parameters(file: GgufFile, form: GgufForm, model: Any) -> dict[str, GgufTensor]:
     """The tensor for each of the model's parameters. Any that is missing, left over or misshapen is an error."""
     layers = model.config.num_hidden_layers
 
@@ -157,9 +157,9 @@ def _rebuild_buffers(file: GgufFile, model: Any) -> None:
 
 
 def build_model(file: GgufFile, placement: Placement, progress: Progress) -> Any:
-    family, form = _family_of(file)
-    model = _empty_model(file, family, form, placement.dtype)
-    matches = _match_parameters(file, form, model)
+    family, form = family_of(file)
+    model = empty_model(file, family, form, placement.dtype)
+    matches = match_parameters(file, form, model)
     total = sum(tensor.data.nbytes for tensor in matches.values())
     done = 0
     # A tensor is in memory twice until its pages are released, so the largest go first, while there is room.

@@ -11,11 +11,14 @@ def _config(settings: Settings) -> dict[str, Any]:
     return decoder_config(settings) | {"mlp_bias": settings.has_tensor("blk.0.ffn_up.bias")}
 
 
-def _with_heads_in_halves(tensor: GgufTensor, config: Any) -> Tensor:
+def with_heads_in_halves(data: Tensor, head_size: int) -> Tensor:
     """The file pairs row i of a q or k head with row i + 1, where Transformers pairs it with i + half."""
-    if tensor.name.split(".")[-2] in ("attn_q", "attn_k"):
-        return tensor.data.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-    return tensor.data
+    return data.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
-LLAMA = Family("llama", ("llama",), "Llama", gguf=GgufForm("llama", _config, reorder=_with_heads_in_halves))
+def _reordered(tensor: GgufTensor, config: Any) -> Tensor:
+    is_paired = tensor.name.split(".")[-2] in ("attn_q", "attn_k")
+    return with_heads_in_halves(tensor.data, config.head_dim) if is_paired else tensor.data
+
+
+LLAMA = Family("llama", ("llama",), "Llama", gguf=GgufForm("llama", _config, reorder=_reordered))

@@ -103,22 +103,24 @@ def _with_value_heads_by_key_head(tensor: GgufTensor, config: Any) -> Tensor:
     if kind in ("attn_qkv", "ssm_conv1d"):
         q_and_k = 2 * config.linear_num_key_heads * config.linear_key_head_dim
         return torch.cat([data[:q_and_k], _by_key_head(data[q_and_k:], 0, config)])
-    if kind == "ssm_out" and _has_whole_blocks(tensor.qtype, config):
+    if kind == "ssm_out" and not has_tiled_inputs(tensor, config):
         return _by_key_head(data, 1, config)
     return data
 
 
-def _has_whole_blocks(qtype: QuantType, config: Any) -> bool:
-    return config.linear_value_head_dim % qtype.block_size == 0
+def has_tiled_inputs(tensor: GgufTensor, config: Any) -> bool:
+    """Its blocks span value heads, so its columns must stay in the file's order."""
+    return (
+        tensor.name.endswith(".ssm_out.weight")
+        and config.linear_num_value_heads != config.linear_num_key_heads
+        and config.linear_value_head_dim % tensor.qtype.block_size != 0
+    )
 
 
 def _tile_inputs_of_wide_blocks(tensors: Mapping[str, GgufTensor], model: Any) -> None:
-    config = model.config
-    if config.linear_num_value_heads == config.linear_num_key_heads:
-        return
     for index, layer in enumerate(model.model.layers):
         tensor = tensors.get(f"blk.{index}.ssm_out.weight")
-        if tensor is not None and not _has_whole_blocks(tensor.qtype, config):
+        if tensor is not None and has_tiled_inputs(tensor, model.config):
             net = layer.linear_attn
             net.out_proj = TiledLinear(net.out_proj, net.num_k_heads, net.head_v_dim)
 

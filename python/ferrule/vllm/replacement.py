@@ -1,0 +1,61 @@
+"""What the replacements of vLLM's layers share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_cached_compilation_config
+from vllm.logger import init_logger
+
+from ferrule.quant_type import FLOAT_TYPES
+from ferrule.runtime import has_kernels
+
+_log = init_logger("vllm.ferrule")
+
+
+def say_why(what: str, reason: str) -> None:
+    if not torch.compiler.is_compiling():  # The compiler cannot trace a logger.
+        _log.info_once("Ferrule leaves %s to vLLM: %s.", what, reason)
+
+
+def obstacle_in(x: Tensor, *alike: Tensor | None) -> str | None:
+    if not has_kernels(x.device.type):
+        return f"it has no kernels for {x.device.type} here"
+    if x.dtype not in FLOAT_TYPES:
+        return f"the input is {x.dtype}"
+    if any(each is not None and (each.dtype != x.dtype or each.shape != x.shape) for each in alike):
+        return "the inputs differ in dtype or shape"
+    return None
+
+
+def replace(stock: Any, ours: Any) -> None:
+    stock.register_oot(ours)
+    ours.name = stock.name  # Users' settings name the op by this, and registering has changed it.
+
+
+class Replacement:
+    """Comes before a `CustomOp` among a class's bases. `obstacle` and `run` take the arguments of its `forward`."""
+
+    name: str
+    obstacle: Any
+    run: Any
+
+    @classmethod
+    def enabled(cls) -> bool:
+        """Under Inductor too, where vLLM's default is off."""
+        return f"-{cls.name}" not in get_cached_compilation_config().custom_ops
+
+    def _forward(self, stock: Any, *arguments: Any, **named: Any) -> Any:
+        if (reason := self.obstacle(*arguments, **named)) is None:
+            return self.run(*arguments, **named)
+        say_why(self.name, reason)
+        return stock(*arguments, **named)
+
+    def forward_cpu(self, *arguments: Any, **named: Any) -> Any:
+        return self._forward(super().forward_cpu, *arguments, **named)  # type: ignore[misc]
+
+    def forward_cuda(self, *arguments: Any, **named: Any) -> Any:
+        return self._forward(super().forward_cuda, *arguments, **named)  # type: ignore[misc]
+
+    def forward_xpu(self, *arguments: Any, **named: Any) -> Any:
+        return self._forward(super().forward_xpu, *arguments, **named)  # type: ignore[misc]

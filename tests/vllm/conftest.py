@@ -1,0 +1,38 @@
+from contextlib import ExitStack
+
+import pytest
+import torch
+import vllm.v1.worker.cpu.shm  # noqa: F401 - as in a worker, it makes `torch.accelerator` harmless
+from vllm.config import set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.engine.arg_utils import EngineArgs
+from vllm.plugins import load_general_plugins
+
+from tiny_models import stock_model
+
+load_general_plugins()
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def configure(tmp_path, tmp_path_factory):
+    """Makes vLLM's config for a stock model current, as a worker's is."""
+
+    def make_current(stock=None, **options):
+        (stock or stock_model("llama")).save_pretrained(tmp_path)
+        defaults = {"model": str(tmp_path), "skip_tokenizer_init": True, "dtype": "float32", "enforce_eager": True}
+        config = EngineArgs(**defaults | options).create_engine_config()
+        stack.enter_context(set_current_vllm_config(config))
+        if not torch.distributed.is_initialized():
+            init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('group')}/store", 0, "gloo")
+        ensure_model_parallel_initialized(1, 1)
+        return config
+
+    with ExitStack() as stack:
+        yield make_current

@@ -1,0 +1,88 @@
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+from vllm import envs
+from vllm.model_executor import custom_op
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+
+from ferrule.vllm import registration
+from ferrule.vllm.norms import FerruleGemmaRMSNorm, FerruleRMSNorm
+
+
+@pytest.fixture
+def register(monkeypatch, caplog):
+    """Registers the norms anew, and returns the log."""
+
+    def run(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        registration.register.__wrapped__()
+        return [
+            record.getMessage()
+            for record in caplog.records
+            if record.name == log.name and record.levelno >= logging.INFO
+        ]
+
+    monkeypatch.setattr(custom_op, "op_registry_oot", {})
+    monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
+    monkeypatch.setattr(registration, "PARTS", {"rms_norm": "norms", "gemma_rms_norm": "norms"})
+    log = logging.getLogger("vllm.ferrule")
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    monkeypatch.setattr(log, "propagate", False)
+    caplog.set_level(logging.INFO, log.name)
+    return run
+
+
+def test_vllm_finds_it_and_it_says_one_line():
+    code = "from vllm.plugins import load_general_plugins as load; import ferrule.vllm; load(); ferrule.vllm.register()"
+    variables = os.environ | {"FERRULE_VLLM_DISABLE": "quant_fp8"}
+    out = subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.STDOUT, text=True, env=variables)
+    (line,) = (line for line in out.splitlines() if "Ferrule 0" in line)
+    assert line.endswith(
+        "replaces rms_norm, gemma_rms_norm, gated_rms_norm, concat_quant_fp8, mla, deltanet, gguf. "
+        "vLLM keeps quant_fp8 (FERRULE_VLLM_DISABLE names it)."
+    )
+
+
+def test_a_part_is_switched_off_by_name(configure, register):
+    configure()
+    before = envs.compile_factors()
+    summary, warning = register(FERRULE_VLLM_DISABLE=" RMS_NORM, typo")
+    assert "replaces gemma_rms_norm. vLLM keeps rms_norm" in summary
+    assert "unknown names ['typo']" in warning
+    assert (type(RMSNorm(8)), type(GemmaRMSNorm(8))) == (RMSNorm, FerruleGemmaRMSNorm)
+    assert envs.compile_factors() != before
+
+
+@pytest.mark.parametrize(
+    ("version", "variables", "words"),
+    [
+        ("0.33.0", {"FERRULE_VLLM_DISABLE": "all"}, "FERRULE_VLLM_DISABLE names it"),
+        ("0.33.0", {"VLLM_BATCH_INVARIANT": "1"}, "VLLM_BATCH_INVARIANT is set"),
+        ("0.330.0", {}, "vLLM 0.330.0 is not the known 0.33"),
+        ("dev", {}, "vLLM dev is not the known"),
+    ],
+)
+def test_vllm_keeps_everything(register, monkeypatch, version, variables, words):
+    monkeypatch.setattr(registration, "version", lambda _: version)
+    (summary,) = register(**variables)
+    assert "replaces nothing" in summary
+    assert words in summary
+    assert not custom_op.op_registry_oot
+
+
+def test_another_version_can_be_tried(register, monkeypatch):
+    monkeypatch.setattr(registration, "version", lambda _: "0.99.0")
+    assert register(FERRULE_VLLM_ANY_VERSION="1")[0].endswith("replaces rms_norm, gemma_rms_norm.")
+
+
+def test_a_missing_hook_or_a_rival_costs_only_its_part(register):
+    registration.PARTS["gguf"] = "gone"
+    custom_op.op_registry_oot["GemmaRMSNorm"] = GemmaRMSNorm
+    (summary,) = register()
+    assert "replaces rms_norm. vLLM keeps gemma_rms_norm (AssertionError: Duplicate op name" in summary
+    assert "vLLM keeps gguf (ModuleNotFoundError" in summary
+    assert custom_op.op_registry_oot == {"GemmaRMSNorm": GemmaRMSNorm, "RMSNorm": FerruleRMSNorm}
