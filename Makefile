@@ -4,6 +4,7 @@ VENV ?= .venv
 CMAKE_FLAGS ?=
 FUZZ_CXX ?= clang++
 FUZZ_SECONDS ?= 600
+CALLS ?= 100000
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 
@@ -18,9 +19,9 @@ unexport PROMPT
 # SYCL compiles each kernel on its first use. This keeps the results for later runs.
 export SYCL_CACHE_PERSISTENT ?= 1
 
-CXX_SOURCES = $(shell find include src bindings conformance tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+CXX_SOURCES = $(shell find include src bindings conformance tests examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: run test vllm vllm-layers build lint format sycl-asan intel-isa neon fuzz clean
+.PHONY: run test vllm vllm-layers random-calls build lint format asan tsan cuda-sanitize sycl-asan intel-isa neon fuzz clean
 
 run: build
 	$(BIN)/ferrule generate "$(MODEL)" --quantize q8_0 --prompt="$$FERRULE_PROMPT"
@@ -37,10 +38,13 @@ vllm vllm-layers: build
 	SKBUILD_WHEEL_CMAKE=false $(VLLM_ENV)/bin/pip install --quiet --no-build-isolation --no-deps --editable .
 	PATH="$(VLLM_ENV)/bin:$$PATH" PYTHONDONTWRITEBYTECODE= $(VLLM_ENV)/bin/pytest -o pythonpath=tests/python tests/vllm $(VLLM_TESTS)
 
+random-calls: build
+	FERRULE_RANDOM_CALLS=$(CALLS) $(BIN)/pytest tests/python/test_random_calls.py
+
 build: $(BUILD)/installed
 	$(BIN)/cmake --preset dev --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS)
 	$(BIN)/cmake --build $(BUILD)
-	$(BIN)/cmake --install $(BUILD) --prefix python > /dev/null
+	$(BIN)/cmake --install $(BUILD) --component python --prefix python > /dev/null
 
 # The package is installed as a link to python/, and `build` puts the libraries there. Dependencies that come as
 # source are built without isolation too, and the setuptools of a new environment may be too old to make a wheel.
@@ -63,6 +67,16 @@ format: $(BUILD)/installed
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_SOURCES)
+
+asan tsan: $(BUILD)/installed
+	$(BIN)/cmake --preset $@ --log-level=WARNING
+	$(BIN)/cmake --build build/$@ --parallel $$(nproc)
+	$(BIN)/ctest --test-dir build/$@ --output-on-failure --parallel 2
+
+cuda-sanitize: build
+	for tool in memcheck racecheck initcheck; do \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/lib/ferrule-conformance --backend cuda || exit; \
+	done
 
 sycl-asan: $(BUILD)/installed
 	$(BIN)/cmake --preset sycl-asan --log-level=WARNING

@@ -33,6 +33,5 @@ target_link_libraries(ferrule_cuda PRIVATE ferrule_headers ${CMAKE_DL_LIBS})
 target_include_directories(ferrule_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(ferrule_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-Xfatbin=-compress-all>")
 # Keeps this copy of the CUDA runtime apart from a framework's.
-target_link_options(ferrule_cuda PRIVATE LINKER:--exclude-libs,ALL)
+target_link_options(ferrule_cuda PRIVATE LINKER:${FERRULE_MODULE_EXPORTS})
 set_target_properties(ferrule_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
-install(TARGETS ferrule_cuda DESTINATION ${FERRULE_INSTALL_DIR})

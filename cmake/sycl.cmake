@@ -59,5 +59,4 @@ file(GLOB sycl_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backends/sycl
 foreach(source IN LISTS sycl_sources)
   ferrule_sycl_object(sycl_objects ${source})
 endforeach()
-ferrule_sycl_link(ferrule_sycl libferrule_sycl.so -shared ${sycl_objects})
-install(PROGRAMS ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libferrule_sycl.so DESTINATION ${FERRULE_INSTALL_DIR})
+ferrule_sycl_link(ferrule_sycl libferrule_sycl.so "-shared;-Wl,${FERRULE_MODULE_EXPORTS}" ${sycl_objects})

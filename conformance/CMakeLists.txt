@@ -4,7 +4,6 @@ add_executable(ferrule-conformance ${sources})
 target_include_directories(ferrule-conformance PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ferrule-conformance PRIVATE ferrule ferrule_headers)
 target_compile_options(ferrule-conformance PRIVATE -O1)  # Halves its build time.
-install(TARGETS ferrule-conformance DESTINATION ${FERRULE_INSTALL_DIR})
 
 # One test for each back end, so that they run side by side. A GPU is tested where there is one.
 foreach(backend cpu reference)

@@ -23,7 +23,10 @@ def jobs_of(build: Path) -> list[list[str]]:
             for folder in ("src/backends", "tests/cpp")
             for path in ROOT.glob(f"{folder}/sycl/*.cpp")
         ]
-    jobs += [[str(path), *PLAIN_FLAGS] for path in ROOT.glob("tests/fuzz/*.cpp")]
+    jobs += [
+        [str(path), *PLAIN_FLAGS] for folder in ("tests/fuzz", "examples/cpp") for path in ROOT.glob(f"{folder}/*.cpp")
+    ]
+    jobs += [[str(path), "--", f"-I{ROOT / 'include'}"] for path in ROOT.glob("examples/c/*.c")]
     for entry in json.loads((build / "compile_commands.json").read_text()):
         if entry["file"].endswith(".cu"):
             toolkit = next(Path(word) for word in entry["command"].split() if word.endswith("nvcc")).parents[1]

@@ -3,7 +3,8 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(ferrule_headers INTERFACE)
 target_include_directories(ferrule_headers INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 
-file(GLOB sources CONFIGURE_DEPENDS formats/*.cpp gguf/*.cpp ops/*.cpp runtime/*.cpp backends/reference/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS formats/*.cpp gguf/*.cpp ops/*.cpp runtime/*.cpp backends/reference/*.cpp
+     ../bindings/c/*.cpp)
 add_library(ferrule SHARED ${sources})
 foreach(name memory module parallel product portable)
   target_sources(ferrule PRIVATE backends/cpu/${name}.cpp)
@@ -22,6 +23,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set_source_files_properties(backends/cpu/neon.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
 endif()
 
-target_include_directories(ferrule PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(ferrule PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(ferrule INTERFACE cxx_std_20)
 target_link_libraries(ferrule PRIVATE ferrule_headers OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
-install(TARGETS ferrule DESTINATION ${FERRULE_INSTALL_DIR})
+target_link_options(ferrule PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/ferrule.map)

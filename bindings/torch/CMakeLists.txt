@@ -11,4 +11,4 @@ target_include_directories(ferrule_torch SYSTEM PRIVATE ${torch_dir}/include)
 target_include_directories(ferrule_torch PRIVATE ${PROJECT_SOURCE_DIR})
 # libtorch_cpu is found at run time among the libraries that `import torch` has loaded.
 target_link_libraries(ferrule_torch PRIVATE ferrule ferrule_headers ${torch_dir}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
-install(TARGETS ferrule_torch DESTINATION ${FERRULE_INSTALL_DIR})
+target_link_options(ferrule_torch PRIVATE LINKER:${FERRULE_MODULE_EXPORTS})

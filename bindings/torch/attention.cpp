@@ -1,5 +1,6 @@
 #include "ferrule/attention.h"
 
+#include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 
 namespace ferrule::pytorch {
@@ -54,31 +55,24 @@ Tensor attention(const Tensor& q, const Tensor& keys, const Tensor& values, cons
   return out;
 }
 
-}  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
-  library.def("rope(Tensor q, Tensor k, Tensor cos, Tensor sin, int pairs=0) -> (Tensor, Tensor)");
-  library.def(
+[[maybe_unused]] const bool kIsDefined = [] {
+  define<rope>("rope(Tensor q, Tensor k, Tensor cos, Tensor sin, int pairs=0) -> (Tensor, Tensor)");
+  define<rope_into>(
       "rope_into(Tensor(a!) q_out, Tensor(b!) k_out, Tensor q, Tensor k, Tensor cos, Tensor sin, int pairs=0) -> ()");
-  const std::string writes =
-      "Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor "
-      "slots)";
-  library.def(("rope_write_cache(" + writes + " -> Tensor").c_str());
-  library.def(("rope_write_cache_into(Tensor(a!) out, " + writes + " -> ()").c_str());
-  const std::string attends =
-      "Tensor q, Tensor key_cache, Tensor value_cache, Tensor? seq_lens, Tensor? mask, float? scale, bool causal, int? "
-      "window, float? softcap)";
-  library.def(("attention(" + attends + " -> Tensor").c_str());
-  library.def(("attention_into(Tensor(a!) out, " + attends + " -> ()").c_str());
-}
+  define<rope_write_cache>(
+      "rope_write_cache(Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor q, Tensor k, Tensor v, Tensor cos, Tensor "
+      "sin, Tensor slots) -> Tensor");
+  define<rope_write_cache_into>(
+      "rope_write_cache_into(Tensor(a!) out, Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor q, Tensor k, Tensor "
+      "v, Tensor cos, Tensor sin, Tensor slots) -> ()");
+  define<attention>(
+      "attention(Tensor q, Tensor key_cache, Tensor value_cache, Tensor? seq_lens, Tensor? mask, float? scale, bool "
+      "causal, int? window, float? softcap) -> Tensor");
+  define<attention_into>(
+      "attention_into(Tensor(a!) out, Tensor q, Tensor key_cache, Tensor value_cache, Tensor? seq_lens, Tensor? mask, "
+      "float? scale, bool causal, int? window, float? softcap) -> ()");
+  return true;
+}();
 
-STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
-  library.impl("rope", TORCH_BOX(&rope));
-  library.impl("rope_into", TORCH_BOX(&rope_into));
-  library.impl("rope_write_cache", TORCH_BOX(&rope_write_cache));
-  library.impl("rope_write_cache_into", TORCH_BOX(&rope_write_cache_into));
-  library.impl("attention", TORCH_BOX(&attention));
-  library.impl("attention_into", TORCH_BOX(&attention_into));
-}
-
+}  // namespace
 }  // namespace ferrule::pytorch

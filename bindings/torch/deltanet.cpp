@@ -1,6 +1,7 @@
 #include "ferrule/deltanet.h"
 
 #include "base/text.h"
+#include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 
 namespace ferrule::pytorch {
@@ -57,26 +58,25 @@ Tensor gated_delta_rule(const Tensor& state, const Tensor& q, const Tensor& k, c
   return out;
 }
 
+[[maybe_unused]] const bool kIsDefined = [] {
+  define<causal_conv1d>(
+      "causal_conv1d(Tensor(b!) state, Tensor x, Tensor? second, Tensor? third, Tensor weight, Tensor? bias, int? "
+      "activation, Tensor cu_seqlens, Tensor? slots, int pad_slot, Tensor? has_initial_state, Tensor? num_accepted) -> "
+      "Tensor");
+  define<causal_conv1d_into>(
+      "causal_conv1d_into(Tensor(a!) out, Tensor(b!) state, Tensor x, Tensor? second, Tensor? third, Tensor weight, "
+      "Tensor? bias, int? activation, Tensor cu_seqlens, Tensor? slots, int pad_slot, Tensor? has_initial_state, "
+      "Tensor? num_accepted) -> ()");
+  define<gated_delta_rule>(
+      "gated_delta_rule(Tensor(b!) state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? a_log, Tensor? "
+      "dt_bias, float? scale, bool l2norm, Tensor cu_seqlens, Tensor? slots, int pad_slot, Tensor? has_initial_state, "
+      "Tensor? num_accepted) -> Tensor");
+  define<gated_delta_rule_into>(
+      "gated_delta_rule_into(Tensor(a!) out, Tensor(b!) state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, "
+      "Tensor? a_log, Tensor? dt_bias, float? scale, bool l2norm, Tensor cu_seqlens, Tensor? slots, int pad_slot, "
+      "Tensor? has_initial_state, Tensor? num_accepted) -> ()");
+  return true;
+}();
+
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
-  const auto define = [&](const char* op, const char* inputs) {
-    const char* sequences =
-        "Tensor cu_seqlens, Tensor? slots, int pad_slot, Tensor? has_initial_state, Tensor? num_accepted)";
-    library.def(text(op, "(Tensor(b!) state, ", inputs, sequences, " -> Tensor").c_str());
-    library.def(text(op, "_into(Tensor(a!) out, Tensor(b!) state, ", inputs, sequences, " -> ()").c_str());
-  };
-  define("causal_conv1d", "Tensor x, Tensor? second, Tensor? third, Tensor weight, Tensor? bias, int? activation, ");
-  define("gated_delta_rule",
-         "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? a_log, Tensor? dt_bias, float? scale, bool "
-         "l2norm, ");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
-  library.impl("causal_conv1d", TORCH_BOX(&causal_conv1d));
-  library.impl("causal_conv1d_into", TORCH_BOX(&causal_conv1d_into));
-  library.impl("gated_delta_rule", TORCH_BOX(&gated_delta_rule));
-  library.impl("gated_delta_rule_into", TORCH_BOX(&gated_delta_rule_into));
-}
-
 }  // namespace ferrule::pytorch

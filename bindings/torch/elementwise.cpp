@@ -1,5 +1,6 @@
 #include "ferrule/elementwise.h"
 
+#include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 
 namespace ferrule::pytorch {
@@ -39,28 +40,17 @@ Tensor multiply_add(const Tensor& x, const MaybeTensor& factor, const MaybeTenso
   return out;
 }
 
+[[maybe_unused]] const bool kIsDefined = [] {
+  define<glu<swiglu_into>>("swiglu(Tensor gate, Tensor up) -> Tensor");
+  define<swiglu_into>("swiglu_into(Tensor(a!) out, Tensor gate, Tensor up) -> ()");
+  define<glu<geglu_into>>("geglu(Tensor gate, Tensor up) -> Tensor");
+  define<geglu_into>("geglu_into(Tensor(a!) out, Tensor gate, Tensor up) -> ()");
+  define<glu<sigmoid_glu_into>>("sigmoid_glu(Tensor gate, Tensor up) -> Tensor");
+  define<sigmoid_glu_into>("sigmoid_glu_into(Tensor(a!) out, Tensor gate, Tensor up) -> ()");
+  define<multiply_add>("multiply_add(Tensor x, Tensor? factor, Tensor? addend) -> Tensor");
+  define<multiply_add_into>("multiply_add_into(Tensor(a!) out, Tensor x, Tensor? factor, Tensor? addend) -> ()");
+  return true;
+}();
+
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
-  library.def("swiglu(Tensor gate, Tensor up) -> Tensor");
-  library.def("swiglu_into(Tensor(a!) out, Tensor gate, Tensor up) -> ()");
-  library.def("geglu(Tensor gate, Tensor up) -> Tensor");
-  library.def("geglu_into(Tensor(a!) out, Tensor gate, Tensor up) -> ()");
-  library.def("sigmoid_glu(Tensor gate, Tensor up) -> Tensor");
-  library.def("sigmoid_glu_into(Tensor(a!) out, Tensor gate, Tensor up) -> ()");
-  library.def("multiply_add(Tensor x, Tensor? factor, Tensor? addend) -> Tensor");
-  library.def("multiply_add_into(Tensor(a!) out, Tensor x, Tensor? factor, Tensor? addend) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
-  library.impl("swiglu", TORCH_BOX(&glu<swiglu_into>));
-  library.impl("swiglu_into", TORCH_BOX(&swiglu_into));
-  library.impl("geglu", TORCH_BOX(&glu<geglu_into>));
-  library.impl("geglu_into", TORCH_BOX(&geglu_into));
-  library.impl("sigmoid_glu", TORCH_BOX(&glu<sigmoid_glu_into>));
-  library.impl("sigmoid_glu_into", TORCH_BOX(&sigmoid_glu_into));
-  library.impl("multiply_add", TORCH_BOX(&multiply_add));
-  library.impl("multiply_add_into", TORCH_BOX(&multiply_add_into));
-}
-
 }  // namespace ferrule::pytorch

@@ -1,6 +1,7 @@
 // With a given scale, these ops make no new one: the `_into` forms take None for it, and the others return it empty.
 #include "ferrule/fp8.h"
 
+#include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 
 namespace ferrule::pytorch {
@@ -110,32 +111,31 @@ Tensor concat_quantize_fp8(const Tensor& q_nope, const Tensor& q_rope, const Ten
   return q;
 }
 
+[[maybe_unused]] const bool kIsDefined = [] {
+  define<quantize_fp8>(
+      "quantize_fp8(Tensor x, Tensor? scale, int per, int group_size, float scale_ub, Tensor? stored_scale_ub) -> "
+      "(Tensor, Tensor)");
+  define<quantize_fp8_into>(
+      "quantize_fp8_into(Tensor(a!) q, Tensor(b!)? new_scale, Tensor x, Tensor? scale, int per, int group_size, float "
+      "scale_ub, Tensor? stored_scale_ub) -> ()");
+  define<rms_norm_fp8>(
+      "rms_norm_fp8(Tensor x, Tensor? gate, Tensor? weight, float eps, float weight_offset, Tensor? scale, int per, "
+      "int group_size, float scale_ub, Tensor? stored_scale_ub) -> (Tensor, Tensor)");
+  define<rms_norm_fp8_into>(
+      "rms_norm_fp8_into(Tensor(a!) q, Tensor(b!)? new_scale, Tensor x, Tensor? gate, Tensor? weight, float eps, float "
+      "weight_offset, Tensor? scale, int per, int group_size, float scale_ub, Tensor? stored_scale_ub) -> ()");
+  define<add_rms_norm_fp8_>(
+      "add_rms_norm_fp8_(Tensor x, Tensor(c!) residual, Tensor? weight, float eps, float weight_offset, Tensor? scale, "
+      "int per, int group_size, float scale_ub, Tensor? stored_scale_ub) -> (Tensor, Tensor)");
+  define<add_rms_norm_fp8_into>(
+      "add_rms_norm_fp8_into(Tensor(a!) q, Tensor(b!)? new_scale, Tensor x, Tensor(c!) residual, Tensor? weight, float "
+      "eps, float weight_offset, Tensor? scale, int per, int group_size, float scale_ub, Tensor? stored_scale_ub) -> "
+      "()");
+  define<concat_quantize_fp8>("concat_quantize_fp8(Tensor q_nope, Tensor q_rope, Tensor scale) -> Tensor");
+  define<concat_quantize_fp8_into>(
+      "concat_quantize_fp8_into(Tensor(a!) q, Tensor q_nope, Tensor q_rope, Tensor scale) -> ()");
+  return true;
+}();
+
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
-  const auto define = [&](const std::string& name, const std::string& into_name, const std::string& inputs) {
-    const std::string rest =
-        inputs + ", Tensor? scale, int per, int group_size, float scale_ub, Tensor? stored_scale_ub)";
-    library.def((name + "(" + rest + " -> (Tensor, Tensor)").c_str());
-    library.def((into_name + "(Tensor(a!) q, Tensor(b!)? new_scale, " + rest + " -> ()").c_str());
-  };
-  const std::string norm = "Tensor? weight, float eps, float weight_offset";
-  define("quantize_fp8", "quantize_fp8_into", "Tensor x");
-  define("rms_norm_fp8", "rms_norm_fp8_into", "Tensor x, Tensor? gate, " + norm);
-  define("add_rms_norm_fp8_", "add_rms_norm_fp8_into", "Tensor x, Tensor(c!) residual, " + norm);
-  library.def("concat_quantize_fp8(Tensor q_nope, Tensor q_rope, Tensor scale) -> Tensor");
-  library.def("concat_quantize_fp8_into(Tensor(a!) q, Tensor q_nope, Tensor q_rope, Tensor scale) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
-  library.impl("quantize_fp8", TORCH_BOX(&quantize_fp8));
-  library.impl("quantize_fp8_into", TORCH_BOX(&quantize_fp8_into));
-  library.impl("rms_norm_fp8", TORCH_BOX(&rms_norm_fp8));
-  library.impl("rms_norm_fp8_into", TORCH_BOX(&rms_norm_fp8_into));
-  library.impl("add_rms_norm_fp8_", TORCH_BOX(&add_rms_norm_fp8_));
-  library.impl("add_rms_norm_fp8_into", TORCH_BOX(&add_rms_norm_fp8_into));
-  library.impl("concat_quantize_fp8", TORCH_BOX(&concat_quantize_fp8));
-  library.impl("concat_quantize_fp8_into", TORCH_BOX(&concat_quantize_fp8_into));
-}
-
 }  // namespace ferrule::pytorch

@@ -1,5 +1,6 @@
 #include "ferrule/linear.h"
 
+#include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 
 namespace ferrule::pytorch {
@@ -16,16 +17,11 @@ Tensor linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
   return out;
 }
 
+[[maybe_unused]] const bool kIsDefined = [] {
+  define<linear>("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor");
+  define<linear_into>("linear_into(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias) -> ()");
+  return true;
+}();
+
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
-  library.def("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor");
-  library.def("linear_into(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
-  library.impl("linear", TORCH_BOX(&linear));
-  library.impl("linear_into", TORCH_BOX(&linear_into));
-}
-
 }  // namespace ferrule::pytorch

@@ -1,6 +1,7 @@
 #include "ferrule/mla.h"
 
 #include "base/text.h"
+#include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 
 namespace ferrule::pytorch {
@@ -10,7 +11,8 @@ using Pair = std::tuple<Tensor, Tensor>;
 
 Pair allocate_results(const Tensor& q, int64_t width, ScalarType dtype) {
   const Dims shape = with_last_size(q, width);
-  return {allocate(q, shape, dtype), allocate(q, Dims(std::span(shape.begin(), shape.end() - 1)), ScalarType::Float)};
+  return {allocate(q, shape, dtype),
+          allocate(q, Dims(std::span(shape.begin(), std::max(shape.size() - 1, 0))), ScalarType::Float)};
 }
 
 void mla_write_cache(const Tensor& cache, const Tensor& latent, const Tensor& k_rope, const Tensor& slots,
@@ -97,41 +99,36 @@ Pair merge_attention(const Tensor& out_a, const Tensor& lse_a, const Tensor& out
   return {out, lse};
 }
 
+[[maybe_unused]] const bool kIsDefined = [] {
+  define<mla_write_cache>(
+      "mla_write_cache(Tensor(a!) cache, Tensor latent, Tensor k_rope, Tensor slots, Tensor? cache_scale) -> ()");
+  define<mla_gather_cache>(
+      "mla_gather_cache(Tensor cache, Tensor block_table, Tensor seq_lens, Tensor? cache_scale, SymInt total, "
+      "ScalarType dtype) -> Tensor");
+  define<mla_gather_cache_into>(
+      "mla_gather_cache_into(Tensor(a!) out, Tensor cache, Tensor block_table, Tensor seq_lens, Tensor? cache_scale) "
+      "-> ()");
+  define<mla_plan>("mla_plan(Tensor seq_lens) -> Tensor");
+  define<mla_plan_into>("mla_plan_into(Tensor(a!) out, Tensor seq_lens) -> ()");
+  define<mla_decode>(
+      "mla_decode(Tensor q, Tensor cache, Tensor block_table, Tensor seq_lens, float scale, Tensor? cache_scale, "
+      "Tensor? q_scale, Tensor? plan, int latent_dim) -> (Tensor, Tensor)");
+  define<mla_decode_into>(
+      "mla_decode_into(Tensor(a!) out, Tensor(b!) lse, Tensor q, Tensor cache, Tensor block_table, Tensor seq_lens, "
+      "float scale, Tensor? cache_scale, Tensor? q_scale, Tensor? plan) -> ()");
+  define<mla_prefill>(
+      "mla_prefill(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, float scale, bool causal) "
+      "-> (Tensor, Tensor)");
+  define<mla_prefill_into>(
+      "mla_prefill_into(Tensor(a!) out, Tensor(b!) lse, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor "
+      "cu_seqlens_k, float scale, bool causal) -> ()");
+  define<merge_attention>(
+      "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)");
+  define<merge_attention_into>(
+      "merge_attention_into(Tensor(a!) out, Tensor(b!) lse, Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> "
+      "()");
+  return true;
+}();
+
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
-  const auto define = [&](const auto&... parts) { library.def(text(parts...).c_str()); };
-  const char* results = "_into(Tensor(a!) out, Tensor(b!) lse, ";
-  const char* paged = "Tensor cache, Tensor block_table, Tensor seq_lens, ";
-  const char* decodes = "float scale, Tensor? cache_scale, Tensor? q_scale, Tensor? plan";
-  const char* prefills =
-      "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, float scale, bool causal)";
-  const char* merges = "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b)";
-  define("mla_write_cache(Tensor(a!) cache, Tensor latent, Tensor k_rope, Tensor slots, Tensor? cache_scale) -> ()");
-  define("mla_gather_cache(", paged, "Tensor? cache_scale, SymInt total, ScalarType dtype) -> Tensor");
-  define("mla_gather_cache_into(Tensor(a!) out, ", paged, "Tensor? cache_scale) -> ()");
-  define("mla_plan(Tensor seq_lens) -> Tensor");
-  define("mla_plan_into(Tensor(a!) out, Tensor seq_lens) -> ()");
-  define("mla_decode(Tensor q, ", paged, decodes, ", int latent_dim) -> (Tensor, Tensor)");
-  define("mla_decode", results, "Tensor q, ", paged, decodes, ") -> ()");
-  define("mla_prefill(", prefills, " -> (Tensor, Tensor)");
-  define("mla_prefill", results, prefills, " -> ()");
-  define("merge_attention(", merges, " -> (Tensor, Tensor)");
-  define("merge_attention", results, merges, " -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
-  library.impl("mla_write_cache", TORCH_BOX(&mla_write_cache));
-  library.impl("mla_gather_cache", TORCH_BOX(&mla_gather_cache));
-  library.impl("mla_gather_cache_into", TORCH_BOX(&mla_gather_cache_into));
-  library.impl("mla_plan", TORCH_BOX(&mla_plan));
-  library.impl("mla_plan_into", TORCH_BOX(&mla_plan_into));
-  library.impl("mla_decode", TORCH_BOX(&mla_decode));
-  library.impl("mla_decode_into", TORCH_BOX(&mla_decode_into));
-  library.impl("mla_prefill", TORCH_BOX(&mla_prefill));
-  library.impl("mla_prefill_into", TORCH_BOX(&mla_prefill_into));
-  library.impl("merge_attention", TORCH_BOX(&merge_attention));
-  library.impl("merge_attention_into", TORCH_BOX(&merge_attention_into));
-}
-
 }  // namespace ferrule::pytorch

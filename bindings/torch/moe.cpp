@@ -1,6 +1,7 @@
 #include "ferrule/moe.h"
 
 #include "base/text.h"
+#include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 
 namespace ferrule::pytorch {
@@ -37,22 +38,17 @@ Tensor moe_combine(const Tensor& results, const Tensor& weights) {
   return out;
 }
 
+[[maybe_unused]] const bool kIsDefined = [] {
+  define<moe_route>(
+      "moe_route(Tensor logits, int top_k, bool normalize, bool sigmoid=False, Tensor? bias=None, int groups=1, int "
+      "top_groups=1, float scale=1.) -> (Tensor, Tensor)");
+  define<moe_route_into>(
+      "moe_route_into(Tensor(a!) weights, Tensor(b!) ids, Tensor logits, bool normalize, bool sigmoid=False, Tensor? "
+      "bias=None, int groups=1, int top_groups=1, float scale=1.) -> ()");
+  define<moe_combine>("moe_combine(Tensor results, Tensor weights) -> Tensor");
+  define<moe_combine_into>("moe_combine_into(Tensor(a!) out, Tensor results, Tensor weights) -> ()");
+  return true;
+}();
+
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
-  const char* routes =
-      "bool normalize, bool sigmoid=False, Tensor? bias=None, int groups=1, int top_groups=1, float scale=1.0)";
-  library.def(text("moe_route(Tensor logits, int top_k, ", routes, " -> (Tensor, Tensor)").c_str());
-  library.def(text("moe_route_into(Tensor(a!) weights, Tensor(b!) ids, Tensor logits, ", routes, " -> ()").c_str());
-  library.def("moe_combine(Tensor results, Tensor weights) -> Tensor");
-  library.def("moe_combine_into(Tensor(a!) out, Tensor results, Tensor weights) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
-  library.impl("moe_route", TORCH_BOX(&moe_route));
-  library.impl("moe_route_into", TORCH_BOX(&moe_route_into));
-  library.impl("moe_combine", TORCH_BOX(&moe_combine));
-  library.impl("moe_combine_into", TORCH_BOX(&moe_combine_into));
-}
-
 }  // namespace ferrule::pytorch

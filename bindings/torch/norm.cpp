@@ -1,5 +1,6 @@
 #include "ferrule/norm.h"
 
+#include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 
 namespace ferrule::pytorch {
@@ -60,32 +61,25 @@ Tensor gated_rms_norm(const Tensor& x, const MaybeTensor& gate, const MaybeTenso
   return out;
 }
 
-}  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
-  library.def("rms_norm(Tensor x, Tensor? weight, float eps, float weight_offset) -> Tensor");
-  library.def("rms_norm_into(Tensor(a!) out, Tensor x, Tensor? weight, float eps, float weight_offset) -> ()");
-  library.def(
+[[maybe_unused]] const bool kIsDefined = [] {
+  define<rms_norm>("rms_norm(Tensor x, Tensor? weight, float eps, float weight_offset) -> Tensor");
+  define<rms_norm_into>(
+      "rms_norm_into(Tensor(a!) out, Tensor x, Tensor? weight, float eps, float weight_offset) -> ()");
+  define<add_rms_norm>(
       "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps, float weight_offset) -> (Tensor, Tensor)");
-  library.def(
-      "add_rms_norm_into(Tensor(a!) out, Tensor(b!) total, Tensor x, Tensor residual, Tensor? weight, float eps, "
-      "float weight_offset) -> ()");
-  library.def("add_rms_norm_(Tensor(a!) x, Tensor(b!) residual, Tensor? weight, float eps, float weight_offset) -> ()");
-  const std::string gated =
-      "Tensor x, Tensor? gate, Tensor? weight, float eps, int activation, bool norm_before_gate, int? group_size, int "
-      "route)";
-  library.def(("gated_rms_norm(" + gated + " -> Tensor").c_str());
-  library.def(("gated_rms_norm_into(Tensor(a!) out, " + gated + " -> ()").c_str());
-}
+  define<add_rms_norm_into>(
+      "add_rms_norm_into(Tensor(a!) out, Tensor(b!) total, Tensor x, Tensor residual, Tensor? weight, float eps, float "
+      "weight_offset) -> ()");
+  define<add_rms_norm_>(
+      "add_rms_norm_(Tensor(a!) x, Tensor(b!) residual, Tensor? weight, float eps, float weight_offset) -> ()");
+  define<gated_rms_norm>(
+      "gated_rms_norm(Tensor x, Tensor? gate, Tensor? weight, float eps, int activation, bool norm_before_gate, int? "
+      "group_size, int route) -> Tensor");
+  define<gated_rms_norm_into>(
+      "gated_rms_norm_into(Tensor(a!) out, Tensor x, Tensor? gate, Tensor? weight, float eps, int activation, bool "
+      "norm_before_gate, int? group_size, int route) -> ()");
+  return true;
+}();
 
-STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
-  library.impl("rms_norm", TORCH_BOX(&rms_norm));
-  library.impl("rms_norm_into", TORCH_BOX(&rms_norm_into));
-  library.impl("add_rms_norm", TORCH_BOX(&add_rms_norm));
-  library.impl("add_rms_norm_into", TORCH_BOX(&add_rms_norm_into));
-  library.impl("add_rms_norm_", TORCH_BOX(&add_rms_norm_));
-  library.impl("gated_rms_norm", TORCH_BOX(&gated_rms_norm));
-  library.impl("gated_rms_norm_into", TORCH_BOX(&gated_rms_norm_into));
-}
-
+}  // namespace
 }  // namespace ferrule::pytorch

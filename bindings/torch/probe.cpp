@@ -1,5 +1,6 @@
 #include "ferrule/probe.h"
 
+#include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 
 namespace ferrule::pytorch {
@@ -11,13 +12,11 @@ void read_probe(const Tensor& checksum, const Tensor& bytes) {
   if (!status) throw std::runtime_error(status.message());
 }
 
-}  // namespace
-
 // Apart from the ops, since it serves `ferrule bench` alone.
-STABLE_TORCH_LIBRARY(ferrule_bench, library) { library.def("read_probe(Tensor(a!) checksum, Tensor bytes) -> ()"); }
+[[maybe_unused]] const bool kIsDefined = [] {
+  define<read_probe>("read_probe(Tensor(a!) checksum, Tensor bytes) -> ()", "ferrule_bench");
+  return true;
+}();
 
-STABLE_TORCH_LIBRARY_IMPL(ferrule_bench, CompositeExplicitAutograd, library) {
-  library.impl("read_probe", TORCH_BOX(&read_probe));
-}
-
+}  // namespace
 }  // namespace ferrule::pytorch

@@ -1,5 +1,6 @@
 #include "ferrule/quant.h"
 
+#include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 
 namespace ferrule::pytorch {
@@ -96,35 +97,24 @@ Tensor pack(const Tensor& weight, int64_t qtype, int64_t layout, int64_t to_layo
   return out;
 }
 
-}  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(ferrule, library) {
-  library.def("dequantize(Tensor weight, int qtype, int layout, ScalarType dtype) -> Tensor");
-  library.def("dequantize_into(Tensor(a!) out, Tensor weight, int qtype, int layout) -> ()");
-  library.def("quantize(Tensor values, int qtype) -> Tensor");
-  library.def("quantize_into(Tensor(a!) out, Tensor values, int qtype) -> ()");
-  library.def("quantized_matmul(Tensor x, Tensor weight, int qtype, int layout) -> Tensor");
-  library.def("quantized_matmul_into(Tensor(a!) out, Tensor x, Tensor weight, int qtype, int layout) -> ()");
-  library.def("quantized_moe(Tensor x, Tensor weight, int qtype, int layout, Tensor expert_ids) -> Tensor");
-  library.def(
+[[maybe_unused]] const bool kIsDefined = [] {
+  define<dequantize>("dequantize(Tensor weight, int qtype, int layout, ScalarType dtype) -> Tensor");
+  define<dequantize_into>("dequantize_into(Tensor(a!) out, Tensor weight, int qtype, int layout) -> ()");
+  define<quantize>("quantize(Tensor values, int qtype) -> Tensor");
+  define<quantize_into>("quantize_into(Tensor(a!) out, Tensor values, int qtype) -> ()");
+  define<quantized_matmul>("quantized_matmul(Tensor x, Tensor weight, int qtype, int layout) -> Tensor");
+  define<quantized_matmul_into>(
+      "quantized_matmul_into(Tensor(a!) out, Tensor x, Tensor weight, int qtype, int layout) -> ()");
+  define<quantized_moe>("quantized_moe(Tensor x, Tensor weight, int qtype, int layout, Tensor expert_ids) -> Tensor");
+  define<quantized_moe_into>(
       "quantized_moe_into(Tensor(a!) out, Tensor x, Tensor weight, int qtype, int layout, Tensor expert_ids) -> ()");
-  library.def("quantized_embedding(Tensor ids, Tensor weight, int qtype, int layout, ScalarType dtype) -> Tensor");
-  library.def("quantized_embedding_into(Tensor(a!) out, Tensor ids, Tensor weight, int qtype, int layout) -> ()");
-  library.def("pack(Tensor weight, int qtype, int layout, int to_layout) -> Tensor");
-}
+  define<quantized_embedding>(
+      "quantized_embedding(Tensor ids, Tensor weight, int qtype, int layout, ScalarType dtype) -> Tensor");
+  define<quantized_embedding_into>(
+      "quantized_embedding_into(Tensor(a!) out, Tensor ids, Tensor weight, int qtype, int layout) -> ()");
+  define<pack>("pack(Tensor weight, int qtype, int layout, int to_layout) -> Tensor");
+  return true;
+}();
 
-STABLE_TORCH_LIBRARY_IMPL(ferrule, CompositeExplicitAutograd, library) {
-  library.impl("dequantize", TORCH_BOX(&dequantize));
-  library.impl("dequantize_into", TORCH_BOX(&dequantize_into));
-  library.impl("quantize", TORCH_BOX(&quantize));
-  library.impl("quantize_into", TORCH_BOX(&quantize_into));
-  library.impl("quantized_matmul", TORCH_BOX(&quantized_matmul));
-  library.impl("quantized_matmul_into", TORCH_BOX(&quantized_matmul_into));
-  library.impl("quantized_moe", TORCH_BOX(&quantized_moe));
-  library.impl("quantized_moe_into", TORCH_BOX(&quantized_moe_into));
-  library.impl("quantized_embedding", TORCH_BOX(&quantized_embedding));
-  library.impl("quantized_embedding_into", TORCH_BOX(&quantized_embedding_into));
-  library.impl("pack", TORCH_BOX(&pack));
-}
-
+}  // namespace
 }  // namespace ferrule::pytorch

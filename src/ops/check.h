@@ -58,12 +58,12 @@ class Check {
   std::string message_;
 };
 
-/// `shape` with another size on its last axis.
+/// `shape` with another size on its last axis. These two leave a scalar as it is, for a check to refuse.
 inline Dims with_width(Dims shape, std::int64_t width) {
-  shape[-1] = width;
+  if (shape.size() > 0) shape[-1] = width;
   return shape;
 }
 
-inline Dims without_width(const Dims& shape) { return Dims(std::span(shape.begin(), shape.end() - 1)); }
+inline Dims without_width(const Dims& shape) { return Dims(std::span(shape.begin(), std::max(shape.size() - 1, 0))); }
 
 }  // namespace ferrule

@@ -177,3 +177,13 @@ def test_a_long_prefill(cuda):
     q, k, v = torch.randn(5000, 4, 512, device=cuda).bfloat16().split([192, 192, 128], -1)
     starts = torch.tensor([0, 5000], device=cuda)
     assert_attended(ferrule.mla_prefill(q, k, v, starts, starts, 0.2), attended(q, k, v, 0.2))
+
+
+def test_a_scalar_or_none_for_a_tensor_is_refused(device):
+    q, starts = torch.ones(3, 1, 8, device=device), torch.tensor([0, 3], device=device)
+    with pytest.raises(RuntimeError, match=r"mla_prefill: q must have 3 dimensions, got shape \[\]"):
+        ferrule.mla_prefill(q[0, 0, 0], q, q, starts, starts, 1)
+    with pytest.raises(RuntimeError, match="merge_attention: out_a must"):
+        ferrule.merge_attention(q[0, 0, 0], q[..., 0], q, q[..., 0])
+    with pytest.raises(RuntimeError, match="mla_prefill: cu_seqlens_k must be a tensor, got None"):
+        ferrule.mla_prefill(q, q, q, starts, None, 1, out=(q, q[..., 0]))

@@ -1,5 +1,12 @@
+import public_surface
 import support_table
 from check_intel_isa import Kernel, faults_of
+
+
+def test_nothing_leaves_the_public_surface():
+    listed, found = public_surface.listed(), public_surface.surface()
+    assert listed - found == set(), "programs rely on these"
+    assert found - listed == set(), "run scripts/public_surface.py"
 
 
 def test_the_support_table_is_current():

@@ -1,0 +1,46 @@
+#include "ferrule/attention.h"
+
+#include "boundary.h"
+
+using namespace ferrule;
+using namespace ferrule::c;
+
+namespace {
+
+Angles angles_of(const ferrule_tensor* cosines, const ferrule_tensor* sines, int32_t pairs) {
+  return {FERRULE_VIEW(cosines), FERRULE_VIEW(sines), member("pairs", pairs, RopePairs::kAdjacentToHalves)};
+}
+
+}  // namespace
+
+ferrule_status ferrule_rope(const ferrule_context* context, const ferrule_tensor* q_out, const ferrule_tensor* k_out,
+                            const ferrule_tensor* q, const ferrule_tensor* k, const ferrule_tensor* cosines,
+                            const ferrule_tensor* sines, int32_t pairs) {
+  return run_op("rope", context, [&](const Context& in) {
+    return rope(in, FERRULE_VIEW(q_out), FERRULE_VIEW(k_out), FERRULE_VIEW(q), FERRULE_VIEW(k),
+                angles_of(cosines, sines, pairs));
+  });
+}
+
+ferrule_status ferrule_rope_write_cache(const ferrule_context* context, const ferrule_tensor* q_out,
+                                        const ferrule_tensor* q, const ferrule_tensor* k, const ferrule_tensor* v,
+                                        const ferrule_tensor* cosines, const ferrule_tensor* sines, int32_t pairs,
+                                        const ferrule_tensor* keys, const ferrule_tensor* values,
+                                        const ferrule_tensor* slots) {
+  return run_op("rope_write_cache", context, [&](const Context& in) {
+    return rope_write_cache(in, FERRULE_VIEW(q_out), FERRULE_VIEW(q), FERRULE_VIEW(k), FERRULE_VIEW(v),
+                            angles_of(cosines, sines, pairs), {FERRULE_VIEW(keys), FERRULE_VIEW(values)},
+                            FERRULE_VIEW(slots));
+  });
+}
+
+ferrule_status ferrule_attention(const ferrule_context* context, const ferrule_tensor* out, const ferrule_tensor* q,
+                                 const ferrule_tensor* keys, const ferrule_tensor* values,
+                                 const ferrule_tensor* lengths, const ferrule_tensor* mask, float scale, bool causal,
+                                 int64_t window, float softcap) {
+  return run_op("attention", context, [&](const Context& in) {
+    return attention(in, FERRULE_VIEW(out), FERRULE_VIEW(q), {FERRULE_VIEW(keys), FERRULE_VIEW(values)},
+                     FERRULE_OPTIONAL(lengths),
+                     {scale, causal, unless_zero(window), unless_zero(softcap), FERRULE_OPTIONAL(mask)});
+  });
+}
