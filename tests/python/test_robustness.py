@@ -54,12 +54,12 @@ def test_a_forked_child_has_threads_that_work():
 
 def test_out_of_memory_is_an_error_and_the_next_call_works(device):
     row = torch.ones(64, device=device)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="out of memory"):
         ferrule.rms_norm(row.expand(2**50, 64), None)
-    # The result is small here, and the workspace for the queries' dense copy is not.
-    cache, lengths = row[:1].expand(1, 1, 2**50, 64), torch.ones(1, dtype=torch.long, device=device)
-    with pytest.raises(RuntimeError):
-        ferrule.attention(row.view(1, 1, 1, 64), cache, cache, lengths)
+    # The result is small here, and the workspace for a dense copy of the cache is not.
+    cache, lengths = row[:1].expand(1, 64, 2**30, 64), torch.ones(1, dtype=torch.long, device=device)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        ferrule.attention(row.expand(1, 1, 64, 64), cache, cache, lengths)
     assert torch.equal(ferrule.rms_norm(row, None, 0), row)
 
 
