@@ -1,7 +1,10 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+
+from ferrule.cli import _parser
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -9,6 +12,12 @@ EXAMPLES = [
     pytest.param(code, id=page.name, marks=[pytest.mark.hub] if "HuggingFaceTB" in code else [])
     for page in PAGES
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+]
+COMMANDS = [
+    shlex.split(line, comments=True)
+    for page in PAGES
+    for code in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    for line in code.splitlines()
 ]
 
 
@@ -18,6 +27,20 @@ def test_example_runs_and_prints_what_it_says(capsys, code):
     promised = re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert promised
     assert capsys.readouterr().out.splitlines() == promised
+
+
+@pytest.mark.parametrize("words", [words for words in COMMANDS if words[0] == "ferrule"], ids=" ".join)
+def test_command_has_flags_that_exist(words):
+    assert _parser().parse_args(words[1:]).command == words[1]
+
+
+def test_commands_name_targets_and_files_that_exist():
+    targets = re.findall(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[0].split()
+    named = {target for page in PAGES for target in re.findall(r"(?m)(?:^|`)make ([a-z-]+)", page.read_text())}
+    assert {"run", "test"} <= named <= set(targets)
+    files = [word for words in COMMANDS for word in words if word.startswith("examples/")]
+    assert files
+    assert [file for file in files if not (ROOT / file).exists()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
