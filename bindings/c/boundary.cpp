@@ -2,8 +2,6 @@
 
 #include <cstdio>
 
-#include "ferrule/backends.h"
-
 namespace ferrule::c {
 namespace {
 
@@ -48,6 +46,7 @@ ferrule_status fail(ferrule_status code, const char* function, const char* messa
 
 CallersContext::CallersContext(const ferrule_context* context) {
   if (context == nullptr) return;
+  require(context->next == nullptr, "next must be NULL in this release");
   threads_ = context->threads;
   require(threads_ == nullptr || (threads_->count >= 1 && threads_->run != nullptr),
           "threads must have a count of at least 1, and a function");
@@ -63,33 +62,4 @@ CallersContext::CallersContext(const ferrule_context* context) {
 
 }  // namespace ferrule::c
 
-using namespace ferrule;
-using namespace ferrule::c;
-
-int32_t ferrule_abi_version() { return FERRULE_ABI_VERSION; }
-
-const char* ferrule_last_error() { return last_error; }
-
-ferrule_status ferrule_check_backend(const char* name) {
-  return guarded("check_backend", [&] {
-    const BackendInfo info = backend_info(&given("name", name));
-    return info.variants.empty() ? Status(StatusCode::kNoKernel, text(name, " cannot run: ", info.problem)) : Status();
-  });
-}
-
-ferrule_status ferrule_recording_create(ferrule_recording** recording) {
-  return guarded("recording_create", [&] {
-    given("recording", recording) = nullptr;
-    *recording = new ferrule_recording;
-    return Status();
-  });
-}
-
-ferrule_status ferrule_recording_replay(const ferrule_context* context, const ferrule_recording* recording) {
-  return run_op("recording_replay", context, [&](const Context& in) {
-    require(in.recording == nullptr && in.workspace_query == nullptr, "a replay cannot be recorded or measured");
-    return given("recording", recording).replay(in);
-  });
-}
-
-void ferrule_recording_destroy(ferrule_recording* recording) { delete recording; }
+const char* ferrule_last_error() { return ferrule::c::last_error; }

@@ -8,9 +8,10 @@ using namespace ferrule::c;
 namespace {
 
 PooledSequences sequences_of(const ferrule_sequences* sequences) {
-  const auto& [cu_seqlens, slots, pad_slot, has_initial_state, num_accepted] = given("sequences", sequences);
-  return {FERRULE_VIEW(cu_seqlens), FERRULE_OPTIONAL(slots), pad_slot, FERRULE_OPTIONAL(has_initial_state),
-          FERRULE_OPTIONAL(num_accepted)};
+  const auto& [cu_seqlens, slots, has_pad_slot, pad_slot, has_initial_state, num_accepted] =
+      given("sequences", sequences);
+  return {FERRULE_VIEW(cu_seqlens), FERRULE_OPTIONAL(slots), has_pad_slot ? pad_slot : -1,
+          FERRULE_OPTIONAL(has_initial_state), FERRULE_OPTIONAL(num_accepted)};
 }
 
 }  // namespace

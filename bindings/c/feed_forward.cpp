@@ -11,7 +11,12 @@ namespace {
 RouteOptions route_options(const ferrule_route_options* options) {
   if (options == nullptr) return {};
   const auto& [normalize, sigmoid, bias, groups, top_groups, scale] = *options;
-  return {normalize, sigmoid, FERRULE_OPTIONAL(bias), groups, top_groups, scale};
+  return {normalize,
+          sigmoid,
+          FERRULE_OPTIONAL(bias),
+          unless_zero(groups).value_or(1),
+          unless_zero(top_groups).value_or(1),
+          unless_zero(scale).value_or(1)};
 }
 
 }  // namespace

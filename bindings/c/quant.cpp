@@ -62,7 +62,9 @@ ferrule_status ferrule_quantized_embedding(const ferrule_context* context, const
 
 ferrule_status ferrule_packed_layout(const ferrule_context* context, const ferrule_weight* weight, int32_t* layout) {
   return run_op("packed_layout", context, [&](const Context& in) {
-    given("layout", layout) = static_cast<int32_t>(packed_layout(in, weight_of(weight)));
+    const Weight checked = weight_of(weight);
+    require(can_dequantize(checked.type), "type must be a supported GGUF type, got ", weight->type);
+    given("layout", layout) = static_cast<int32_t>(packed_layout(in, checked));
     return Status();
   });
 }

@@ -28,7 +28,7 @@ enum {
   FERRULE_INVALID_ARGUMENT = 1, /* Nothing was written. */
   FERRULE_NO_KERNEL = 2,        /* The arguments are valid, but no back end can run them on that device. */
   FERRULE_FAILED = 3,           /* A kernel or a device reported an error. */
-  FERRULE_UNREADABLE = 4,       /* A file could not be opened. */
+  FERRULE_UNREADABLE = 4,       /* A file could not be opened or read. */
   FERRULE_MALFORMED = 5,        /* A file's contents are not valid. */
   FERRULE_OUT_OF_MEMORY = 6     /* On the host. */
 };
@@ -80,7 +80,8 @@ typedef struct ferrule_context {
   size_t workspace_bytes;
   size_t* workspace_query; /* If set, ops are checked and raise this to the bytes that they need, and do not run. */
   ferrule_recording* recording; /* If set, ops are checked and kept there, and do not run. */
-  const char* backend;          /* In place of the device's own, such as "reference" or "cpu:portable". */
+  const char* backend;          /* For CPU tensors, such as "reference". A GPU's only choose a variant of its own. */
+  const void* next;             /* NULL. Later releases chain their further settings here. */
 } ferrule_context;
 
 /* Succeeds if the back end "cpu", "cuda", "sycl" or "reference" can run here. Otherwise the message says why not. */
@@ -177,11 +178,12 @@ FERRULE_API ferrule_status ferrule_pack(const ferrule_context* context, const fe
 
 /* linear.h, elementwise.h and moe.h */
 
+/* A `groups`, `top_groups` or `scale` of 0 stands for 1. */
 typedef struct ferrule_route_options {
   bool normalize;
   bool sigmoid;
   const ferrule_tensor* bias;
-  int64_t groups; /* 1 for none. */
+  int64_t groups;
   int64_t top_groups;
   float scale;
 } ferrule_route_options;
@@ -218,7 +220,7 @@ FERRULE_API ferrule_status ferrule_rope_write_cache(const ferrule_context* conte
                                                     const ferrule_tensor* sines, int32_t pairs,
                                                     const ferrule_tensor* keys, const ferrule_tensor* values,
                                                     const ferrule_tensor* slots);
-/* A `window` or a `softcap` of 0 is none. */
+/* A `window` or a `softcap` of 0 is none. `scale` has no default here: the usual one is 1 / sqrt(head size). */
 FERRULE_API ferrule_status ferrule_attention(const ferrule_context* context, const ferrule_tensor* out,
                                              const ferrule_tensor* q, const ferrule_tensor* keys,
                                              const ferrule_tensor* values, const ferrule_tensor* lengths,
@@ -257,7 +259,8 @@ FERRULE_API ferrule_status ferrule_merge_attention(const ferrule_context* contex
 typedef struct ferrule_sequences {
   const ferrule_tensor* cu_seqlens;
   const ferrule_tensor* slots;
-  int64_t pad_slot; /* -1, unless a slot from 0 on is to count as padding. */
+  bool has_pad_slot; /* Whether `pad_slot` counts as padding, as a negative slot does. */
+  int64_t pad_slot;
   const ferrule_tensor* has_initial_state;
   const ferrule_tensor* num_accepted;
 } ferrule_sequences;
@@ -267,6 +270,7 @@ FERRULE_API ferrule_status ferrule_causal_conv1d(const ferrule_context* context,
                                                  const ferrule_tensor* x, int32_t parts, const ferrule_tensor* weight,
                                                  const ferrule_tensor* bias, const ferrule_tensor* state,
                                                  const ferrule_sequences* sequences, int32_t activation);
+/* `scale` has no default here: the usual one is 1 / sqrt(key size). */
 FERRULE_API ferrule_status ferrule_gated_delta_rule(const ferrule_context* context, const ferrule_tensor* out,
                                                     const ferrule_tensor* q, const ferrule_tensor* k,
                                                     const ferrule_tensor* v, const ferrule_tensor* g,

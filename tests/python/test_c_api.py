@@ -49,7 +49,7 @@ def in_c(op, named, results):
     return (
         given
         | dict(zip(names, results, strict=False))
-        | {"options": given, "sequences": given, "parts": 1, "l2norm": True}
+        | {"options": given, "sequences": given | {"has_pad_slot": True}, "parts": 1, "l2norm": True}
     )
 
 
@@ -71,6 +71,19 @@ def test_every_op_gives_python_s_bits():
             assert_same_bits([*results, *tensors_in(named)], expected, (seed, op))
             seen.add(op)
     assert seen == {name for name in FUNCTIONS if not name.startswith(OTHER_FUNCTIONS)}
+
+
+def test_fields_that_are_left_at_zero_are_the_defaults():
+    logits, weights, ids = torch.tensor([[0.0, 0, -99]]), torch.zeros(1, 2), torch.zeros(1, 2, dtype=torch.int32)
+    routed = {"weights": weights, "ids": ids, "logits": logits, "options": {}}
+    call("moe_route", context=with_workspace("moe_route", routed), **routed)
+    assert weights.tolist() == [[0.5, 0.5]]
+
+    sequences = {"cu_seqlens": torch.tensor([0, 1]), "slots": torch.tensor([0])}
+    named = {"out": torch.zeros(1, 8), "x": torch.ones(1, 8), "weight": torch.ones(8, 4), "state": torch.ones(1, 8, 3)}
+    named |= {"parts": 1, "sequences": sequences | {"has_initial_state": torch.tensor([True])}, "activation": -1}
+    call("causal_conv1d", context=with_workspace("causal_conv1d", named), **named)
+    assert named["out"].tolist() == [[4] * 8]
 
 
 def test_a_plan_and_a_packed_weight():
@@ -126,6 +139,8 @@ SHAPE = (ctypes.c_int64 * 3)(2**40, 2**40, 4)
         ("rms_norm", {"out": ONE, "x": torch.ones(8)[::2]}, "workspace must have"),
         ("gated_rms_norm", {"out": ONE, "x": ONE, "activation": 256}, "activation must be from 0 to 1, got 256"),
         ("causal_conv1d", {"x": ONE, "parts": 4}, "x must have 1 to 3 parts, got 4"),
+        ("rms_norm", {"out": ONE, "x": ONE, "context": {"next": 8}}, "next must be NULL"),
+        ("packed_layout", {"weight": {"data": ONE, "type": 999}}, "type must be a supported GGUF type, got 999"),
         ("describe_quant_type", {"type": 4}, "type must be a GGUF type, got 4"),
         ("check_backend", {"name": b"tpu"}, "2, tpu cannot run: there is no such back end"),
         ("gguf_open", {"path": b"/nowhere.gguf", "file": ctypes.c_void_p()}, "4, "),

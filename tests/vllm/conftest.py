@@ -4,7 +4,7 @@ import pytest
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401 - as in a worker, it makes `torch.accelerator` harmless
 from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
 from vllm.plugins import load_general_plugins
 
@@ -31,6 +31,7 @@ def configure(tmp_path, tmp_path_factory):
         stack.enter_context(set_current_vllm_config(config))
         if not torch.distributed.is_initialized():
             init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('group')}/store", 0, "gloo")
+        destroy_model_parallel()  # Only a model with experts gets a group for them.
         ensure_model_parallel_initialized(1, 1)
         return config
 

@@ -73,6 +73,13 @@ def test_experts_whose_projections_differ_in_type(load, backend):
     assert relative_error(got, stock.model.layers[0].mlp.experts(x, ids, weights)) < 0.06
 
 
+def test_experts_with_a_clamped_activation_are_refused(load):
+    experts = load("qwen3moe")[0].model.layers[0].mlp.experts.routed_experts
+    experts.swiglu_limit = 7.0
+    with pytest.raises(ValueError, match="must have a plain activation"):
+        experts.quant_method.process_weights_after_loading(experts)
+
+
 def test_a_missing_matrix_is_named(load):
     with pytest.raises(ValueError, match=r"m\.gguf: it lacks the tensor blk\.1\.ffn_up\.weight"):
         load("llama", edit=lambda _, tensors: tensors.pop("blk.1.ffn_up.weight"))

@@ -1,10 +1,13 @@
 """vLLM's own `MLAAttention` and metadata over our back end, beside attention with all keys expanded."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.v1.attention.selector import get_attn_backend
 
 import ferrule
@@ -67,6 +70,16 @@ def test_prefill_in_chunks_and_decode_with_drafts(configure, backend, cache_dtyp
             assert relative_error(part, expected[i][new[i]].flatten(1)) < error
         assert ("mla_decode" in {call.op for call in calls}) == (counts[0] <= 4)
         done[: len(counts)] = [tokens.stop for tokens in new]
+
+
+def test_queries_may_come_joined_and_results_are_never_quantised(configure):
+    layer = layer_in(configure(stock_model("deepseek_v2", **SIZES)))
+    q, cache = torch.randn(1, HEADS, 576), torch.randn(1, PAGE, 576)
+    metadata = SimpleNamespace(decode=SimpleNamespace(block_table=torch.tensor([[0]]), seq_lens=torch.tensor([1])))
+    for queries in (q, q.split(512, -1)):
+        result, _ = layer.impl.forward_mqa(queries, cache, metadata, layer)
+        torch.testing.assert_close(result, cache[:, :1, :512].expand(1, HEADS, 512))
+    assert not layer.impl.fused_output_quant_supported(kFp8StaticTensorSym)
 
 
 def test_vllm_keeps_a_back_end_that_is_asked_for_or_that_we_lack(configure):

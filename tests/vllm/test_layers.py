@@ -126,3 +126,11 @@ def test_compiled_mode_has_it_unless_vllm_is_told_otherwise(configure, custom_op
         got = compiled(*inputs)
     assert len(calls) == count
     torch.testing.assert_close(got, layer.forward_native(*inputs))
+
+
+@pytest.mark.parametrize(("custom_ops", "path"), [(["none"], "native"), (["none", "+quant_fp8"], "cuda")])
+def test_what_is_left_to_vllm_takes_the_path_that_it_would_choose(configure, monkeypatch, custom_ops, path):
+    configure(enforce_eager=False, compilation_config={"custom_ops": custom_ops})
+    for each in ("native", "cuda"):
+        monkeypatch.setattr(QuantFP8, f"forward_{each}", lambda *_, each=each: each)
+    assert QuantFP8(True, GroupShape.PER_TENSOR).forward_cuda(torch.ones(2, 8), torch.ones(1, 1)) == path

@@ -73,6 +73,8 @@ class GgufExpertsMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         if layer.activation.value not in _GLUS or layer.apply_router_weight_on_input:
             raise ValueError(f"{self.name} must have one of {list(_GLUS)}, and the router's weights on its results")
+        if any(each is not None for each in (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)):
+            raise ValueError(f"{self.name} must have a plain activation, with no limit, alpha or beta")
         self._glu = _GLUS[layer.activation.value]
         for shard, experts in self._loaded.items():
             if len(experts) != self._experts:

@@ -36,6 +36,9 @@ class FerruleMLAImpl(MLACommonImpl):
         super().__init__(*arguments, **named)
         self.supports_quant_query_input = False  # FP8 queries would cost digits, and save our kernels no time.
 
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        return False
+
     def do_kv_cache_update(
         self,
         kv_c_normed: Tensor,
@@ -52,10 +55,10 @@ class FerruleMLAImpl(MLACommonImpl):
             )
 
     def forward_mqa(
-        self, q: tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
+        self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, None]:
         decode, cache = attn_metadata.decode, kv_c_and_k_pe_cache
-        queries = torch.cat(q, -1).unflatten(0, (len(decode.seq_lens), -1))
+        queries = (q if isinstance(q, Tensor) else torch.cat(q, -1)).unflatten(0, (len(decode.seq_lens), -1))
         result, _ = mla_decode(
             queries,
             cache,

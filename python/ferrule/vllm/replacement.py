@@ -39,17 +39,24 @@ class Replacement:
     name: str
     obstacle: Any
     run: Any
+    forward_native: Any
+    _enforce_enable: bool
 
     @classmethod
     def enabled(cls) -> bool:
         """Under Inductor too, where vLLM's default is off."""
         return f"-{cls.name}" not in get_cached_compilation_config().custom_ops
 
+    def dispatch_forward(self, *arguments: Any, **named: Any) -> Any:
+        # Where the stock layer is off, vLLM's fusion passes trace it and count on its formula.
+        self._is_stock_on = self._enforce_enable or super().enabled()  # type: ignore[misc]
+        return super().dispatch_forward(*arguments, **named)  # type: ignore[misc]
+
     def _forward(self, stock: Any, *arguments: Any, **named: Any) -> Any:
         if (reason := self.obstacle(*arguments, **named)) is None:
             return self.run(*arguments, **named)
         say_why(self.name, reason)
-        return stock(*arguments, **named)
+        return (stock if self._is_stock_on else self.forward_native)(*arguments, **named)
 
     def forward_cpu(self, *arguments: Any, **named: Any) -> Any:
         return self._forward(super().forward_cpu, *arguments, **named)  # type: ignore[misc]
