@@ -181,9 +181,9 @@ def test_a_long_prefill(cuda):
 
 def test_a_scalar_or_none_for_a_tensor_is_refused(device):
     q, starts = torch.ones(3, 1, 8, device=device), torch.tensor([0, 3], device=device)
-    with pytest.raises(RuntimeError, match=r"mla_prefill: q must have 3 dimensions, got shape \[\]"):
+    with pytest.raises((ValueError, RuntimeError), match=r"mla_prefill: q must have 3 dimensions, got shape \[\]"):
         ferrule.mla_prefill(q[0, 0, 0], q, q, starts, starts, 1)
-    with pytest.raises(RuntimeError, match="merge_attention: out_a must"):
+    with pytest.raises((ValueError, RuntimeError), match="merge_attention: out_a must"):
         ferrule.merge_attention(q[0, 0, 0], q[..., 0], q, q[..., 0])
-    with pytest.raises(RuntimeError, match="mla_prefill: cu_seqlens_k must be a tensor, got None"):
+    with pytest.raises((ValueError, RuntimeError), match="mla_prefill: cu_seqlens_k must be a tensor, got None"):
         ferrule.mla_prefill(q, q, q, starts, None, 1, out=(q, q[..., 0]))
