@@ -1,4 +1,5 @@
 #include "base/text.h"
+#include "runtime/crew.h"
 #include "runtime/openmp_threads.h"
 #include "runtime/step.h"
 
@@ -26,6 +27,7 @@ void Recording::Calls::append(Entry entry, const GraphApi* graphs_of_entry) {
   const bool is_alike = entries.empty() || (graphs == graphs_of_entry && device == device_of_entry);
   graphs = is_alike ? graphs_of_entry : nullptr;
   device = device_of_entry;
+  is_all_cpu = is_all_cpu && std::string_view(entry.backend) == "cpu";
   pieces.clear();
   replays = 0;
   entries.push_back(std::move(entry));
@@ -48,6 +50,12 @@ void Recording::Calls::capture_graphs() {
 }
 
 Status Recording::Calls::run(const Context& context) {
+  if (is_all_cpu && entries.size() > 1) {
+    Status status;
+    with_crew(context.threads != nullptr ? *context.threads : openmp_threads(),
+              [&](const Threads& crew) { status = run_steps<Entry>(entries, nullptr, &crew); });
+    return status;
+  }
   const Queue queue{device, context.stream};
   const bool may_launch = graphs != nullptr && !graphs->is_capturing(queue);
   // The first replay loads the kernels, and may be the only one.

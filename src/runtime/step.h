@@ -35,6 +35,7 @@ struct Recording::Calls {
   std::mutex mutex;
   const GraphApi* graphs = nullptr;  // Only if all entries are on one device that has them.
   int device = 0;
+  bool is_all_cpu = true;
   int64_t replays = 0;
   std::vector<std::unique_ptr<void, void (*)(void*)>> pieces;  // Graphs, to be launched in turn.
 };

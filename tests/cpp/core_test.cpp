@@ -54,6 +54,37 @@ void callers_threads_are_used_and_change_no_bit() {
   expect(five.runs() == 1, "the pool ran ", five.runs(), " times");
 }
 
+class OneAfterAnother final : public Threads {
+ public:
+  int count() const override { return 4; }
+  void run(int workers, Worker worker, void* state) const override {
+    for (int i = 0; i < workers; ++i) worker(state);
+  }
+};
+
+void a_replay_enters_the_pool_once_and_changes_no_bit() {
+  const auto chain = [](const Context& context, std::vector<float>& values) {
+    const auto x = TensorView::contiguous(values.data(), kFloat32, {300, 1000});
+    const auto weight = TensorView::contiguous(values.data() + 300'000, kFloat32, {1000});
+    for (int step = 0; step < 20; ++step) expect_ok(rms_norm(context, x, x, weight));
+  };
+  const std::vector<float> start = ramp(301'000);
+  std::vector<float> expected = start;
+  chain({}, expected);
+
+  std::vector<float> values = start;
+  Recording recording;
+  chain({.recording = &recording}, values);
+  const OwnThreads seven(7);
+  const OneAfterAnother serial;
+  for (const Threads* threads : std::initializer_list<const Threads*>{&seven, &serial, nullptr}) {
+    std::ranges::copy(start, values.begin());
+    expect_ok(recording.replay({.threads = threads}));
+    expect(values == expected, "the results differ");
+  }
+  expect(seven.runs() == 1, "the pool ran ", seven.runs(), " times");
+}
+
 void divisors_are_exact_up_to_their_limit() {
   for (const uint32_t value : {1U, 2U, 3U, 7U, 640U, 65535U, 65537U, 0x40000001U, 0x7fffffffU}) {
     const uint32_t last_multiple = 0x7fffffffU / value * value;
@@ -138,9 +169,10 @@ int main() {
   using namespace ferrule::conformance;
   int passed = 0;
   int failed = 0;
-  for (const auto test : {callers_threads_are_used_and_change_no_bit, divisors_are_exact_up_to_their_limit,
-                          dims_hold_any_rank, bad_views_and_back_ends_are_refused, every_back_end_runs_or_says_why_not,
-                          the_xpu_queue_is_that_of_the_tensors_device, a_gguf_tensor_goes_straight_into_an_op}) {
+  for (const auto test : {callers_threads_are_used_and_change_no_bit, a_replay_enters_the_pool_once_and_changes_no_bit,
+                          divisors_are_exact_up_to_their_limit, dims_hold_any_rank, bad_views_and_back_ends_are_refused,
+                          every_back_end_runs_or_says_why_not, the_xpu_queue_is_that_of_the_tensors_device,
+                          a_gguf_tensor_goes_straight_into_an_op}) {
     try {
       test();
       ++passed;
