@@ -19,6 +19,10 @@ endif()
 
 # Later chips compile the PTX. It must be Hopper's: kernels that start early there have to contain their wait.
 set(FERRULE_CUDA_ARCHITECTURES 80-real 90a-real 90-virtual CACHE STRING "What the CUDA module is built for")
+if(FERRULE_CUDA_ARCHITECTURES MATCHES "(^|;)(8[0-9](-virtual)?)(;|$)")
+  message(FATAL_ERROR "FERRULE_CUDA_ARCHITECTURES has ${CMAKE_MATCH_2}, and Ampere's PTX would hang on later chips. "
+                      "Name each chip before Hopper as 80-real, 86-real and so on.")
+endif()
 set(CMAKE_CUDA_ARCHITECTURES ${FERRULE_CUDA_ARCHITECTURES})
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

@@ -5,9 +5,12 @@ target_include_directories(ferrule-conformance PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ferrule-conformance PRIVATE ferrule ferrule_headers)
 target_compile_options(ferrule-conformance PRIVATE -O1)  # Halves its build time.
 
-# One test for each back end, so that they run side by side. A GPU is tested where there is one.
-foreach(backend cpu reference)
-  add_test(NAME conformance-${backend} COMMAND ferrule-conformance --backend ${backend})
+# One test for each variant, so that they run side by side. A GPU or an instruction set is tested where there is one.
+add_test(NAME conformance-reference COMMAND ferrule-conformance --backend reference)
+add_test(NAME conformance-cpu-portable COMMAND ferrule-conformance --backend cpu:portable)
+foreach(variant IN LISTS FERRULE_CPU_VARIANTS)
+  add_test(NAME conformance-cpu-${variant} COMMAND ferrule-conformance --backend cpu:${variant})
+  set_tests_properties(conformance-cpu-${variant} PROPERTIES SKIP_REGULAR_EXPRESSION "^cpu:${variant} cannot run")
 endforeach()
 if(TARGET ferrule_cuda)
   add_test(NAME conformance-cuda COMMAND ferrule-conformance --backend cuda)

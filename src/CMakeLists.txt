@@ -13,6 +13,7 @@ endforeach()
 # These come after portable.cpp: of a shared inline function, the linker keeps the first copy, which runs anywhere.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(ferrule PRIVATE backends/cpu/avx2.cpp backends/cpu/avx512.cpp backends/cpu/amx.cpp)
+  set(FERRULE_CPU_VARIANTS avx2 avx512 amx PARENT_SCOPE)
   # Other tunings turn one vector multiplication by a constant into six shifts and additions.
   set_source_files_properties(backends/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mtune=znver2")
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c -mtune=icelake-server)
@@ -20,6 +21,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(backends/cpu/amx.cpp PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512bf16;-mamx-tile;-mamx-bf16")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(ferrule PRIVATE backends/cpu/neon.cpp)
+  set(FERRULE_CPU_VARIANTS neon PARENT_SCOPE)
   set_source_files_properties(backends/cpu/neon.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
 endif()
 

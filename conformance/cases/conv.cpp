@@ -155,34 +155,25 @@ const Case kParts("causal_conv1d: channels in parts, and in place", [](Rig& rig)
   }
 });
 
+const Case kPartsInPlace("causal_conv1d: parts of the tensor that takes the result", [](Rig& rig) {
+  Conv conv{Batch::of(rig, {200, 3}), kBFloat16, 96};
+  const auto outs = conv.fill(rig).outputs(rig);
+  outs[0].set(conv.x);
+  const TensorView& out = outs[0].view();
+  std::vector<TensorView> parts;
+  for (const int64_t first : {0, 32, 64})
+    parts.emplace_back(static_cast<uint16_t*>(out.data()) + first, kBFloat16, Dims{out.size(0), 32}, out.strides(),
+                       rig.device());
+  expect_ok(conv.attempt(rig, outs, parts, Layout::kDense));
+  conv.compare(outs, conv.expected());
+});
+
 const Case kOutside("causal_conv1d: an index past its table touches no state", [](Rig& rig) {
-  for (const auto& [batch, error] : SpoiltBatch::all()) {
-    Conv conv{batch};
-    const auto outs = conv.fill(rig).outputs(rig);
-    const Status status = conv.attempt(rig, outs);
-    if (rig.on_host()) {
-      expect_error(status, StatusCode::kFailed, error);
-      expect(outs[0].untouched(), "a refused call wrote its output");
-      expect_equal(outs[1].values(), conv.state);
-      continue;
-    }
-    conv.batch.slots[batch.columns] = -1;
-    auto expected = conv.expected();
-    std::fill(&expected[0][2 * conv.channels], &expected[0][batch.start(2) * conv.channels], NAN);
-    conv.compare(outs, expected);
-  }
+  for (const SpoiltBatch& spoilt : SpoiltBatch::all()) spoilt.check<Conv>(rig);
 });
 
 const Case kStarts("causal_conv1d: starts outside the tokens read nothing", [](Rig& rig) {
-  for (const double start : {41.0, 2e9, -1.0, 9.0}) {
-    Conv conv{{{0, 10, 20, 40}}};
-    const auto outs = conv.fill(rig).outputs(rig);
-    conv.batch.starts[2] = start;
-    const Status status = conv.attempt(rig, outs);
-    rig.on_host() ? expect_error(status, StatusCode::kFailed, "cu_seqlens must rise from 0 to at most 40")
-                  : expect_ok(status);
-    expect(!outs[0].values().empty() && !outs[1].values().empty(), "reading them checks the guards");
-  }
+  for (const double start : {41.0, 2e9, -1.0, 9.0}) check_wrong_start(rig, Conv{{{0, 10, 20, 40}}}, start);
 });
 
 }  // namespace

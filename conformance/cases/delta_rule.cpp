@@ -292,35 +292,13 @@ const Case kOutside("gated_delta_rule: an index past its table touches no state"
   auto batches = SpoiltBatch::all();
   batches.push_back({{{0, 2, 4, 6}, {0, 1, 2, 7, 4, 5}, 2, {1, 1, 2}}, "slots must be below 7, got 7"});
   batches.push_back({{{0, 2, 50, 90}, {0, 4, 2}}, "slots must be below 4, got 4"});
-  for (const auto& [batch, error] : batches) {
-    DeltaRule rule{batch};
-    const auto outs = rule.fill(rig).outputs(rig);
-    const Status status = rule.attempt(rig, outs);
-    if (rig.on_host()) {
-      expect_error(status, StatusCode::kFailed, error);
-      expect(outs[0].untouched(), "a refused call wrote its output");
-      expect_equal(outs[1].values(), rule.state);
-      continue;
-    }
-    rule.batch.slots[batch.columns] = -1;
-    auto expected = rule.expected();
-    const int64_t size = rule.heads * rule.value_size;
-    std::fill(&expected[0][2 * size], &expected[0][batch.start(2) * size], NAN);
-    rule.compare(outs, expected);
-  }
+  for (const SpoiltBatch& spoilt : batches) spoilt.check<DeltaRule>(rig);
 });
 
 const Case kStarts("gated_delta_rule: starts outside the tokens read nothing", [](Rig& rig) {
   for (const double start : {121.0, 2e9, -1.0, 3.0}) {
-    for (const int64_t size : {32, 128}) {
-      DeltaRule rule{{{0, 40, 80, 120}}, kBFloat16, size, size};
-      const auto outs = rule.fill(rig).outputs(rig);
-      rule.batch.starts[2] = start;
-      const Status status = rule.attempt(rig, outs);
-      rig.on_host() ? expect_error(status, StatusCode::kFailed, "cu_seqlens must rise from 0 to at most 120")
-                    : expect_ok(status);
-      expect(!outs[0].values().empty() && !outs[1].values().empty(), "reading them checks the guards");
-    }
+    for (const int64_t size : {32, 128})
+      check_wrong_start(rig, DeltaRule{{{0, 40, 80, 120}}, kBFloat16, size, size}, start);
   }
 });
 

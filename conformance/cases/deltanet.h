@@ -77,6 +77,36 @@ struct SpoiltBatch {
             {{starts, {0, 1, 2, 3, 4, 5}, 2, {1, 0, 2}}, "num_accepted must be from 1 to 2, got 0"},
             {{{0, 2, 5, 6}, {0, 1, 2, 3, 4, 5}, 2, {1, 1, 2}}, "a speculative step at most 2 tokens, got 3"}};
   }
+
+  /// The host refuses the call. A device skips the sequence, and gives NaN for it.
+  template <class Layer>
+  void check(Rig& rig) const {
+    Layer layer{batch};
+    const auto outs = layer.fill(rig).outputs(rig);
+    const Status status = layer.attempt(rig, outs);
+    if (rig.on_host()) {
+      expect_error(status, StatusCode::kFailed, error);
+      expect(outs[0].untouched(), "a refused call wrote its output");
+      expect_equal(outs[1].values(), layer.state);
+      return;
+    }
+    layer.batch.slots[batch.columns] = -1;
+    auto expected = layer.expected();
+    const int64_t token_size = std::ssize(expected[0]) / batch.tokens();
+    std::fill(&expected[0][batch.start(1) * token_size], &expected[0][batch.start(2) * token_size], NAN);
+    layer.compare(outs, expected);
+  }
 };
+
+/// Moves the third sequence's start, after the tensors have their sizes.
+template <class Layer>
+void check_wrong_start(Rig& rig, Layer layer, double start) {
+  const auto outs = layer.fill(rig).outputs(rig);
+  const std::string error = "cu_seqlens must rise from 0 to at most " + std::to_string(layer.batch.tokens());
+  layer.batch.starts[2] = start;
+  const Status status = layer.attempt(rig, outs);
+  rig.on_host() ? expect_error(status, StatusCode::kFailed, error) : expect_ok(status);
+  expect(!outs[0].values().empty() && !outs[1].values().empty(), "reading them checks the guards");
+}
 
 }  // namespace ferrule::conformance

@@ -5,6 +5,7 @@
 namespace ferrule {
 
 /// The caller's thread pool. The library starts no threads of its own.
+/// Each needs 1 MiB of stack, as does the caller's.
 class FERRULE_API Threads {
  public:
   using Worker = void (*)(void* state);

@@ -1,8 +1,8 @@
 // Markers for code that is compiled for several instruction sets and for GPUs.
 #pragma once
 
-// Forced inlining is what keeps instruction sets apart: of two out-of-line copies of one function, built with
-// different flags, the linker would keep either.
+// Of an inline function that is built for several instruction sets, the linker keeps the first copy. So portable.cpp
+// links first, and code that differs by instruction set is forced inline, or is a template over `Simd`.
 #ifdef __CUDACC__
 #define FERRULE_INLINE __device__ __forceinline__
 #define FERRULE_HOST_INLINE __host__ __device__ __forceinline__

@@ -66,6 +66,7 @@ FERRULE_INLINE uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(
 FERRULE_INLINE float magnitude(float value) { return bit_cast<float>(magnitude_bits(value)); }
 
 FERRULE_INLINE float quiet_nan() { return bit_cast<float>(0x7fc00000U); }
+FERRULE_INLINE float minus_infinity() { return bit_cast<float>(0xff800000U); }
 
 /// Added to a float of small magnitude, it leaves the nearest integer, in two's complement, in the low bits.
 inline constexpr float kRoundingBias = 0x1.8p23F;

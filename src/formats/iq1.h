@@ -32,8 +32,8 @@ struct IQ1_S : Iq1Block<QuantType::kIQ1_S, 50> {
   }
 };
 
-/// 32 low bytes of point numbers | 32 x (their 3 top bits, the move's sign) | 4 x (4 x 3-bit scale, 4 bits of fp16
-/// unit)
+/// 32 low bytes of point numbers | 32 x (their 3 top bits, the move's sign) |
+/// 4 x (4 x 3-bit scale, 4 bits of fp16 unit)
 struct IQ1_M : Iq1Block<QuantType::kIQ1_M, 56> {
   static constexpr int kGroupSize = 16;
 

@@ -1,7 +1,7 @@
 // Q3_K: 16 groups of 16 three-bit codes, each with a 6-bit scale that is centred on 32.
 //
-//     32 bytes of top bits | 2 x 32 bytes of bit pairs | 8 bytes of the scales' nibbles | 4 of their top bits | fp16
-//     unit
+//     32 bytes of top bits | 2 x 32 bytes of bit pairs | 8 bytes of the scales' nibbles | 4 of their top bits |
+//     fp16 unit
 #pragma once
 
 #include "formats/format.h"

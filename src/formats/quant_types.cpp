@@ -7,6 +7,11 @@ namespace {
 
 using enum QuantType;
 
+template <class Format>
+constexpr QuantTypeInfo info_of_format(const char* name) {
+  return {Format::kType, name, Format::kBlockSize, Format::kBlockBytes};
+}
+
 constexpr QuantTypeInfo kTypes[] = {
     {kF32, "F32", 1, 4, DType::kFloat32},
     {kF16, "F16", 1, 2, DType::kFloat16},
@@ -16,31 +21,31 @@ constexpr QuantTypeInfo kTypes[] = {
     {kI16, "I16", 1, 2, DType::kInt16},
     {kI32, "I32", 1, 4, DType::kInt32},
     {kI64, "I64", 1, 8, DType::kInt64},
-    {kQ4_0, "Q4_0", 32, 18},
-    {kQ4_1, "Q4_1", 32, 20},
-    {kQ5_0, "Q5_0", 32, 22},
-    {kQ5_1, "Q5_1", 32, 24},
-    {kQ8_0, "Q8_0", 32, 34},
-    {kIQ4_NL, "IQ4_NL", 32, 18},
-    {kMXFP4, "MXFP4", 32, 17},
-    {kNVFP4, "NVFP4", 64, 36},
-    {kQ2_0, "Q2_0", 64, 18},
-    {kQ1_0, "Q1_0", 128, 18},
-    {kQ2_K, "Q2_K", 256, 84},
-    {kQ3_K, "Q3_K", 256, 110},
-    {kQ4_K, "Q4_K", 256, 144},
-    {kQ5_K, "Q5_K", 256, 176},
-    {kQ6_K, "Q6_K", 256, 210},
-    {kTQ1_0, "TQ1_0", 256, 54},
-    {kTQ2_0, "TQ2_0", 256, 66},
-    {kIQ1_S, "IQ1_S", 256, 50},
-    {kIQ1_M, "IQ1_M", 256, 56},
-    {kIQ2_XXS, "IQ2_XXS", 256, 66},
-    {kIQ2_XS, "IQ2_XS", 256, 74},
-    {kIQ2_S, "IQ2_S", 256, 82},
-    {kIQ3_XXS, "IQ3_XXS", 256, 98},
-    {kIQ3_S, "IQ3_S", 256, 110},
-    {kIQ4_XS, "IQ4_XS", 256, 136},
+    info_of_format<formats::Q4_0>("Q4_0"),
+    info_of_format<formats::Q4_1>("Q4_1"),
+    info_of_format<formats::Q5_0>("Q5_0"),
+    info_of_format<formats::Q5_1>("Q5_1"),
+    info_of_format<formats::Q8_0>("Q8_0"),
+    info_of_format<formats::IQ4_NL>("IQ4_NL"),
+    info_of_format<formats::MXFP4>("MXFP4"),
+    info_of_format<formats::NVFP4>("NVFP4"),
+    info_of_format<formats::Q2_0>("Q2_0"),
+    info_of_format<formats::Q1_0>("Q1_0"),
+    info_of_format<formats::Q2_K>("Q2_K"),
+    info_of_format<formats::Q3_K>("Q3_K"),
+    info_of_format<formats::Q4_K>("Q4_K"),
+    info_of_format<formats::Q5_K>("Q5_K"),
+    info_of_format<formats::Q6_K>("Q6_K"),
+    info_of_format<formats::TQ1_0>("TQ1_0"),
+    info_of_format<formats::TQ2_0>("TQ2_0"),
+    info_of_format<formats::IQ1_S>("IQ1_S"),
+    info_of_format<formats::IQ1_M>("IQ1_M"),
+    info_of_format<formats::IQ2_XXS>("IQ2_XXS"),
+    info_of_format<formats::IQ2_XS>("IQ2_XS"),
+    info_of_format<formats::IQ2_S>("IQ2_S"),
+    info_of_format<formats::IQ3_XXS>("IQ3_XXS"),
+    info_of_format<formats::IQ3_S>("IQ3_S"),
+    info_of_format<formats::IQ4_XS>("IQ4_XS"),
 };
 
 }  // namespace

@@ -1,10 +1,11 @@
-// What each kernel receives: plain structs, already checked, and never empty.
+// What each kernel receives: plain structs, already checked. An input may still be empty.
 #pragma once
 
 #include <cstddef>
 
 #include "ferrule/quant_type.h"
 #include "kernel/deltanet_args.h"
+#include "kernel/gate_args.h"
 #include "kernel/mla_args.h"
 #include "kernel/moe_args.h"
 #include "kernel/norm_args.h"
@@ -67,7 +68,7 @@ struct MatmulArgs {
   Indices expert_ids = {};
   int64_t experts = 1;
   int64_t pairs_per_token = 1;
-  bool may_round = true;  // Its operands. Only float weights come without.
+  bool may_round = true;  // The kernel may round x and the weight. False only for `linear`.
 
   FERRULE_HOST_INLINE WeightRows matrix(int64_t expert) const {
     WeightRows one = weight;

@@ -95,7 +95,7 @@ struct AttentionArgs {
   }
 };
 
-FERRULE_INLINE float no_score() { return bit_cast<float>(0xff800000U); }
+FERRULE_INLINE float no_score() { return minus_infinity(); }
 
 /// What is taken off the scores before their powers. With no score yet, that must not be infinite.
 FERRULE_INLINE float score_base(float largest) { return largest == no_score() ? 0.0F : largest; }

@@ -1,7 +1,8 @@
 // The arguments of the causal convolution and the gated delta rule.
 #pragma once
 
-#include "kernel/norm_args.h"
+#include "base/float16.h"
+#include "kernel/gate_args.h"
 #include "kernel/sigmoid.h"
 #include "kernel/token_runs.h"
 

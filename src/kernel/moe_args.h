@@ -44,7 +44,7 @@ struct ExpertScoresArgs {
   FERRULE_INLINE int group_size() const { return static_cast<int>(out.width) / groups; }
 
   FERRULE_INLINE uint32_t group_rank(const float* scores, int group) const {
-    float best = bit_cast<float>(0xff800000U);
+    float best = minus_infinity();
     float second = best;
     for (int i = group * group_size(); i < (group + 1) * group_size(); ++i) {
       second = max_of(second, min_of(best, scores[i]));
@@ -58,8 +58,7 @@ struct ExpertScoresArgs {
     int better = 0;
     for (int other = 0; other < groups; ++other)
       better += ranks[other] > ranks[group] || (ranks[other] == ranks[group] && other < group) ? 1 : 0;
-    for (int i = 0; better >= top_groups && i < group_size(); ++i)
-      scores[group * group_size() + i] = bit_cast<float>(0xff800000U);
+    for (int i = 0; better >= top_groups && i < group_size(); ++i) scores[group * group_size() + i] = minus_infinity();
   }
 };
 

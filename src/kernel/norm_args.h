@@ -37,26 +37,6 @@ auto visit_norm(const NormArgs& args, const Visit& visit) {
   });
 }
 
-enum class Curve : uint8_t { kNone, kSilu, kSigmoid, kGelu };
-
-constexpr Curve curve_of(Activation activation) {
-  return activation == Activation::kSilu ? Curve::kSilu : Curve::kSigmoid;
-}
-
-/// out = curve(gate) * factor + addend
-struct GateArgs {
-  Rows out;
-  Rows gate;
-  Curve curve;
-  Rows factor;
-  Rows addend = {};
-
-  const char* name() const {
-    if (curve != Curve::kNone) return factor.exists() ? "glu" : "activation";
-    return addend.exists() ? "multiply_add" : "multiply";
-  }
-};
-
 enum class ScaleStep : uint8_t {
   kRead,   // Codes are made with the scales that are there.
   kWrite,  // Each span gets its own scale, and then its codes.

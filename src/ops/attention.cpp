@@ -3,18 +3,14 @@
 #include <cmath>
 
 #include "ops/check.h"
+#include "ops/views.h"
 #include "runtime/call.h"
-#include "runtime/layout.h"
 
 namespace ferrule {
 namespace {
 
-void check_heads(Check& check, const char* name, const TensorView& heads) {
-  check.tensor(name, heads).floating(name, heads).rank(name, heads, 4);
-}
-
 void check_cache(Check& check, const KeyValues& cache, const TensorView& q) {
-  check_heads(check, "key_cache", cache.keys);
+  check.floats("key_cache", cache.keys, 4);
   if (!check) return;
   check.dtype("key_cache", cache.keys, {q.dtype()});
   check.shape("key_cache", cache.keys, {q.size(0), cache.keys.size(1), cache.keys.size(2), q.size(3)});
@@ -23,9 +19,9 @@ void check_cache(Check& check, const KeyValues& cache, const TensorView& q) {
 
 Check check_rope(const char* op, const TensorView& q, const TensorView& k, const Angles& angles) {
   Check check(op);
-  check_heads(check, "q", q);
-  check_heads(check, "k", k);
-  check.tensor("cos", angles.cos).floating("cos", angles.cos).has_rows("cos", angles.cos);
+  check.floats("q", q, 4);
+  check.floats("k", k, 4);
+  check.floats("cos", angles.cos).has_rows("cos", angles.cos);
   check.tensor("sin", angles.sin).like("sin", angles.sin, angles.cos);
   if (!check) return check;
   check.dtype("k", k, {q.dtype()}).shape("k", k, {q.size(0), q.size(1), k.size(2), q.size(3)});
@@ -109,7 +105,7 @@ Status rope_write_cache(const Context& context, const TensorView& q_out, const T
 Status attention(const Context& context, const TensorView& out, const TensorView& q, const KeyValues& cache,
                  const std::optional<TensorView>& lengths, const AttentionOptions& options) {
   Check check("attention");
-  check_heads(check, "q", q);
+  check.floats("q", q, 4);
   check_cache(check, cache, q);
   check_options(check, options);
   if (!check) return check.error();

@@ -37,6 +37,13 @@ class Check {
   Check& floating(const char* name, const TensorView& tensor);
   Check& shape(const char* name, const TensorView& tensor, const Dims& expected);
   Check& broadcasts(const char* name, const TensorView& tensor, const Dims& shape);
+  /// A tensor of a float type.
+  Check& floats(const char* name, const TensorView& tensor) {
+    return this->tensor(name, tensor).floating(name, tensor);
+  }
+  Check& floats(const char* name, const TensorView& tensor, int rank) {
+    return floats(name, tensor).rank(name, tensor, rank);
+  }
   /// A tensor of int32 or int64.
   Check& indices(const char* name, const TensorView& tensor);
   /// `size` cuts a row of `width` into whole groups.
@@ -57,13 +64,5 @@ class Check {
   Device device_;
   std::string message_;
 };
-
-/// `shape` with another size on its last axis. These two leave a scalar as it is, for a check to refuse.
-inline Dims with_width(Dims shape, std::int64_t width) {
-  if (shape.size() > 0) shape[-1] = width;
-  return shape;
-}
-
-inline Dims without_width(const Dims& shape) { return Dims(std::span(shape.begin(), std::max(shape.size() - 1, 0))); }
 
 }  // namespace ferrule

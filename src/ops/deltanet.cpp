@@ -4,18 +4,14 @@
 #include <cmath>
 
 #include "ops/check.h"
+#include "ops/views.h"
 #include "runtime/call.h"
-#include "runtime/layout.h"
 
 namespace ferrule {
 namespace {
 
 // Kernels count tokens and channels in ints, with room to round up.
 constexpr int64_t kMaxCount = int64_t{1} << 30;
-
-void check_floats(Check& check, const char* name, const TensorView& tensor, int rank) {
-  check.tensor(name, tensor).floating(name, tensor).rank(name, tensor, rank);
-}
 
 void check_sequences(Check& check, const PooledSequences& sequences, const TensorView& state) {
   check.indices("cu_seqlens", sequences.starts).rank("cu_seqlens", sequences.starts, 1);
@@ -58,7 +54,7 @@ Taps taps_of(const TensorView& tensor) {
 
 /// Kernels read a token again after its result is written.
 Rows input_beside(Call& call, const TensorView& tensor, const TensorView& out) {
-  return call.input(tensor, {.copied = tensor.data() == out.data()});
+  return call.input(tensor, {.copied = may_overlap(tensor, out)});
 }
 
 int64_t token_size(const TensorView& tensor) {
@@ -82,21 +78,20 @@ Status causal_conv1d(const Context& context, const TensorView& out, std::span<co
              x.size());
   int64_t channels = 0;
   for (const TensorView& part : x) {
-    check.tensor("x", part).floating("x", part).dtype("x", part, {x[0].dtype()});
+    check.floats("x", part).dtype("x", part, {x[0].dtype()});
     if (!check.that(part.rank() >= 2, "x must have at least 2 dimensions, got shape ", part.shape())) break;
     check.that(part.size(0) == x[0].size(0), "x must have ", x[0].size(0), " tokens in each part, got ", part.size(0));
     channels += token_size(part);
   }
-  check_floats(check, "weight", weight, 2);
-  check_floats(check, "state", state, 3);
+  check.floats("weight", weight, 2);
+  check.floats("state", state, 3);
   if (!check) return check.error();
   const int64_t width = weight.size(1);
   check.shape("weight", weight, {channels, width});
   check.that(width >= 1 && width <= ConvArgs::kMaxWidth, "weight must have rows of 1 to ", ConvArgs::kMaxWidth,
              " values, got ", width);
   check.output("state", state).shape("state", state, {state.size(0), channels, std::max(state.size(2), width - 1)});
-  if (const auto& bias = options.bias)
-    check.tensor("bias", *bias).floating("bias", *bias).shape("bias", *bias, {channels});
+  if (const auto& bias = options.bias) check.floats("bias", *bias).shape("bias", *bias, {channels});
   if (options.activation) check.activation(*options.activation);
   check.output("out", out).dtype("out", out, {x[0].dtype()}).shape("out", out, {x[0].size(0), channels});
   check.fewer("x", x[0].size(0), kMaxCount, "tokens");
@@ -128,10 +123,10 @@ Status gated_delta_rule(const Context& context, const TensorView& out, const Del
                         const TensorView& state, const PooledSequences& sequences, const DeltaRuleOptions& options) {
   const auto& [q, k, v, g, beta] = inputs;
   Check check("gated_delta_rule");
-  check_floats(check, "q", q, 3);
+  check.floats("q", q, 3);
   check.tensor("k", k).like("k", k, q);
-  check_floats(check, "v", v, 3);
-  check_floats(check, "state", state, 4);
+  check.floats("v", v, 3);
+  check.floats("state", state, 4);
   if (!check) return check.error();
   const int64_t tokens = q.size(0);
   const int64_t heads = v.size(1);
@@ -142,7 +137,7 @@ Status gated_delta_rule(const Context& context, const TensorView& out, const Del
              heads);
   if (!check) return check.error();
   const auto check_gate = [&](const char* name, const TensorView& gate) {
-    check.tensor(name, gate).floating(name, gate);
+    check.floats(name, gate);
     check.shape(name, gate, gate.rank() == 3 ? Dims{tokens, q.size(1), heads / q.size(1)} : Dims{tokens, heads});
   };
   check_gate("g", g);
@@ -150,7 +145,7 @@ Status gated_delta_rule(const Context& context, const TensorView& out, const Del
   check.that(options.a_log.has_value() == options.dt_bias.has_value(),
              "a_log and dt_bias must come together, got only ", options.a_log ? "a_log" : "dt_bias");
   for (const auto& [name, given] : {std::pair{"a_log", &options.a_log}, {"dt_bias", &options.dt_bias}}) {
-    if (*given) check.tensor(name, **given).floating(name, **given).shape(name, **given, {heads});
+    if (*given) check.floats(name, **given).shape(name, **given, {heads});
   }
   const float scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q.size(2)))));
   check.that(std::isfinite(scale), "scale must be finite, got ", scale);

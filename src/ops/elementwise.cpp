@@ -1,8 +1,8 @@
 #include "ferrule/elementwise.h"
 
 #include "ops/check.h"
+#include "ops/views.h"
 #include "runtime/call.h"
-#include "runtime/layout.h"
 
 namespace ferrule {
 namespace {
@@ -15,9 +15,9 @@ struct Operand {
 Status run(const Context& context, const char* op, Curve curve, const TensorView& out, const char* x_name,
            const TensorView& x, const Operand& factor, const Operand& addend) {
   Check check(op);
-  check.tensor(x_name, x).floating(x_name, x).output("out", out).like("out", out, x);
+  check.floats(x_name, x).output("out", out).like("out", out, x);
   for (const auto& [name, tensor] : {factor, addend}) {
-    if (tensor) check.tensor(name, *tensor).floating(name, *tensor).broadcasts(name, *tensor, x.shape());
+    if (tensor) check.floats(name, *tensor).broadcasts(name, *tensor, x.shape());
   }
   if (!check) return check.error();
 

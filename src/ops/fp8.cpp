@@ -1,7 +1,7 @@
 #include "ferrule/fp8.h"
 
 #include "ops/norm_call.h"
-#include "runtime/layout.h"
+#include "ops/views.h"
 
 namespace ferrule {
 namespace {
@@ -17,7 +17,7 @@ void check_given_scale(Check& check, const TensorView& scale, const Dims& shape)
 
 void check_bound(Check& check, const Fp8Options& options) {
   if (const auto* stored = std::get_if<TensorView>(&options.scale_ub)) {
-    check.tensor("scale_ub", *stored).floating("scale_ub", *stored);
+    check.floats("scale_ub", *stored);
     check.that(stored->element_count() == 1, "scale_ub must have one element, got shape ", stored->shape());
   } else {
     check.that(std::get<float>(options.scale_ub) >= 0, "scale_ub must be at least 0, got ",
@@ -92,7 +92,7 @@ Status run_norm(Call& call, const NormArgs& norm, const TensorView& scale, const
 Status quantize_fp8(const Context& context, const TensorView& q, const TensorView& scale, const TensorView& x,
                     const Fp8Options& options) {
   Check check("quantize_fp8");
-  check.tensor("x", x).floating("x", x).has_rows("x", x);
+  check.floats("x", x).has_rows("x", x);
   check_fp8(check, q, scale, x.shape(), options);
   if (!check) return check.error();
 
@@ -140,7 +140,7 @@ Status add_rms_norm_fp8_(const Context& context, const TensorView& q, const Tens
 Status concat_quantize_fp8(const Context& context, const TensorView& q, const TensorView& q_nope,
                            const TensorView& q_rope, const TensorView& scale) {
   Check check("concat_quantize_fp8");
-  check.tensor("q_nope", q_nope).floating("q_nope", q_nope).has_rows("q_nope", q_nope);
+  check.floats("q_nope", q_nope).has_rows("q_nope", q_nope);
   check.tensor("q_rope", q_rope).dtype("q_rope", q_rope, {q_nope.dtype()}).has_rows("q_rope", q_rope);
   if (!check) return check.error();
   const Dims shape = with_width(q_nope.shape(), q_nope.size(-1) + q_rope.size(-1));

@@ -1,7 +1,7 @@
 #include <cstdlib>
 
 #include "ops/norm_call.h"
-#include "runtime/layout.h"
+#include "ops/views.h"
 
 namespace ferrule {
 namespace {

@@ -1,5 +1,6 @@
 #include "ferrule/linear.h"
 
+#include "ops/views.h"
 #include "ops/weight.h"
 
 namespace ferrule {
@@ -7,11 +8,11 @@ namespace ferrule {
 Status linear(const Context& context, const TensorView& out, const TensorView& x, const TensorView& weight,
               const std::optional<TensorView>& bias) {
   Check check("linear");
-  check.tensor("x", x).floating("x", x).has_rows("x", x).tensor("weight", weight).floating("weight", weight);
+  check.floats("x", x).has_rows("x", x).floats("weight", weight);
   check.rank("weight", weight, 2);
   if (!check) return check.error();
   check.shape("x", x, with_width(x.shape(), weight.size(1)));
-  if (bias) check.tensor("bias", *bias).floating("bias", *bias).shape("bias", *bias, {weight.size(0)});
+  if (bias) check.floats("bias", *bias).shape("bias", *bias, {weight.size(0)});
   check.output("out", out).dtype("out", out, {x.dtype()}).shape("out", out, with_width(x.shape(), weight.size(0)));
   if (!check) return check.error();
 

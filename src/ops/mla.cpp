@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "ops/mla_cache.h"
-#include "runtime/layout.h"
+#include "ops/views.h"
 
 namespace ferrule {
 namespace {
@@ -23,6 +23,17 @@ FlashArgs flash_args(Call& call, const Attended& result, const TensorView& q, fl
 }
 
 }  // namespace
+
+Status mla_plan(const Context& context, const TensorView& plan, const TensorView& lengths) {
+  Check check("mla_plan");
+  check.indices("seq_lens", lengths).rank("seq_lens", lengths, 1);
+  if (check)
+    check.output("out", plan).dtype("out", plan, {DType::kInt64}).shape("out", plan, {mla_plan_size(lengths.size(0))});
+  if (!check) return check.error();
+
+  Call call(context, "mla_plan", lengths.device());
+  return call.run(PlanArgs{call.output(plan).row<int64_t>(0), call.indices(lengths), lengths.size(0), true});
+}
 
 Status mla_decode(const Context& context, const Attended& result, const TensorView& q, const LatentCache& cache,
                   const PagedSequences& sequences, float scale, const MlaDecodeOptions& options) {
@@ -56,7 +67,7 @@ Status mla_prefill(const Context& context, const Attended& result, const TensorV
                    const TensorView& v, const TensorView& q_starts, const TensorView& k_starts, float scale,
                    bool causal) {
   Check check("mla_prefill");
-  check.tensor("q", q).floating("q", q).rank("q", q, 3).tensor("k", k).rank("k", k, 3).tensor("v", v).rank("v", v, 3);
+  check.floats("q", q, 3).tensor("k", k).rank("k", k, 3).tensor("v", v).rank("v", v, 3);
   check.indices("cu_seqlens_q", q_starts).rank("cu_seqlens_q", q_starts, 1);
   check.that(q_starts.element_count() > 0, "cu_seqlens_q must have at least one element, got none");
   check.indices("cu_seqlens_k", k_starts).shape("cu_seqlens_k", k_starts, q_starts.shape());
@@ -83,7 +94,7 @@ Status mla_prefill(const Context& context, const Attended& result, const TensorV
 
 Status merge_attention(const Context& context, const Attended& result, const Attended& a, const Attended& b) {
   Check check("merge_attention");
-  check.tensor("out_a", a.out).floating("out_a", a.out).has_rows("out_a", a.out);
+  check.floats("out_a", a.out).has_rows("out_a", a.out);
   if (!check) return check.error();
   check.tensor("lse_a", a.lse)
       .dtype("lse_a", a.lse, {DType::kFloat32})

@@ -1,5 +1,7 @@
 #include "ops/mla_cache.h"
 
+#include "ops/views.h"
+
 namespace ferrule {
 namespace {
 
@@ -64,8 +66,8 @@ const int64_t* plan_first(Call& call, const PagedKeys& keys, bool in_tiles) {
 Status mla_write_cache(const Context& context, const TensorView& latent, const TensorView& k_rope,
                        const LatentCache& cache, const TensorView& slots) {
   Check check("mla_write_cache");
-  check.tensor("latent", latent).floating("latent", latent).rank("latent", latent, 2);
-  check.tensor("k_rope", k_rope).floating("k_rope", k_rope).rank("k_rope", k_rope, 2);
+  check.floats("latent", latent, 2);
+  check.floats("k_rope", k_rope, 2);
   check_cache(check, cache);
   if (!check) return check.error();
   const int64_t tokens = latent.size(0);
@@ -92,17 +94,6 @@ Status mla_gather_cache(const Context& context, const TensorView& out, const Lat
   if (out.element_count() == 0) return call.run_nothing();
   const PagedKeys keys = paged_keys(call, cache, sequences);
   return call.run(GatherCacheArgs{call.output(out), keys, plan_first(call, keys, false)});
-}
-
-Status mla_plan(const Context& context, const TensorView& plan, const TensorView& lengths) {
-  Check check("mla_plan");
-  check.indices("seq_lens", lengths).rank("seq_lens", lengths, 1);
-  if (check)
-    check.output("out", plan).dtype("out", plan, {DType::kInt64}).shape("out", plan, {mla_plan_size(lengths.size(0))});
-  if (!check) return check.error();
-
-  Call call(context, "mla_plan", lengths.device());
-  return call.run(PlanArgs{call.output(plan).row<int64_t>(0), call.indices(lengths), lengths.size(0), true});
 }
 
 }  // namespace ferrule

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/check.h"
+#include "ops/views.h"
 #include "runtime/call.h"
 
 namespace ferrule {
@@ -10,7 +11,7 @@ namespace {
 
 void check_options(Check& check, const RouteOptions& options, int64_t experts, int64_t chosen) {
   if (const auto& bias = options.bias) {
-    check.tensor("bias", *bias).floating("bias", *bias).shape("bias", *bias, {experts});
+    check.floats("bias", *bias).shape("bias", *bias, {experts});
     check.that(options.sigmoid, "bias must come with sigmoid scores, got softmax");
   }
   check.that(std::isfinite(options.scale), "scale must be finite, got ", options.scale);
@@ -33,7 +34,7 @@ Status moe_route(const Context& context, const TensorView& weights, const Tensor
 Status moe_route_with(const Context& context, const TensorView& weights, const TensorView& ids,
                       const TensorView& logits, const RouteOptions& options) {
   Check check("moe_route");
-  check.tensor("logits", logits).floating("logits", logits).has_rows("logits", logits);
+  check.floats("logits", logits).has_rows("logits", logits);
   check.output("out[0]", weights).floating("out[0]", weights).has_rows("out[0]", weights);
   if (!check) return check.error();
   const int64_t experts = logits.size(-1);
@@ -62,7 +63,7 @@ Status moe_route_with(const Context& context, const TensorView& weights, const T
 Status moe_combine(const Context& context, const TensorView& out, const TensorView& results,
                    const TensorView& weights) {
   Check check("moe_combine");
-  check.tensor("results", results).floating("results", results).tensor("weights", weights).floating("weights", weights);
+  check.floats("results", results).floats("weights", weights);
   check.that(results.rank() >= 2, "results must have at least 2 dimensions, got shape ", results.shape());
   if (!check) return check.error();
   const Dims pairs = without_width(results.shape());

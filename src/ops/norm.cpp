@@ -27,9 +27,9 @@ Rows weight_rows(Call& call, const TensorView& weight, const Rows& x, int64_t gr
 Check check_norm(const char* op, const TensorView& x, const std::optional<TensorView>& weight,
                  const NormOptions& options) {
   Check check(op);
-  check.tensor("x", x).floating("x", x).has_rows("x", x);
+  check.floats("x", x).has_rows("x", x);
   if (check && weight) {
-    check.tensor("weight", *weight).floating("weight", *weight).shape("weight", *weight, {x.size(-1)});
+    check.floats("weight", *weight).shape("weight", *weight, {x.size(-1)});
   }
   check.that(options.eps >= 0 && std::isfinite(options.eps), "eps must be finite and at least 0, got ", options.eps);
   check.that(std::isfinite(options.weight_offset), "weight_offset must be finite, got ", options.weight_offset);
@@ -37,7 +37,7 @@ Check check_norm(const char* op, const TensorView& x, const std::optional<Tensor
 }
 
 void check_gate(Check& check, const std::optional<TensorView>& gate, const TensorView& x) {
-  if (gate) check.tensor("gate", *gate).floating("gate", *gate).shape("gate", *gate, x.shape());
+  if (gate) check.floats("gate", *gate).shape("gate", *gate, x.shape());
 }
 
 NormArgs norm_args(Call& call, const TensorView& out, const TensorView& x, const std::optional<TensorView>& weight,

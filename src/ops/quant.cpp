@@ -1,4 +1,5 @@
 #include "formats/all.h"
+#include "ops/views.h"
 #include "ops/weight.h"
 
 namespace ferrule {
@@ -18,7 +19,7 @@ Status dequantize(const Context& context, const TensorView& out, const Weight& w
 Status quantize(const Context& context, const TensorView& out, const TensorView& values, QuantType type) {
   Check check("quantize");
   check_quant_type(check, type, can_quantize);
-  check.tensor("values", values).floating("values", values).has_rows("values", values);
+  check.floats("values", values).has_rows("values", values);
   if (!check) return check.error();
   const QuantTypeInfo& info = *info_of(type);
   const int64_t width = values.size(-1);
@@ -41,7 +42,7 @@ Status quantize(const Context& context, const TensorView& out, const TensorView&
 
 Status quantized_matmul(const Context& context, const TensorView& out, const TensorView& x, const Weight& weight) {
   Check check("quantized_matmul");
-  check.tensor("x", x).floating("x", x).has_rows("x", x);
+  check.floats("x", x).has_rows("x", x);
   check_matrix(check, weight);
   if (!check) return check.error();
   check.that(x.size(-1) == width_of(weight), "x must have rows of ", width_of(weight), " values, as the ",
@@ -58,7 +59,7 @@ Status quantized_matmul(const Context& context, const TensorView& out, const Ten
 Status quantized_moe(const Context& context, const TensorView& out, const TensorView& x, const Weight& weight,
                      const TensorView& expert_ids) {
   Check check("quantized_moe");
-  check.tensor("x", x).floating("x", x);
+  check.floats("x", x);
   check_weight(check, weight);
   check.rank("weight", weight.data, 3);
   check.indices("expert_ids", expert_ids);

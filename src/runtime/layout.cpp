@@ -49,32 +49,6 @@ bool is_contiguous(const TensorView& tensor) {
   return contiguous;
 }
 
-TensorView in_groups(const TensorView& tensor, int64_t groups) {
-  if (groups == 1) return tensor;
-  Dims shape = tensor.shape();
-  Dims strides = tensor.strides();
-  shape.push_back(tensor.size(-1) / groups);
-  strides.push_back(tensor.stride(-1));
-  shape[-2] = groups;
-  strides[-2] = shape[-1] * strides[-1];
-  return {tensor.data(), tensor.dtype(), shape, strides, tensor.device()};
-}
-
-TensorView as_column(const TensorView& tensor) {
-  Dims shape = tensor.shape();
-  Dims strides = tensor.strides();
-  shape.push_back(1);
-  strides.push_back(1);
-  return {tensor.data(), tensor.dtype(), shape, strides, tensor.device()};
-}
-
-TensorView broadcast(const TensorView& tensor, const Dims& shape) {
-  Dims strides = shape;
-  for (int axis = -shape.size(); axis < 0; ++axis)
-    strides[axis] = -axis <= tensor.rank() && tensor.size(axis) == shape[axis] ? tensor.stride(axis) : 0;
-  return {tensor.data(), tensor.dtype(), shape, strides, tensor.device()};
-}
-
 CopyArgs copy_args(const TensorView& tensor, uint8_t* dense, bool to_dense) {
   CopyArgs args{
       dense, static_cast<uint8_t*>(tensor.data()), to_dense, size_of(tensor.dtype()), 0, tensor.element_count(), {},

@@ -11,8 +11,6 @@ namespace ferrule::cpu {
 /// The part that knows no format.
 class AmxTiles {
  public:
-  static constexpr int64_t kBatch = kMaxBatch;
-
   /// By chunk, then by token. A tile may read, and ignores, up to 31 rows past the last.
   static size_t prepared_bytes(int64_t tokens, int64_t width) {
     return (tokens * round_up(width, kChunk) + kGroup * kChunk) * sizeof(BFloat16);
@@ -42,7 +40,7 @@ class AmxTiles {
 
   static void multiply(const Batch& batch, int64_t first_panel, int64_t end_panel, Decode decode) {
     constexpr int64_t kBandPanels = 8;  // They share a chunk of the tokens while it is in L2.
-    Floats totals[kBandPanels][kBatch];
+    Floats totals[kBandPanels][kMaxBatch];
     Words lines[2][kChunk / 2];
     configure();
     for (int64_t band = first_panel; band < end_panel; band += kBandPanels) {

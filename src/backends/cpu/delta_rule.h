@@ -12,7 +12,7 @@ class DeltaRule {
  public:
   /// Whether any sequence can be long enough, if none is empty.
   static bool has_chunks(const DeltaRuleArgs& args) {
-    return !args.pool.slot_a_token && args.pool.runs.tokens - args.pool.runs.count + 1 >= kLeastChunked;
+    return !args.pool.slot_a_token && args.pool.likely_longest() >= kLeastChunked;
   }
 
   static void run(const DeltaRuleArgs& args, const Queue& queue) {

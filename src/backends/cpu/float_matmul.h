@@ -9,8 +9,6 @@ namespace ferrule::cpu {
 template <class Simd, class W>
 class FloatMatmul {
  public:
-  static constexpr int64_t kBatch = kMaxBatch;
-
   static size_t prepared_bytes(int64_t tokens, int64_t width) { return tokens * pitch_of(width) * sizeof(float); }
 
   static void prepare(const Prepared& prepared, int64_t token, const void* values, DType dtype) {
@@ -51,7 +49,7 @@ class FloatMatmul {
 
   static void multiply_band(const Batch& batch, int64_t first_row, int64_t end_row) {
     const int64_t panels = ceil_div(end_row - first_row, Panel::kWidth);
-    typename Panel::Line totals[kBandRows / Panel::kWidth * kBatch];
+    typename Panel::Line totals[kBandRows / Panel::kWidth * kMaxBatch];
     memset(static_cast<void*>(totals), 0, panels * batch.count * sizeof(totals[0]));
     typename Panel::Line panel[kChunk];
     for (int64_t first = 0; first < batch.weight.width; first += kChunk) {

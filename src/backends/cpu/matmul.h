@@ -55,8 +55,6 @@ template <class Simd, class Format>
 class Matmul {
  public:
   using Coding = CodingOf<Simd, Format>;
-  // One chunk of this many tokens takes about 200 KiB, and stays in L2 while a band of panels uses it.
-  static constexpr int64_t kBatch = kMaxBatch;
 
   static size_t prepared_bytes(int64_t tokens, int64_t width) {
     return tokens * round_up(width / kSliceSize, kChunkSlices) * sizeof(TokenSlice<Coding>);
@@ -84,7 +82,7 @@ class Matmul {
   static void multiply_band(const Batch& batch, int64_t first_panel, int64_t panels) {
     const int64_t tokens = batch.count;
     const int64_t chunks = ceil_div(batch.weight.width / kSliceSize, kChunkSlices);
-    Floats totals[kBandPanels * kBatch * kVectors];
+    Floats totals[kBandPanels * kMaxBatch * kVectors];
     memset(static_cast<void*>(totals), 0, panels * tokens * kVectors * sizeof(Floats));
 
     Tile<Simd, Coding> tile;

@@ -120,7 +120,6 @@ class Panel {
     }
   }
 
-  bool in_place() const { return in_place_; }
   const uint8_t* row(int lane) const { return rows_[lane]; }
 
   /// Fetches one sixteenth of a run of blocks.

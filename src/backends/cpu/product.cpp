@@ -30,19 +30,19 @@ struct Pass {
     const size_t token_bytes = product.prepared_bytes(2, args.x.width) - product.prepared_bytes(1, args.x.width) +
                                args.pairs_per_token * (sizeof(Pairing) + sizeof(Share));
     const auto fitting = static_cast<int64_t>(max_of<size_t>(kPassBytes / token_bytes, 1));
-    const int64_t most = args.has_experts ? fitting : min_of(fitting, product.max_batch);
+    const int64_t most = args.has_experts ? fitting : min_of(fitting, kMaxBatch);
     tokens = ceil_div(args.x.count, ceil_div(args.x.count, most));
     const int64_t pairs = tokens * args.pairs_per_token;
     pairs_at = round_up(product.prepared_bytes(tokens, args.x.width), kCacheLine);
     shares_at = pairs_at + pairs * sizeof(Pairing);
-    ends_at = shares_at + (min_of(args.experts, pairs) + pairs / product.max_batch) * sizeof(Share);
+    ends_at = shares_at + (min_of(args.experts, pairs) + pairs / kMaxBatch) * sizeof(Share);
     bytes = ends_at + args.experts * sizeof(int64_t);
   }
 };
 
 /// Sorts the pass's pairs by expert, into shares of at most a batch. Pairs with no expert get their zeros.
-std::span<const Share> route(const MatmulArgs& args, int64_t first_token, int64_t tokens, int64_t max_batch,
-                             Pairing* pairs, Share* shares, int64_t* ends) {
+std::span<const Share> route(const MatmulArgs& args, int64_t first_token, int64_t tokens, Pairing* pairs, Share* shares,
+                             int64_t* ends) {
   const int64_t first_pair = first_token * args.pairs_per_token;
   const int64_t end_pair = first_pair + tokens * args.pairs_per_token;
   const auto expert_of = [&](int64_t pair) { return args.has_experts ? args.expert_ids[pair] : 0; };
@@ -53,7 +53,7 @@ std::span<const Share> route(const MatmulArgs& args, int64_t first_token, int64_
   Share* share = shares;
   for (int64_t expert = 0, first = 0; expert < args.experts; ++expert) {
     int64_t left = std::exchange(ends[expert], first);
-    for (int64_t parts = ceil_div(left, max_batch); parts > 0; --parts, ++share) {
+    for (int64_t parts = ceil_div(left, kMaxBatch); parts > 0; --parts, ++share) {
       *share = {expert, first, ceil_div(left, parts)};
       first += share->count;
       left -= share->count;
@@ -84,9 +84,9 @@ void run_product(const Product& product, const MatmulArgs& args, const Queue& qu
       for (int64_t token = begin; token < end; ++token)
         product.prepare(prepared, token, args.x.row(first_token + token), args.x.dtype);
     });
-    const auto shares = route(args, first_token, prepared.tokens, product.max_batch, pairs,
-                              reinterpret_cast<Share*>(queue.scratch + pass.shares_at),
-                              reinterpret_cast<int64_t*>(queue.scratch + pass.ends_at));
+    const auto shares =
+        route(args, first_token, prepared.tokens, pairs, reinterpret_cast<Share*>(queue.scratch + pass.shares_at),
+              reinterpret_cast<int64_t*>(queue.scratch + pass.ends_at));
     if (shares.empty()) continue;
 
     const auto count = static_cast<int64_t>(shares.size());

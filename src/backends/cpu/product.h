@@ -31,10 +31,10 @@ struct Batch {
   int64_t count;
 };
 
+/// One chunk of this many tokens takes about 200 KiB, and stays in L2 while a band of panels uses it.
 inline constexpr int64_t kMaxBatch = 256;
 
 struct Product {
-  int64_t max_batch;
   size_t (*prepared_bytes)(int64_t tokens, int64_t width);
   void (*prepare)(const Prepared& prepared, int64_t token, const void* values, DType dtype);
   void (*multiply)(const Batch& batch, int64_t first_panel, int64_t end_panel);
@@ -45,7 +45,7 @@ void run_product(const Product& product, const MatmulArgs& args, const Queue& qu
 
 /// For a class with the members of a `Product`, as static ones.
 template <class Steps>
-inline constexpr Product kProductOf{Steps::kBatch, Steps::prepared_bytes, Steps::prepare, Steps::multiply};
+inline constexpr Product kProductOf{Steps::prepared_bytes, Steps::prepare, Steps::multiply};
 
 template <class Steps>
 void run_steps(const MatmulArgs& args, const Queue& queue) {

@@ -3,6 +3,7 @@
 
 #include "backends/cpu/activations.h"
 #include "backends/cpu/panel.h"
+#include "backends/cpu/simd/dot.h"
 
 namespace ferrule::cpu {
 

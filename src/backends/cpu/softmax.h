@@ -1,4 +1,4 @@
-// The steps of a softmax that both attention kernels take.
+// The steps of a softmax that the attention kernels take.
 #pragma once
 
 #include "backends/cpu/simd/powers.h"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/fragments.cuh"
+#include "backends/cuda/mma.cuh"
 
 namespace ferrule::cuda {
 
@@ -24,13 +25,8 @@ class Engine {
           reinterpret_cast<const uint32_t*>(tokens_ + int64_t{step} * kStageBytes + octet * kOctetBytes);
       float* four = &sums[4 * octet];
       FERRULE_UNROLL
-      for (int i = 0; i < formats::kSliceWords; ++i) {
-        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, "
-            "%1, %2, %3};"
-            : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])
-            : "r"(fragments[i][0]), "r"(fragments[i][1]), "r"(fragments[i][2]), "r"(fragments[i][3]),
-              "r"(words[2 * i * kMatrixBytes / 4]), "r"(words[(2 * i + 1) * kMatrixBytes / 4]));
-      }
+      for (int i = 0; i < formats::kSliceWords; ++i)
+        mma<BFloat16>(four, fragments[i], words[2 * i * kMatrixBytes / 4], words[(2 * i + 1) * kMatrixBytes / 4]);
     }
   }
 

@@ -1,37 +1,10 @@
 // Hopper's copy engine. It leaves the threads and the queue of their loads free, and signals a barrier in local memory.
 #pragma once
 
-#include "backends/cuda/simt_layer.cuh"
+#include "backends/cuda/barriers.cuh"
 #include "backends/cuda/tensor_map.h"
 
 namespace ferrule::cuda {
-
-FERRULE_INLINE uint32_t local_address(const void* local) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(local));
-}
-
-/// A barrier among `kThreads` of the work-group.
-template <int kNumber, int kThreads>
-FERRULE_INLINE void barrier_of() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
-}
-
-/// Counts for that barrier, and does not wait.
-template <int kNumber, int kThreads>
-FERRULE_INLINE void pass_barrier() {
-  asm volatile("bar.arrive %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
-}
-
-struct RingPlace {
-  int stage = 0;
-  int parity = 0;
-
-  FERRULE_INLINE void advance(int stages) {
-    if (++stage < stages) return;
-    stage = 0;
-    parity ^= 1;
-  }
-};
 
 /// Each phase waits for a number of arrivals, of which `expect` is one, and for the bytes that it names. Any thread may
 /// `await`. Before Hopper, only threads' own copies can signal it.

@@ -31,14 +31,13 @@ std::string explain_no_devices(cudaError_t result) {
 DeviceFacts read_facts(int device) {
   cudaDeviceProp properties{};
   const cudaError_t result = cudaGetDeviceProperties(&properties, device);
-  if (result != cudaSuccess) return {"unknown", cudaGetErrorString(result), {}, false, false, false};
+  if (result != cudaSuccess) return {"unknown", cudaGetErrorString(result), {}};
   const std::string description =
       text(properties.name, ", sm_", properties.major, properties.minor, ", ", properties.totalGlobalMem >> 30, " GiB");
   return {description,
           properties.major >= kOldestMajor ? "" : text(description, " is older than sm_", kOldestMajor, "0"),
           {properties.multiProcessorCount, properties.maxThreadsPerBlock,
            static_cast<int>(properties.sharedMemPerBlockOptin)},
-          properties.major >= 9,
           properties.major >= 9,
           properties.major == 9};
 }

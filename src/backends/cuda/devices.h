@@ -10,13 +10,15 @@
 
 namespace ferrule::cuda {
 
+/// The driver takes this much local memory for each work-group.
+inline constexpr int kReservedBytes = 1024;
+
 struct DeviceFacts {
   std::string description;
   std::string problem;  // Why the kernels cannot run on it, or empty.
   simt::Limits limits;
-  bool overlaps_launches;  // Programmatic dependent launch, from Hopper on.
-  bool has_copy_engine;    // Likewise.
-  bool has_wgmma;          // Hopper alone.
+  bool is_hopper_or_later = false;  // It has the copy engine, and kernels can start early.
+  bool has_wgmma = false;           // Hopper alone.
 };
 
 /// Why the kernels cannot run on the queue's device, or null.

@@ -31,8 +31,7 @@ struct FusedProduct {
     const uint32_t tile_index = args.splits.divide(column);
     const auto split = static_cast<int>(column - tile_index * args.splits.value);
     const int warps = Simt::threads() / Simt::kLanes;
-    const int warp =
-        __shfl_sync(0xffffffffU, Simt::sub_group(), 0);  // Lets the compiler keep it in a uniform register.
+    const int warp = uniform(Simt::sub_group());
     const int64_t first_row = (int64_t{group - column * args.row_tiles.value} * warps + warp) * kTileRows;
 
     const TileWork& work = args.work;
@@ -68,6 +67,7 @@ struct FusedProduct {
     FERRULE_NO_UNROLL
     for (int chunk = first_chunk; chunk * kChunkSteps < end_step; ++chunk) {
       const int stage = (chunk - first_chunk) & 1;
+      static_assert(kStages == 2);
       ring.await(stage, (chunk - first_chunk) >> 1 & 1);
       FERRULE_NO_UNROLL
       for (int step = 0; step < kChunkSteps; ++step) {

@@ -2,7 +2,7 @@
 #include "backends/cuda/fused_layout.h"
 #include "backends/cuda/prepare_tokens.cuh"
 #include "backends/cuda/tiled_products.h"
-#include "backends/simt/memory.h"
+#include "backends/simt/floats.h"
 #include "kernel/define.h"
 
 namespace ferrule::cuda {
@@ -42,21 +42,20 @@ struct ArrangedTokens {
 struct AddSplits {
   static constexpr int kMaxThreads = 64;
   static constexpr bool kStartsEarly = true;
-  static constexpr int kRun = 8;
   static constexpr int kAtOnce = 8;
   Rows sums;
   int splits;
   Rows out;
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
-    const simt::RowRun run = simt::row_run<kRun>(simt, out.width);
+    const simt::RowRun run = simt::row_run<simt::kPack>(simt, out.width);
     uint8_t* to = out.row(run.row);
     const float* from = sums.row<float>(run.row) + run.first;
     Simt::await_earlier_kernels();
     if (run.row >= out.count) return;
-    Array<float, kRun> total{};
+    Array<float, simt::kPack> total{};
     for (int first = 0; first < splits; first += kAtOnce) {
-      simt::Stored<float, kRun> parts[kAtOnce] = {};
+      simt::Stored<float, simt::kPack> parts[kAtOnce] = {};
       FERRULE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         if (first + i < splits) parts[i] = parts[i].load(simt, from + (first + i) * out.count * sums.width);
@@ -99,7 +98,7 @@ struct FusedPlan {
     row_tiles = ceil_div(args.out.width, warps * kTileRows);
     if (!args.has_experts) choose_splits(row_tiles * launches.tiles(), int64_t{device.limits.cores} * core_groups);
     if (splits > 1)
-      sums = Rows::dense(nullptr, DType::kFloat32, splits * args.out.count, round_up(args.out.width, AddSplits::kRun));
+      sums = Rows::dense(nullptr, DType::kFloat32, splits * args.out.count, round_up(args.out.width, simt::kPack));
   }
 
   int stage_bytes() const { return tile_size / 8 * kOctetBytes; }
@@ -138,7 +137,7 @@ void multiply_fused(const MatmulArgs& args, const Queue& queue) {
         {work.tiles * plan.splits * plan.row_tiles, plan.warps * Simt::kLanes, plan.local_bytes()}, queue);
   });
   if (!sums.exists()) return;
-  const int64_t runs = args.out.count * ceil_div(args.out.width, AddSplits::kRun);
+  const int64_t runs = args.out.count * ceil_div(args.out.width, simt::kPack);
   Simt::launch(queue, {ceil_div(runs, AddSplits::kMaxThreads), AddSplits::kMaxThreads},
                AddSplits{sums, plan.splits, args.out});
 }

@@ -181,7 +181,7 @@ Kernel grouped_attention(const AttentionArgs& args, const Queue& queue) {
   if (args.q.dtype == DType::kFloat32 || !args.q.aligned_to(16) || !args.keys.aligned_to(16) ||
       !args.values.aligned_to(16))
     return {};
-  return args.q.dtype == DType::kFloat16 ? of_size<Half>(args, queue) : of_size<BFloat16>(args, queue);
+  return for_half_type(args.q.dtype, [&]<class T>(T) { return of_size<T>(args, queue); });
 }
 
 }  // namespace ferrule::cuda

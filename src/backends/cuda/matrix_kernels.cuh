@@ -1,4 +1,4 @@
-// The choice among CUDA's products of several tokens.
+// The choice among CUDA's kernels on tensor cores.
 #pragma once
 
 #include "backends/cuda/attention.h"
@@ -10,7 +10,7 @@
 
 namespace ferrule::cuda {
 
-struct Products {
+struct MatrixKernels {
   /// The others read a matrix once, and pay for more launches.
   static bool prefers_matvec(const MatmulArgs& args) {
     constexpr int64_t kLaunchesInBytes = 8 << 20;

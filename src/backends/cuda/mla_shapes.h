@@ -1,7 +1,10 @@
 // The sizes that have kernels of their own.
 #pragma once
 
+#include <cmath>
+
 #include "kernel/mla_args.h"
+#include "kernel/sigmoid.h"
 
 namespace ferrule::cuda {
 
@@ -9,6 +12,8 @@ inline constexpr int kLatent = 512;
 inline constexpr int kCacheWidth = kLatent + 64;
 inline constexpr int kKeyWidth = 192;
 inline constexpr int kValueWidth = 128;
+
+inline bool has_positive_scale(const FlashArgs& args) { return std::isnormal(args.scale * kLog2E) && args.scale > 0; }
 
 inline bool is_tuned(const FlashArgs& args, int key_width, int value_width) {
   return args.q.width == key_width && args.out.width == value_width && args.out.dtype != DType::kFloat32 &&

@@ -8,6 +8,12 @@ namespace ferrule::cuda {
 
 using Words4 = Array<uint32_t, 4>;
 
+/// `choose(T{})`, for the 16-bit float type of that `dtype`.
+template <class Choose>
+Kernel for_half_type(DType dtype, const Choose& choose) {
+  return dtype == DType::kFloat16 ? choose(Half{}) : choose(BFloat16{});
+}
+
 /// sums (16 x 8) += left (16 x 16) times right (16 x 8), for `T` Half or BFloat16.
 template <class T>
 FERRULE_INLINE void mma(float* sums, const Words4& left, uint32_t right_low, uint32_t right_high) {

@@ -65,7 +65,6 @@ struct MmaDecode {
   bool uses_copy_engine;
 
   static Work work_for(const MlaDecodeArgs& args, const Queue& queue) {
-    constexpr int kReservedBytes = 1024;
     const simt::Limits limits = Simt::limits(queue);
     const bool fits_two = kCodes && 2 * kLocalBytes + kReservedBytes <= limits.local_bytes;
     return Work::of(args, kRows, (fits_two ? 2 : 1) * limits.cores, queue);
@@ -73,7 +72,7 @@ struct MmaDecode {
 
   static void launch(const Work& work, const Queue& queue) {
     // Threads copy on older chips. A negative scale takes that way on all, so that it is tested on Hopper too.
-    const bool uses_copy_engine = facts(queue.device).has_copy_engine && work.args.scale >= 0;
+    const bool uses_copy_engine = facts(queue.device).is_hopper_or_later && work.args.scale >= 0;
     Simt::launch(queue, {work.groups(), kMaxThreads, kLocalBytes}, MmaDecode{work, uses_copy_engine});
   }
 
@@ -295,7 +294,7 @@ Kernel of_type(const MlaDecodeArgs& args, const Queue& queue) {
 
 Kernel mma_flash(const MlaDecodeArgs& args, const Queue& queue) {
   if (!is_tuned(args)) return {};
-  return args.out.dtype == DType::kFloat16 ? of_type<Half>(args, queue) : of_type<BFloat16>(args, queue);
+  return for_half_type(args.out.dtype, [&]<class T>(T) { return of_type<T>(args, queue); });
 }
 
 }  // namespace ferrule::cuda

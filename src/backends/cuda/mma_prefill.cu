@@ -82,8 +82,8 @@ struct MmaPrefill {
 
 Kernel mma_flash(const MlaPrefillArgs& args, const Queue& queue) {
   if (!is_tuned(args)) return {};
-  if (args.out.dtype == DType::kFloat16) return simt::flash_kernel<Simt, MmaPrefill<Half>>("mma_prefill", args, queue);
-  return simt::flash_kernel<Simt, MmaPrefill<BFloat16>>("mma_prefill", args, queue);
+  return for_half_type(args.out.dtype,
+                       [&]<class T>(T) { return simt::flash_kernel<Simt, MmaPrefill<T>>("mma_prefill", args, queue); });
 }
 
 }  // namespace ferrule::cuda

@@ -1,13 +1,13 @@
 #include "backends/cuda/attention.h"
 #include "backends/cuda/deltanet.h"
 #include "backends/cuda/graphs.h"
-#include "backends/cuda/products.cuh"
+#include "backends/cuda/matrix_kernels.cuh"
 #include "backends/simt/kernels.h"
 
 namespace ferrule::cuda {
 namespace {
 
-using SharedKernels = simt::Kernels<Simt, Products>;
+using SharedKernels = simt::Kernels<Simt, MatrixKernels>;
 
 struct Kernels : SharedKernels {
   using SharedKernels::choose;

@@ -3,10 +3,11 @@
 // One product sums one slice of 16 rows, of which a thread supplies two words. Most formats can decode just those.
 // Otherwise a thread decodes a whole slice, and the codes change threads through local memory, as the scales always do.
 //
-// A warp has one stage, for weights and tokens alike, and other warps cover its wait. A longer queue, and prefetching
-// to L2, both measured slower.
+// A warp has one stage, for weights and tokens alike, and other warps cover its wait. A longer queue, or a prefetch
+// to L2, is slower.
 #pragma once
 
+#include "backends/cuda/mma.cuh"
 #include "backends/cuda/narrow_layout.h"
 #include "backends/cuda/weight_ring.cuh"
 #include "formats/all.h"
@@ -72,8 +73,7 @@ struct NarrowProduct {
     const simt::PairTile tile = work.tile(tile_index);
     if (tile.count == 0) return;
 
-    const int warp =
-        __shfl_sync(0xffffffffU, Simt::sub_group(), 0);  // Lets the compiler keep it in a uniform register.
+    const int warp = uniform(Simt::sub_group());
     const int warps = Simt::threads() / Simt::kLanes;
     const int steps = tile.expert < 0 ? 0 : work.steps;
     Buffers& buffers = reinterpret_cast<Buffers*>(Simt::local())[warp];
@@ -136,15 +136,9 @@ struct NarrowProduct {
         Simt::store16(to + 4, {own[4], own[5], own[6], own[7]});
       }
       Simt::sub_group_barrier();
-      const auto address =
-          static_cast<uint32_t>(__cvta_generic_to_shared(&buffers.codes[Simt::lane() % 16][Simt::lane() / 16 * 4]));
       FERRULE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(codes[i][0]), "=r"(codes[i][1]), "=r"(codes[i][2]), "=r"(codes[i][3])
-                     : "r"(address + i * formats::kSliceSize)
-                     : "memory");
-      }
+      for (int i = 0; i < 4; ++i)
+        codes[i] = load_matrices<false>(&buffers.codes[Simt::lane() % 16][Simt::lane() / 16 * 4 + 8 * i]);
     }
     return codes;
   }

@@ -9,6 +9,10 @@
 
 namespace ferrule::cuda {
 
+FERRULE_INLINE uint32_t local_address(const void* local) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(local));
+}
+
 struct Simt {
   static constexpr int kLanes = 32;
 
@@ -59,12 +63,10 @@ struct Simt {
     *static_cast<uint4*>(address) = make_uint4(words[0], words[1], words[2], words[3]);
   }
 
-  static FERRULE_INLINE void copy_async(uint32_t local_address, const void* global) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(local_address), "l"(global) : "memory");
+  static FERRULE_INLINE void copy_async(uint32_t local, const void* global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(local), "l"(global) : "memory");
   }
-  static FERRULE_INLINE void copy_async(void* local, const void* global) {
-    copy_async(static_cast<uint32_t>(__cvta_generic_to_shared(local)), global);
-  }
+  static FERRULE_INLINE void copy_async(void* local, const void* global) { copy_async(local_address(local), global); }
   static FERRULE_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
   template <int kPending>
   static FERRULE_INLINE void await_copies() {
@@ -132,6 +134,9 @@ struct Simt {
   template <class Body>
   static void launch(const Queue& queue, const simt::Grid& grid, const Body& body);
 };
+
+/// The same in all lanes, and known to be, so that the compiler can keep it in a uniform register.
+FERRULE_INLINE int uniform(int value) { return __shfl_sync(0xffffffffU, value, 0); }
 
 /// Such a kernel starts early only to be in place. The next may read at once what came before them both.
 template <class Body>
@@ -213,7 +218,7 @@ void Simt::launch(const Queue& queue, const simt::Grid& grid, const Body& body) 
   config.dynamicSmemBytes = grid.local_bytes;
   config.stream = static_cast<cudaStream_t>(queue.stream);
   config.attrs = &early_start;
-  config.numAttrs = kStartsEarly<Body> && facts(queue.device).overlaps_launches ? 1 : 0;
+  config.numAttrs = kStartsEarly<Body> && facts(queue.device).is_hopper_or_later ? 1 : 0;
   for (int64_t first = 0; first < grid.groups; first += kMaxGroups) {
     config.gridDim = dim3(static_cast<unsigned>(min_of(grid.groups - first, kMaxGroups)));
     check(cudaLaunchKernelEx(&config, entry_of<Body>(), body, first));

@@ -18,8 +18,8 @@ std::optional<TensorMap> map_bytes(const Rows& bytes, Axis rows, Axis matrices, 
   // The runtime has loaded the driver, which the module does not link.
   static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
       dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuTensorMapEncodeTiled"));
-  if (encode == nullptr || !facts(queue.device).has_copy_engine || !bytes.in_whole_pieces() || rows.size > INT32_MAX ||
-      rows.pitch < bytes.width || matrices.pitch <= 0)
+  if (encode == nullptr || !facts(queue.device).is_hopper_or_later || !bytes.in_whole_pieces() ||
+      rows.size > INT32_MAX || rows.pitch < bytes.width || matrices.pitch <= 0)
     return {};
 
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(bytes.width), static_cast<cuuint64_t>(rows.size),

@@ -9,9 +9,9 @@ namespace {
 template <class Args>
 Kernel choose(const Args& args, const Queue& queue) {
   if (simt::FlashLayout::of(args, Simt::limits(queue)).rows == 0) return {};
-  if (args.out.dtype == DType::kFloat16)
-    return simt::flash_kernel<Simt, simt::FlashTiles<Simt, MmaTile<Half>, Args>>("tile_flash", args, queue);
-  return simt::flash_kernel<Simt, simt::FlashTiles<Simt, MmaTile<BFloat16>, Args>>("tile_flash", args, queue);
+  return for_half_type(args.out.dtype, [&]<class T>(T) {
+    return simt::flash_kernel<Simt, simt::FlashTiles<Simt, MmaTile<T>, Args>>("tile_flash", args, queue);
+  });
 }
 
 }  // namespace

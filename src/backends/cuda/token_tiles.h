@@ -1,5 +1,5 @@
 // What the narrow and the fused product share: a first kernel prepares tiles of tokens in the workspace, in steps of
-// 128 values, and a second multiplies them with weight rows that its warps stream 16 at a time.
+// 128 values, and a second multiplies them with weight rows that its warps stream.
 #pragma once
 
 #include "backends/cuda/tensor_map.h"
@@ -11,8 +11,6 @@ inline constexpr int kTileRows = 16;
 inline constexpr int kStepValues = 128;
 /// Rows are padded, and split among warps or work-groups, in multiples of this.
 inline constexpr int kSplitValues = 256;
-/// The driver takes this much local memory for each work-group.
-inline constexpr int kReservedBytes = 1024;
 
 /// The tokens that a matrix is likely to get at most. An expert's share varies, and a second tile costs as much again.
 inline int64_t busy_share(const MatmulArgs& args) {

@@ -18,8 +18,7 @@ FERRULE_INLINE uint8_t* aligned_local() {
 
 FERRULE_INLINE int swizzled(int row, int piece) { return row * kBandRowBytes + ((piece ^ row) & 7) * 16; }
 
-/// The same in all lanes, and known to be, so that descriptors stay in uniform registers.
-FERRULE_INLINE int warp_group() { return __shfl_sync(0xffffffffU, Simt::thread() / kWarpGroup, 0); }
+FERRULE_INLINE int warp_group() { return uniform(Simt::thread() / kWarpGroup); }
 
 /// Describes bands of `kRows` rows.
 template <int kRows>
@@ -85,6 +84,19 @@ template <class T, bool kAdds>
 FERRULE_INLINE void start_scores(Array<float, 64>& sums, uint64_t queries, uint64_t keys) {
   FERRULE_WGMMA(128, "{" FERRULE_SIXTY "%60, %61, %62, %63}, %64, %65, %66, 1, 1, 0, 0;",
                 FERRULE_SUMS_64(0) : "l"(queries), "l"(keys), "n"(int{kAdds}))
+}
+
+/// Decoded rows of a weight times tokens.
+template <class T>
+FERRULE_INLINE void start_tokens(Array<float, 32>& sums, const Words4& rows, uint64_t tokens) {
+  FERRULE_WGMMA(64, "{" FERRULE_TEN() FERRULE_TEN(1) FERRULE_TEN(2) "%30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;",
+                FERRULE_SUMS_16(0), FERRULE_SUMS_16(16) : FERRULE_WORDS(rows), "l"(tokens))
+}
+
+template <class T>
+FERRULE_INLINE void start_tokens(Array<float, 64>& sums, const Words4& rows, uint64_t tokens) {
+  FERRULE_WGMMA(128, "{" FERRULE_SIXTY "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;",
+                FERRULE_SUMS_64(0) : FERRULE_WORDS(rows), "l"(tokens))
 }
 
 /// Weights times values.

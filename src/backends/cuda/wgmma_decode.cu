@@ -200,11 +200,11 @@ Kernel wgmma_flash(const MlaDecodeArgs& args, const Queue& queue) {
   // Up to here the other kernel keeps up with the memory, and has less to do at a sequence's ends.
   constexpr int kFewRows = 16;
   const bool suits = is_tuned(args) && args.key_dtype() == args.out.dtype && args.sequence_rows() > kFewRows &&
-                     std::isnormal(args.scale * kLog2E) && args.scale > 0;
+                     has_positive_scale(args);
   if (!suits || !has_wgmma_code(queue)) return {};
-  if (args.out.dtype == DType::kFloat16)
-    return simt::flash_kernel<Simt, WgmmaDecode<Half>>("wgmma_decode", args, queue);
-  return simt::flash_kernel<Simt, WgmmaDecode<BFloat16>>("wgmma_decode", args, queue);
+  return for_half_type(args.out.dtype, [&]<class T>(T) {
+    return simt::flash_kernel<Simt, WgmmaDecode<T>>("wgmma_decode", args, queue);
+  });
 }
 
 }  // namespace ferrule::cuda

@@ -219,11 +219,11 @@ struct WgmmaPrefill {
 }  // namespace
 
 Kernel wgmma_flash(const MlaPrefillArgs& args, const Queue& queue) {
-  const bool suits = is_tuned(args) && std::isnormal(args.scale * kLog2E) && args.scale > 0;
+  const bool suits = is_tuned(args) && has_positive_scale(args);
   if (!suits || !has_wgmma_code(queue) || !maps_of(args, queue)) return {};
-  if (args.out.dtype == DType::kFloat16)
-    return simt::flash_kernel<Simt, WgmmaPrefill<Half>>("wgmma_prefill", args, queue);
-  return simt::flash_kernel<Simt, WgmmaPrefill<BFloat16>>("wgmma_prefill", args, queue);
+  return for_half_type(args.out.dtype, [&]<class T>(T) {
+    return simt::flash_kernel<Simt, WgmmaPrefill<T>>("wgmma_prefill", args, queue);
+  });
 }
 
 }  // namespace ferrule::cuda

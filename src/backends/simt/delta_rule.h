@@ -1,11 +1,18 @@
 // The choice among the delta rule's kernels. Only the device knows the lengths, so a mixed batch gets them all.
 #pragma once
 
-#include "backends/simt/delta_chunks.h"
+#include "backends/simt/delta_scan.h"
+#include "backends/simt/delta_solve.h"
 #include "backends/simt/delta_steps.h"
 #include "kernel/define.h"
 
 namespace ferrule::simt {
+
+template <class Simt, class Tile>
+void run_delta_chunks(const DeltaChunks& chunks, const Queue& queue) {
+  SolveChunks<Simt, Tile>::launch(chunks, queue);
+  ScanChunks<Simt, Tile>::launch(chunks, queue);
+}
 
 template <class Simt>
 struct DeltaRule {

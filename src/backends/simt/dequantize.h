@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/simt/memory.h"
+#include "backends/simt/floats.h"
 #include "backends/simt/staging.h"
 #include "formats/all.h"
 
@@ -64,12 +64,11 @@ struct Dequantize {
     }
     simt.sub_group_barrier();
 
-    constexpr int kRun = 8;
     uint8_t* out = args.out.row(row);
-    for (int at = simt.lane() * kRun; at < min_of<int64_t>(count, Simt::kLanes * kSliceSize);
-         at += Simt::kLanes * kRun) {
+    for (int at = simt.lane() * kPack; at < min_of<int64_t>(count, Simt::kLanes * kSliceSize);
+         at += Simt::kLanes * kPack) {
       const float* run = reinterpret_cast<const float*>(decoded + at / kSliceSize * kLaneBytes) + at % kSliceSize;
-      store_floats(simt, out, args.out.dtype, first + at, Stored<float, kRun>::load(simt, run).values());
+      store_floats(simt, out, args.out.dtype, first + at, Stored<float, kPack>::load(simt, run).values());
     }
   }
 };
@@ -78,22 +77,21 @@ struct Dequantize {
 template <class Simt>
 struct ConvertRows {
   static constexpr int kMaxThreads = kUsualThreads;
-  static constexpr int kRun = 8;
   DequantizeArgs args;
   DType weight_dtype;
 
   static void run(const DequantizeArgs& args, const Queue& queue) {
-    Simt::launch(queue, thread_per_run(args.out.count, args.out.width, kRun),
+    Simt::launch(queue, thread_per_run(args.out.count, args.out.width, kPack),
                  ConvertRows{args, formats::float_dtype(args.weight.type)});
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
-    const RowRun run = row_run<kRun>(simt, args.out.width);
+    const RowRun run = row_run<kPack>(simt, args.out.width);
     if (run.row >= args.out.count) return;
     const int64_t source = source_row(args, run.row);
     const auto values =
-        source < 0 ? filled<kRun>(quiet_nan())
-                   : load_floats<kRun>(simt, args.weight.bytes.row(source), weight_dtype, run.first, run.count);
+        source < 0 ? filled<kPack>(quiet_nan())
+                   : load_floats<kPack>(simt, args.weight.bytes.row(source), weight_dtype, run.first, run.count);
     store_floats(simt, args.out.row(run.row), args.out.dtype, run.first, values, run.count);
   }
 };

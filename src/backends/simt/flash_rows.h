@@ -2,7 +2,7 @@
 // and then each sum some channels of those keys' values.
 #pragma once
 
-#include "backends/simt/mla_cache.h"
+#include "backends/simt/flash_work.h"
 
 namespace ferrule::simt {
 

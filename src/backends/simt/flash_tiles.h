@@ -1,7 +1,7 @@
 // Latent attention on 16-bit tiles in local memory, for rows of whole tiles.
 #pragma once
 
-#include "backends/simt/mla_cache.h"
+#include "backends/simt/flash_work.h"
 #include "backends/simt/tile.h"
 
 namespace ferrule::simt {

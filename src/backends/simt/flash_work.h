@@ -2,12 +2,30 @@
 // where their results go.
 #pragma once
 
-#include "backends/simt/memory.h"
+#include "backends/simt/floats.h"
 #include "backends/simt/search.h"
 #include "backends/simt/teams.h"
 #include "kernel/define.h"
 
 namespace ferrule::simt {
+
+/// `load_floats`, for FP8 codes too.
+template <class Simt>
+FERRULE_INLINE Pack load_values(const Simt& simt, const uint8_t* row, DType dtype, int64_t first,
+                                int64_t count = kPack) {
+  if (dtype != DType::kFloat8E4M3) return load_floats<kPack>(simt, row, dtype, first, count);
+  uint64_t codes = 0;
+  if (count >= kPack && reinterpret_cast<uintptr_t>(row + first) % kPack == 0) {
+    codes = *reinterpret_cast<const uint64_t*>(row + first);
+  } else {
+    FERRULE_NO_UNROLL
+    for (int i = 0; i < kPack && i < count; ++i) codes |= uint64_t{row[first + i]} << (8 * i);
+  }
+  Pack values;
+  FERRULE_UNROLL
+  for (int i = 0; i < kPack; ++i) values[i] = fp8_value(static_cast<uint32_t>(codes >> (8 * i)));
+  return values;
+}
 
 template <class Args>
 struct FlashWork;

@@ -11,7 +11,6 @@ namespace ferrule::simt {
 template <class Simt>
 struct FloatMatvec {
   static constexpr int kMaxThreads = kUsualThreads;
-  static constexpr int kRun = 8;
   MatmulArgs args;
   DType weight_dtype;
 
@@ -31,11 +30,11 @@ struct FloatMatvec {
     const uint8_t* x_row = args.x.row(divide(pair, args.pairs_per_token));
 
     float sum = result_without(expert);
-    for (int64_t at = simt.lane() * kRun; at < width; at += Simt::kLanes * kRun) {
-      const auto weights = load_floats<kRun>(simt, weight_row, weight_dtype, at, width - at);
-      const auto values = load_floats<kRun>(simt, x_row, args.x.dtype, at, width - at);
+    for (int64_t at = simt.lane() * kPack; at < width; at += Simt::kLanes * kPack) {
+      const auto weights = load_floats<kPack>(simt, weight_row, weight_dtype, at, width - at);
+      const auto values = load_floats<kPack>(simt, x_row, args.x.dtype, at, width - at);
       FERRULE_UNROLL
-      for (int i = 0; i < kRun; ++i) sum = simt.fma(weights[i], values[i], sum);
+      for (int i = 0; i < kPack; ++i) sum = simt.fma(weights[i], values[i], sum);
     }
     sum = sum_over_lanes(simt, sum);
     if (row < args.out.width && simt.lane() == 0) store_float(args.out.row(pair), args.out.dtype, row, sum);

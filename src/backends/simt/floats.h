@@ -5,6 +5,10 @@
 
 namespace ferrule::simt {
 
+/// The adjacent values that a thread takes at once.
+inline constexpr int kPack = 8;
+using Pack = Array<float, kPack>;
+
 /// `kCount` values as they are stored, in whole 16-byte pieces.
 template <class T, int kCount>
 struct Stored {

@@ -1,7 +1,7 @@
 // The activations of gates.
 #pragma once
 
-#include "backends/simt/memory.h"
+#include "backends/simt/floats.h"
 #include "backends/simt/packs.h"
 #include "kernel/sigmoid.h"
 

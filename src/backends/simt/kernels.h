@@ -7,6 +7,10 @@
 #include "backends/simt/float_matvec.h"
 #include "backends/simt/matmul.h"
 #include "backends/simt/matvec.h"
+#include "backends/simt/memory.h"
+#include "backends/simt/merge_attention.h"
+#include "backends/simt/mla_cache.h"
+#include "backends/simt/mla_plan.h"
 #include "backends/simt/moe.h"
 #include "backends/simt/norm.h"
 #include "backends/simt/quantize.h"
@@ -14,9 +18,9 @@
 
 namespace ferrule::simt {
 
-/// `Products::choose(args, queue)` gives the back end's delta rule, and its matmul unless it `prefers_matvec(args)`.
-/// `Products::flash(args, queue)` gives its kernel for latent attention, or an empty one.
-template <class Simt, class Products>
+/// `MatrixKernels::choose(args, queue)` gives the back end's delta rule, and its matmul unless it
+/// `prefers_matvec(args)`. `MatrixKernels::flash(args, queue)` gives its kernel for latent attention, or an empty one.
+template <class Simt, class MatrixKernels>
 struct Kernels {
   /// Callers may count on it: up to here a product runs with no workspace, if more slowly.
   static constexpr int kTokensWithoutWorkspace = 16;
@@ -86,7 +90,7 @@ struct Kernels {
 
   template <std::derived_from<FlashArgs> Args>
   static Kernel choose(const Args& args, const Queue& queue) {
-    const Kernel kernel = Products::flash(args, queue);
+    const Kernel kernel = MatrixKernels::flash(args, queue);
     return kernel.run != nullptr ? kernel : flash_kernel<Simt, FlashRows<Simt, Args>>("flash_rows", args, queue);
   }
 
@@ -96,7 +100,7 @@ struct Kernels {
 
   static Kernel choose(const ConvArgs& args, const Queue& /*queue*/) { return conv_kernel<Simt, 1>(args); }
 
-  static Kernel choose(const DeltaRuleArgs& args, const Queue& queue) { return Products::choose(args, queue); }
+  static Kernel choose(const DeltaRuleArgs& args, const Queue& queue) { return MatrixKernels::choose(args, queue); }
 
   static Kernel choose(const ExpertScoresArgs& /*args*/, const Queue& /*queue*/) {
     return make_kernel<ExpertScores<Simt>::run>("expert_scores");
@@ -113,8 +117,8 @@ struct Kernels {
     const bool can_sort = args.experts > 0 && args.experts <= Routes::kMaxExperts;
     const bool can_index = args.x.width <= kMaxIndexedWidth;
     if (!can_sort && !can_index) return {};
-    if (!can_index || (can_sort && !Products::prefers_matvec(args))) {
-      const Kernel kernel = Products::choose(args, queue);
+    if (!can_index || (can_sort && !MatrixKernels::prefers_matvec(args))) {
+      const Kernel kernel = MatrixKernels::choose(args, queue);
       if (!can_index || args.out.count > kTokensWithoutWorkspace || kernel.scratch_bytes <= queue.scratch_limit)
         return kernel;
     }

@@ -12,19 +12,18 @@ namespace ferrule::simt {
 template <class Simt>
 struct MakeOperand {
   static constexpr int kMaxThreads = kUsualThreads;
-  static constexpr int kRun = 8;
   Rows from;
   int64_t first_row;
   int64_t rows;
   BFloat16* to;
 
-  void launch(const Queue& queue) const { Simt::launch(queue, thread_per_run(rows, from.width, kRun), *this); }
+  void launch(const Queue& queue) const { Simt::launch(queue, thread_per_run(rows, from.width, kPack), *this); }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
-    const RowRun run = row_run<kRun>(simt, from.width);
+    const RowRun run = row_run<kPack>(simt, from.width);
     if (run.row >= rows) return;
-    const auto values = load_floats<kRun>(simt, from.row(first_row + run.row), from.dtype, run.first, run.count);
-    as_operand(values).store(simt, to + run.row * round_up(from.width, kRun) + run.first);
+    const auto values = load_floats<kPack>(simt, from.row(first_row + run.row), from.dtype, run.first, run.count);
+    as_operand(values).store(simt, to + run.row * round_up(from.width, kPack) + run.first);
   }
 };
 

@@ -178,6 +178,7 @@ struct Matvec : MatvecWork {
       stage_at = stage_at + kStepBytes == kRingBytes ? 0 : stage_at + kStepBytes;
 
       // Each half of the sub-group sums one row, which saves shuffles.
+      static_assert(MatvecWork::kStepRows == 2);
       const bool upper = simt.lane() >= kCopiers;
       const float own =
           (upper ? products[1] : products[0]) + simt.shuffle_xor(upper ? products[0] : products[1], kCopiers);

@@ -31,25 +31,6 @@ struct Copy {
   }
 };
 
-/// A thread's run of adjacent elements, when a grid covers rows with such runs.
-struct RowRun {
-  int64_t row;
-  int64_t first;
-  int64_t count;  // To the row's end, so possibly more than the run's length.
-};
-
-template <int kLength, class Simt>
-FERRULE_INLINE RowRun row_run(const Simt& simt, int64_t width) {
-  const int64_t runs = ceil_div(width, kLength);
-  const int64_t row = divide(global_thread(simt), runs);
-  const int64_t first = (global_thread(simt) - row * runs) * kLength;
-  return {row, first, width - first};
-}
-
-inline Grid thread_per_run(int64_t rows, int64_t width, int length) {
-  return thread_per_item(rows * ceil_div(width, length));
-}
-
 /// Copies rows of bytes, or repeats a word if there is no source.
 template <class Simt>
 struct FillRows {

@@ -1,7 +1,7 @@
 // The choice of experts, and the sum of their results.
 #pragma once
 
-#include "backends/simt/memory.h"
+#include "backends/simt/floats.h"
 #include "backends/simt/teams.h"
 #include "kernel/sigmoid.h"
 

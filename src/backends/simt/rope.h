@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/simt/memory.h"
+#include "backends/simt/floats.h"
 #include "backends/simt/packs.h"
 #include "kernel/define.h"
 

@@ -8,6 +8,7 @@
 //     kNeedsRegisters    and the compiler is not to choose
 //     kStartsEarly       it can start while earlier kernels still run; every thread then calls
 //                        `await_earlier_kernels()` before it touches global memory
+//     kAwaitsFirst       it does that before the next kernel may start, which can then read earlier results at once
 //
 // The `Simt` class has:
 //
@@ -23,6 +24,7 @@
 //     load16_once(address)                      of bytes that should push no others out of the caches
 //     copy_async(local, global)                 16 aligned bytes; `commit_copies()` closes a batch of them, and
 //                                               `await_copies<n>()` waits for all but the newest n batches
+//     await_earlier_kernels()
 //     prefetch(bytes, size)                     a hint, which may come before that wait
 //     prefetch_line(address)                    likewise, where each thread has its own
 //     dot4(a, b, sum), funnel_shift(low, high, bits), fma(a, b, c), abs(x), atomic_xor(...), atomic_max(...)
@@ -62,6 +64,25 @@ FERRULE_INLINE int64_t global_thread(const Simt& simt) {
 }
 
 inline Grid thread_per_item(int64_t items) { return {ceil_div(items, kUsualThreads), kUsualThreads}; }
+
+/// A thread's run of adjacent elements, when a grid covers rows with such runs.
+struct RowRun {
+  int64_t row;
+  int64_t first;
+  int64_t count;  // To the row's end, so possibly more than the run's length.
+};
+
+template <int kLength, class Simt>
+FERRULE_INLINE RowRun row_run(const Simt& simt, int64_t width) {
+  const int64_t runs = ceil_div(width, kLength);
+  const int64_t row = divide(global_thread(simt), runs);
+  const int64_t first = (global_thread(simt) - row * runs) * kLength;
+  return {row, first, width - first};
+}
+
+inline Grid thread_per_run(int64_t rows, int64_t width, int length) {
+  return thread_per_item(rows * ceil_div(width, length));
+}
 
 /// The sum over each aligned run of `lanes` lanes, a power of two, in every one of them.
 template <class Simt>

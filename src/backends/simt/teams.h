@@ -10,10 +10,6 @@
 
 namespace ferrule::simt {
 
-/// The adjacent values that a thread takes at once.
-inline constexpr int kPack = 8;
-using Pack = Array<float, kPack>;
-
 /// The packs that a thread holds in registers.
 inline constexpr int kHeldPacks = 2;
 /// This many threads take adjacent packs, a cache line of 16-bit values, and then the packs that follow. So all of a

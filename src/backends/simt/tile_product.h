@@ -150,13 +150,12 @@ struct TileProduct {
 
   FERRULE_INLINE void store_share(const Simt& simt, const float* sums, const PairTile& pairs, int first_place,
                                   int64_t first_row) const {
-    constexpr int kRun = 8;
-    for (int at = simt.lane() * kRun; at < Engine::kTokens * Engine::kRows; at += Simt::kLanes * kRun) {
+    for (int at = simt.lane() * kPack; at < Engine::kTokens * Engine::kRows; at += Simt::kLanes * kPack) {
       const int place = first_place + at / Engine::kRows;
       const int64_t row = first_row + at % Engine::kRows;
       if (place >= pairs.count || row >= args.weight.rows) continue;
-      const auto values = pairs.expert < 0 ? filled<kRun>(result_without(pairs.expert))
-                                           : Stored<float, kRun>::load(simt, sums + at).values();
+      const auto values = pairs.expert < 0 ? filled<kPack>(result_without(pairs.expert))
+                                           : Stored<float, kPack>::load(simt, sums + at).values();
       store_floats(simt, args.out.row(args.first_pair + pair_at(pairs, place)), args.out.dtype, args.first_column + row,
                    values, args.weight.rows - row);
     }

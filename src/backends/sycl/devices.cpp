@@ -6,7 +6,6 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "backends/sycl/xmx_check.h"
 #include "base/text.h"
 #include "kernel/define.h"
 
@@ -148,20 +147,12 @@ ErrorText problem(const Queue& queue, int sub_group_width) {
 sycl::queue& queue_of(const Queue& queue) { return *find_queue(queue); }
 
 const DeviceFacts& facts(const Queue& queue) {
-  static std::recursive_mutex mutex;  // The self-check's launches come back here.
+  static std::mutex mutex;
   static auto& known = *new std::unordered_map<sycl::device, DeviceFacts>;
-  const sycl::queue& used = queue_of(queue);
-  const sycl::device device = used.get_device();
+  const sycl::device device = queue_of(queue).get_device();
   const std::lock_guard lock(mutex);
   if (const auto found = known.find(device); found != known.end()) return found->second;
-
-  DeviceFacts& facts = known.emplace(device, read_facts(device)).first->second;
-  // On a queue of its own: the check waits, and the caller's queue may be busy or recording.
-  sycl::queue own(used.get_context(), device, sycl::property::queue::in_order{});
-  const XmxVerdict verdict = check_xmx(own);
-  facts.xmx_columns = verdict.columns;
-  facts.description += text(", ", verdict.summary);
-  return facts;
+  return known.emplace(device, read_facts(device)).first->second;
 }
 
 const DeviceApi& device_api() { return kDeviceApi; }

@@ -15,8 +15,6 @@ struct DeviceFacts {
   std::vector<size_t> sub_group_widths;
   /// A thread can have 256 registers in place of 128, as on every GPU with matrix units.
   bool has_large_registers;
-  /// The columns of the matrix units' product: 8 or 16 if they passed their self-check, and otherwise 0.
-  int xmx_columns = 0;
 };
 
 /// Why kernels of that sub-group width cannot run there, or null.

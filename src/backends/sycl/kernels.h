@@ -4,17 +4,18 @@
 #include "backends/simt/delta_rule.h"
 #include "backends/simt/kernels.h"
 #include "backends/sycl/sub_group_tile.h"
+#include "backends/sycl/xmx_check.h"
 
 namespace ferrule::intel {
 
 template <int kLanes>
-struct Products {
+struct MatrixKernels {
   /// Up to here, reading a matrix again for each token costs less than decoding it to memory.
   static bool prefers_matvec(const MatmulArgs& args) { return args.out.count <= 8 * args.experts; }
 
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {
     using Matmul = simt::Matmul<Simt<kLanes>>;
-    const int columns = facts(queue).xmx_columns;
+    const int columns = xmx_verdict(queue).columns;
     if (columns == 16) return Matmul::template kernel<xmx_product<16>>("xmx_matmul", args);
     if (columns == 8) return Matmul::template kernel<xmx_product<8>>("xmx_matmul", args);
     return Matmul::template kernel<sub_group_product<kLanes>>("sub_group_matmul", args);
@@ -25,7 +26,7 @@ struct Products {
     if (simt::FlashLayout::of(args, facts(queue).limits).rows == 0) return {};
     if (args.out.dtype == DType::kFloat16)
       return tiles<Args, sub_group_flash<kLanes, Half, Args>>("sub_group_flash", args, queue);
-    const int columns = facts(queue).xmx_columns;
+    const int columns = xmx_verdict(queue).columns;
     if (columns == 16) return tiles<Args, xmx_flash<16, Args>>("xmx_flash", args, queue);
     if (columns == 8) return tiles<Args, xmx_flash<8, Args>>("xmx_flash", args, queue);
     return tiles<Args, sub_group_flash<kLanes, BFloat16, Args>>("sub_group_flash", args, queue);
@@ -33,7 +34,7 @@ struct Products {
 
   static Kernel choose(const DeltaRuleArgs& args, const Queue& queue) {
     using Rule = simt::DeltaRule<Simt<kLanes>>;
-    const int columns = facts(queue).xmx_columns;
+    const int columns = xmx_verdict(queue).columns;
     if (columns == 16) return Rule::template kernel<xmx_chunks<16>>("xmx_chunks", args, queue);
     if (columns == 8) return Rule::template kernel<xmx_chunks<8>>("xmx_chunks", args, queue);
     return Rule::template kernel<simt::run_delta_chunks<Simt<kLanes>, SubGroupTile<kLanes, BFloat16>>>(
@@ -54,7 +55,7 @@ struct Products {
 
 template <int kLanes>
 Kernel choose(int args_kind, const void* args, const Queue& queue) {
-  return choose_kernel<simt::Kernels<Simt<kLanes>, Products<kLanes>>>(args_kind, args, queue);
+  return choose_kernel<simt::Kernels<Simt<kLanes>, MatrixKernels<kLanes>>>(args_kind, args, queue);
 }
 
 }  // namespace ferrule::intel

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <memory>
+#include <mutex>
 #include <random>
+#include <unordered_map>
 
 #include "backends/simt/flash_tiles.h"
 #include "backends/sycl/devices.h"
@@ -99,6 +101,18 @@ std::string compare(Function candidate, Function trusted, float tolerance, sycl:
   return agrees ? "" : "its results were wrong";
 }
 
+XmxVerdict check_xmx(sycl::queue& queue) {
+  int columns = 0;
+  // The query throws for a GPU that is newer than the runtime.
+  if (catch_error([&] { columns = xmx_columns(queue.get_device()); }) != nullptr || columns == 0) return {0, "no XMX"};
+  std::string failure = compare_with_sub_groups(columns == 16 ? xmx_product<16> : xmx_product<8>, queue);
+  if (failure.empty())
+    failure =
+        compare_with_sub_groups(columns == 16 ? xmx_flash<16, MlaPrefillArgs> : xmx_flash<8, MlaPrefillArgs>, queue);
+  if (failure.empty()) return {columns, "XMX passed its self-check"};
+  return {0, text("XMX is off after its self-check: ", failure)};
+}
+
 }  // namespace
 
 std::string compare_with_sub_groups(Product candidate, sycl::queue& queue) {
@@ -113,16 +127,16 @@ std::string compare_with_sub_groups(Flash<MlaPrefillArgs> candidate, sycl::queue
   return compare(candidate, trusted, 0x1p-5F, queue);
 }
 
-XmxVerdict check_xmx(sycl::queue& queue) {
-  int columns = 0;
-  // The query throws for a GPU that is newer than the runtime.
-  if (catch_error([&] { columns = xmx_columns(queue.get_device()); }) != nullptr || columns == 0) return {0, "no XMX"};
-  std::string failure = compare_with_sub_groups(columns == 16 ? xmx_product<16> : xmx_product<8>, queue);
-  if (failure.empty())
-    failure =
-        compare_with_sub_groups(columns == 16 ? xmx_flash<16, MlaPrefillArgs> : xmx_flash<8, MlaPrefillArgs>, queue);
-  if (failure.empty()) return {columns, "XMX passed its self-check"};
-  return {0, text("XMX is off after its self-check: ", failure)};
+const XmxVerdict& xmx_verdict(const Queue& queue) {
+  static std::mutex mutex;
+  static auto& known = *new std::unordered_map<sycl::device, XmxVerdict>;
+  const sycl::queue& used = queue_of(queue);
+  const sycl::device device = used.get_device();
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+  // On a queue of its own: the check waits, and the caller's queue may be busy or recording.
+  sycl::queue own(used.get_context(), device, sycl::property::queue::in_order{});
+  return known.emplace(device, check_xmx(own)).first->second;
 }
 
 }  // namespace ferrule::intel

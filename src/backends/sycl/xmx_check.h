@@ -9,11 +9,12 @@
 namespace ferrule::intel {
 
 struct XmxVerdict {
-  int columns;  // 0 if it must not be used.
+  int columns;  // Of the matrix units' product: 8 or 16, or 0 if they must not be used.
   std::string summary;
 };
 
-XmxVerdict check_xmx(sycl::queue& queue);
+/// For the queue's device, which is checked on the first call.
+const XmxVerdict& xmx_verdict(const Queue& queue);
 
 /// Why `candidate` cannot stand in for the sub-group product, or nothing if it gives the same results. This waits.
 std::string compare_with_sub_groups(Product candidate, sycl::queue& queue);

@@ -1,6 +1,7 @@
 // The `Tile` of tile.h on the matrix units.
 #pragma once
 
+#include "backends/simt/delta_rule.h"
 #include "backends/simt/flash_tiles.h"
 #include "backends/sycl/xmx_engine.h"
 

@@ -43,7 +43,7 @@ void the_self_check_accepts_only_a_right_product(sycl::queue& queue) {
   expect(compare_with_sub_groups(sub_group_flash<32, BFloat16, MlaPrefillArgs>, queue).empty(),
          "right attention was refused");
   expect(compare_with_sub_groups(swaps_keys_and_values, queue) == "its results were wrong", "wrong attention passed");
-  expect(check_xmx(queue).columns == 0, "XMX is on for a CPU");
+  expect(xmx_verdict({.stream = &queue}).columns == 0, "XMX is on for a CPU");
 }
 
 // The queue is held up until the call has returned, so a call that waited, or used another queue, would fail.

@@ -1,13 +1,7 @@
 // Sums of int8 products for processors that can only add them in pairs, to 16 bits.
-//
-// A `Dot` sums a run of 16 or 32 codes of each lane's weight row against one token's codes, 4 at a step:
-//
-//     sum = start(seed);  sum = add(sum, weight codes, token codes) ...;  finish(sum)
-//
-// The seed is made with the token's codes, and takes the format's bias off.
 #pragma once
 
-#include "backends/cpu/simd/vectors.h"
+#include "backends/cpu/simd/dot.h"
 
 namespace ferrule::cpu {
 

@@ -1,7 +1,7 @@
-// The `Dot` of pair_dot.h, for processors that add four int8 products to a 32-bit sum in one instruction.
+// The `Dot` of dot.h, for processors that add four int8 products to a 32-bit sum in one instruction.
 #pragma once
 
-#include "backends/cpu/simd/vectors.h"
+#include "backends/cpu/simd/dot.h"
 
 namespace ferrule::cpu {
 

@@ -122,11 +122,6 @@ FERRULE_INLINE Shorts round_upper_halves(Shorts upper, Shorts lower) {
   return upper - bit_cast<Shorts>(((lower | (upper & 1)) > 0x8000) & ((upper | 0x8000) != 0xffff));
 }
 
-/// What the kernels take off a format's codes. Smaller products allow longer runs, and an offset can make up for it.
-template <class Format>
-inline constexpr int kCentreOf =
-    Format::kHasOffset && Format::kMaxCode > 15 ? (Format::kMaxCode + 1) / 2 : Format::kCodeBias;
-
 inline constexpr int kCacheLine = 64;
 
 /// The address need not be valid.
