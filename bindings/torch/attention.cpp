@@ -56,21 +56,14 @@ Tensor attention(const Tensor& q, const Tensor& keys, const Tensor& values, cons
 }
 
 [[maybe_unused]] const bool kIsDefined = [] {
-  define<rope>("rope(Tensor q, Tensor k, Tensor cos, Tensor sin, int pairs=0) -> (Tensor, Tensor)");
-  define<rope_into>(
-      "rope_into(Tensor(a!) q_out, Tensor(b!) k_out, Tensor q, Tensor k, Tensor cos, Tensor sin, int pairs=0) -> ()");
-  define<rope_write_cache>(
-      "rope_write_cache(Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor q, Tensor k, Tensor v, Tensor cos, Tensor "
-      "sin, Tensor slots) -> Tensor");
-  define<rope_write_cache_into>(
-      "rope_write_cache_into(Tensor(a!) out, Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor q, Tensor k, Tensor "
-      "v, Tensor cos, Tensor sin, Tensor slots) -> ()");
-  define<attention>(
-      "attention(Tensor q, Tensor key_cache, Tensor value_cache, Tensor? seq_lens, Tensor? mask, float? scale, bool "
-      "causal, int? window, float? softcap) -> Tensor");
-  define<attention_into>(
-      "attention_into(Tensor(a!) out, Tensor q, Tensor key_cache, Tensor value_cache, Tensor? seq_lens, Tensor? mask, "
-      "float? scale, bool causal, int? window, float? softcap) -> ()");
+  define_both<rope, rope_into>("rope", "Tensor(a!) q_out, Tensor(b!) k_out",
+                               "Tensor q, Tensor k, Tensor cos, Tensor sin, int pairs=0");
+  define_both<rope_write_cache, rope_write_cache_into>("rope_write_cache", "Tensor(a!) out",
+                                                       "Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor q, Tensor "
+                                                       "k, Tensor v, Tensor cos, Tensor sin, Tensor slots");
+  define_both<attention, attention_into>("attention", "Tensor(a!) out",
+                                         "Tensor q, Tensor key_cache, Tensor value_cache, Tensor? seq_lens, Tensor? "
+                                         "mask, float? scale, bool causal, int? window, float? softcap");
   return true;
 }();
 

@@ -3,14 +3,12 @@
 #include <list>
 #include <stdexcept>
 
-#include "base/text.h"
-
 namespace ferrule::pytorch {
 
-void define_boxed(const char* space, const char* schema, BoxedFunction* function) {
+void define_boxed(const char* space, const std::string& schema, BoxedFunction* function) {
   static std::list<Library> libraries;  // An op is registered while its libraries live.
-  const std::string name(schema, std::string_view(schema).find('('));
-  libraries.emplace_back(Library::Kind::FRAGMENT, space, nullptr, __FILE__, __LINE__).def(schema);
+  const std::string name = schema.substr(0, schema.find('('));
+  libraries.emplace_back(Library::Kind::FRAGMENT, space, nullptr, __FILE__, __LINE__).def(schema.c_str());
   libraries.emplace_back(Library::Kind::IMPL, space, "CompositeExplicitAutograd", __FILE__, __LINE__)
       .impl(name.c_str(), function);
 }

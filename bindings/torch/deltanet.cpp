@@ -59,22 +59,15 @@ Tensor gated_delta_rule(const Tensor& state, const Tensor& q, const Tensor& k, c
 }
 
 [[maybe_unused]] const bool kIsDefined = [] {
-  define<causal_conv1d>(
-      "causal_conv1d(Tensor(b!) state, Tensor x, Tensor? second, Tensor? third, Tensor weight, Tensor? bias, int? "
-      "activation, Tensor cu_seqlens, Tensor? slots, int pad_slot, Tensor? has_initial_state, Tensor? num_accepted) -> "
-      "Tensor");
-  define<causal_conv1d_into>(
-      "causal_conv1d_into(Tensor(a!) out, Tensor(b!) state, Tensor x, Tensor? second, Tensor? third, Tensor weight, "
-      "Tensor? bias, int? activation, Tensor cu_seqlens, Tensor? slots, int pad_slot, Tensor? has_initial_state, "
-      "Tensor? num_accepted) -> ()");
-  define<gated_delta_rule>(
-      "gated_delta_rule(Tensor(b!) state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? a_log, Tensor? "
-      "dt_bias, float? scale, bool l2norm, Tensor cu_seqlens, Tensor? slots, int pad_slot, Tensor? has_initial_state, "
-      "Tensor? num_accepted) -> Tensor");
-  define<gated_delta_rule_into>(
-      "gated_delta_rule_into(Tensor(a!) out, Tensor(b!) state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, "
-      "Tensor? a_log, Tensor? dt_bias, float? scale, bool l2norm, Tensor cu_seqlens, Tensor? slots, int pad_slot, "
-      "Tensor? has_initial_state, Tensor? num_accepted) -> ()");
+  define_both<causal_conv1d, causal_conv1d_into>(
+      "causal_conv1d", "Tensor(a!) out",
+      "Tensor(b!) state, Tensor x, Tensor? second, Tensor? third, Tensor weight, Tensor? bias, int? activation, Tensor "
+      "cu_seqlens, Tensor? slots, int pad_slot, Tensor? has_initial_state, Tensor? num_accepted");
+  define_both<gated_delta_rule, gated_delta_rule_into>(
+      "gated_delta_rule", "Tensor(a!) out",
+      "Tensor(b!) state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? a_log, Tensor? dt_bias, float? "
+      "scale, bool l2norm, Tensor cu_seqlens, Tensor? slots, int pad_slot, Tensor? has_initial_state, Tensor? "
+      "num_accepted");
   return true;
 }();
 

@@ -41,14 +41,11 @@ Tensor multiply_add(const Tensor& x, const MaybeTensor& factor, const MaybeTenso
 }
 
 [[maybe_unused]] const bool kIsDefined = [] {
-  define<glu<swiglu_into>>("swiglu(Tensor gate, Tensor up) -> Tensor");
-  define<swiglu_into>("swiglu_into(Tensor(a!) out, Tensor gate, Tensor up) -> ()");
-  define<glu<geglu_into>>("geglu(Tensor gate, Tensor up) -> Tensor");
-  define<geglu_into>("geglu_into(Tensor(a!) out, Tensor gate, Tensor up) -> ()");
-  define<glu<sigmoid_glu_into>>("sigmoid_glu(Tensor gate, Tensor up) -> Tensor");
-  define<sigmoid_glu_into>("sigmoid_glu_into(Tensor(a!) out, Tensor gate, Tensor up) -> ()");
-  define<multiply_add>("multiply_add(Tensor x, Tensor? factor, Tensor? addend) -> Tensor");
-  define<multiply_add_into>("multiply_add_into(Tensor(a!) out, Tensor x, Tensor? factor, Tensor? addend) -> ()");
+  define_both<glu<swiglu_into>, swiglu_into>("swiglu", "Tensor(a!) out", "Tensor gate, Tensor up");
+  define_both<glu<geglu_into>, geglu_into>("geglu", "Tensor(a!) out", "Tensor gate, Tensor up");
+  define_both<glu<sigmoid_glu_into>, sigmoid_glu_into>("sigmoid_glu", "Tensor(a!) out", "Tensor gate, Tensor up");
+  define_both<multiply_add, multiply_add_into>("multiply_add", "Tensor(a!) out",
+                                               "Tensor x, Tensor? factor, Tensor? addend");
   return true;
 }();
 

@@ -112,18 +112,13 @@ Tensor concat_quantize_fp8(const Tensor& q_nope, const Tensor& q_rope, const Ten
 }
 
 [[maybe_unused]] const bool kIsDefined = [] {
-  define<quantize_fp8>(
-      "quantize_fp8(Tensor x, Tensor? scale, int per, int group_size, float scale_ub, Tensor? stored_scale_ub) -> "
-      "(Tensor, Tensor)");
-  define<quantize_fp8_into>(
-      "quantize_fp8_into(Tensor(a!) q, Tensor(b!)? new_scale, Tensor x, Tensor? scale, int per, int group_size, float "
-      "scale_ub, Tensor? stored_scale_ub) -> ()");
-  define<rms_norm_fp8>(
-      "rms_norm_fp8(Tensor x, Tensor? gate, Tensor? weight, float eps, float weight_offset, Tensor? scale, int per, "
-      "int group_size, float scale_ub, Tensor? stored_scale_ub) -> (Tensor, Tensor)");
-  define<rms_norm_fp8_into>(
-      "rms_norm_fp8_into(Tensor(a!) q, Tensor(b!)? new_scale, Tensor x, Tensor? gate, Tensor? weight, float eps, float "
-      "weight_offset, Tensor? scale, int per, int group_size, float scale_ub, Tensor? stored_scale_ub) -> ()");
+  define_both<quantize_fp8, quantize_fp8_into>(
+      "quantize_fp8", "Tensor(a!) q, Tensor(b!)? new_scale",
+      "Tensor x, Tensor? scale, int per, int group_size, float scale_ub, Tensor? stored_scale_ub");
+  define_both<rms_norm_fp8, rms_norm_fp8_into>(
+      "rms_norm_fp8", "Tensor(a!) q, Tensor(b!)? new_scale",
+      "Tensor x, Tensor? gate, Tensor? weight, float eps, float weight_offset, Tensor? scale, int per, int group_size, "
+      "float scale_ub, Tensor? stored_scale_ub");
   define<add_rms_norm_fp8_>(
       "add_rms_norm_fp8_(Tensor x, Tensor(c!) residual, Tensor? weight, float eps, float weight_offset, Tensor? scale, "
       "int per, int group_size, float scale_ub, Tensor? stored_scale_ub) -> (Tensor, Tensor)");
@@ -131,9 +126,8 @@ Tensor concat_quantize_fp8(const Tensor& q_nope, const Tensor& q_rope, const Ten
       "add_rms_norm_fp8_into(Tensor(a!) q, Tensor(b!)? new_scale, Tensor x, Tensor(c!) residual, Tensor? weight, float "
       "eps, float weight_offset, Tensor? scale, int per, int group_size, float scale_ub, Tensor? stored_scale_ub) -> "
       "()");
-  define<concat_quantize_fp8>("concat_quantize_fp8(Tensor q_nope, Tensor q_rope, Tensor scale) -> Tensor");
-  define<concat_quantize_fp8_into>(
-      "concat_quantize_fp8_into(Tensor(a!) q, Tensor q_nope, Tensor q_rope, Tensor scale) -> ()");
+  define_both<concat_quantize_fp8, concat_quantize_fp8_into>("concat_quantize_fp8", "Tensor(a!) q",
+                                                             "Tensor q_nope, Tensor q_rope, Tensor scale");
   return true;
 }();
 

@@ -18,8 +18,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
 }
 
 [[maybe_unused]] const bool kIsDefined = [] {
-  define<linear>("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor");
-  define<linear_into>("linear_into(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias) -> ()");
+  define_both<linear, linear_into>("linear", "Tensor(a!) out", "Tensor x, Tensor weight, Tensor? bias");
   return true;
 }();
 

@@ -102,31 +102,19 @@ Pair merge_attention(const Tensor& out_a, const Tensor& lse_a, const Tensor& out
 [[maybe_unused]] const bool kIsDefined = [] {
   define<mla_write_cache>(
       "mla_write_cache(Tensor(a!) cache, Tensor latent, Tensor k_rope, Tensor slots, Tensor? cache_scale) -> ()");
-  define<mla_gather_cache>(
-      "mla_gather_cache(Tensor cache, Tensor block_table, Tensor seq_lens, Tensor? cache_scale, SymInt total, "
-      "ScalarType dtype) -> Tensor");
-  define<mla_gather_cache_into>(
-      "mla_gather_cache_into(Tensor(a!) out, Tensor cache, Tensor block_table, Tensor seq_lens, Tensor? cache_scale) "
-      "-> ()");
-  define<mla_plan>("mla_plan(Tensor seq_lens) -> Tensor");
-  define<mla_plan_into>("mla_plan_into(Tensor(a!) out, Tensor seq_lens) -> ()");
-  define<mla_decode>(
-      "mla_decode(Tensor q, Tensor cache, Tensor block_table, Tensor seq_lens, float scale, Tensor? cache_scale, "
-      "Tensor? q_scale, Tensor? plan, int latent_dim) -> (Tensor, Tensor)");
-  define<mla_decode_into>(
-      "mla_decode_into(Tensor(a!) out, Tensor(b!) lse, Tensor q, Tensor cache, Tensor block_table, Tensor seq_lens, "
-      "float scale, Tensor? cache_scale, Tensor? q_scale, Tensor? plan) -> ()");
-  define<mla_prefill>(
-      "mla_prefill(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, float scale, bool causal) "
-      "-> (Tensor, Tensor)");
-  define<mla_prefill_into>(
-      "mla_prefill_into(Tensor(a!) out, Tensor(b!) lse, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor "
-      "cu_seqlens_k, float scale, bool causal) -> ()");
-  define<merge_attention>(
-      "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)");
-  define<merge_attention_into>(
-      "merge_attention_into(Tensor(a!) out, Tensor(b!) lse, Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> "
-      "()");
+  define_both<mla_gather_cache, mla_gather_cache_into>(
+      "mla_gather_cache", "Tensor(a!) out", "Tensor cache, Tensor block_table, Tensor seq_lens, Tensor? cache_scale",
+      "SymInt total, ScalarType dtype");
+  define_both<mla_plan, mla_plan_into>("mla_plan", "Tensor(a!) out", "Tensor seq_lens");
+  define_both<mla_decode, mla_decode_into>("mla_decode", "Tensor(a!) out, Tensor(b!) lse",
+                                           "Tensor q, Tensor cache, Tensor block_table, Tensor seq_lens, float scale, "
+                                           "Tensor? cache_scale, Tensor? q_scale, Tensor? plan",
+                                           "int latent_dim");
+  define_both<mla_prefill, mla_prefill_into>(
+      "mla_prefill", "Tensor(a!) out, Tensor(b!) lse",
+      "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, float scale, bool causal");
+  define_both<merge_attention, merge_attention_into>("merge_attention", "Tensor(a!) out, Tensor(b!) lse",
+                                                     "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b");
   return true;
 }();
 

@@ -45,8 +45,7 @@ Tensor moe_combine(const Tensor& results, const Tensor& weights) {
   define<moe_route_into>(
       "moe_route_into(Tensor(a!) weights, Tensor(b!) ids, Tensor logits, bool normalize, bool sigmoid=False, Tensor? "
       "bias=None, int groups=1, int top_groups=1, float scale=1.) -> ()");
-  define<moe_combine>("moe_combine(Tensor results, Tensor weights) -> Tensor");
-  define<moe_combine_into>("moe_combine_into(Tensor(a!) out, Tensor results, Tensor weights) -> ()");
+  define_both<moe_combine, moe_combine_into>("moe_combine", "Tensor(a!) out", "Tensor results, Tensor weights");
   return true;
 }();
 

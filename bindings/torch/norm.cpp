@@ -62,22 +62,16 @@ Tensor gated_rms_norm(const Tensor& x, const MaybeTensor& gate, const MaybeTenso
 }
 
 [[maybe_unused]] const bool kIsDefined = [] {
-  define<rms_norm>("rms_norm(Tensor x, Tensor? weight, float eps, float weight_offset) -> Tensor");
-  define<rms_norm_into>(
-      "rms_norm_into(Tensor(a!) out, Tensor x, Tensor? weight, float eps, float weight_offset) -> ()");
-  define<add_rms_norm>(
-      "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps, float weight_offset) -> (Tensor, Tensor)");
-  define<add_rms_norm_into>(
-      "add_rms_norm_into(Tensor(a!) out, Tensor(b!) total, Tensor x, Tensor residual, Tensor? weight, float eps, float "
-      "weight_offset) -> ()");
+  define_both<rms_norm, rms_norm_into>("rms_norm", "Tensor(a!) out",
+                                       "Tensor x, Tensor? weight, float eps, float weight_offset");
+  define_both<add_rms_norm, add_rms_norm_into>(
+      "add_rms_norm", "Tensor(a!) out, Tensor(b!) total",
+      "Tensor x, Tensor residual, Tensor? weight, float eps, float weight_offset");
   define<add_rms_norm_>(
       "add_rms_norm_(Tensor(a!) x, Tensor(b!) residual, Tensor? weight, float eps, float weight_offset) -> ()");
-  define<gated_rms_norm>(
-      "gated_rms_norm(Tensor x, Tensor? gate, Tensor? weight, float eps, int activation, bool norm_before_gate, int? "
-      "group_size, int route) -> Tensor");
-  define<gated_rms_norm_into>(
-      "gated_rms_norm_into(Tensor(a!) out, Tensor x, Tensor? gate, Tensor? weight, float eps, int activation, bool "
-      "norm_before_gate, int? group_size, int route) -> ()");
+  define_both<gated_rms_norm, gated_rms_norm_into>("gated_rms_norm", "Tensor(a!) out",
+                                                   "Tensor x, Tensor? gate, Tensor? weight, float eps, int activation, "
+                                                   "bool norm_before_gate, int? group_size, int route");
   return true;
 }();
 

@@ -98,20 +98,15 @@ Tensor pack(const Tensor& weight, int64_t qtype, int64_t layout, int64_t to_layo
 }
 
 [[maybe_unused]] const bool kIsDefined = [] {
-  define<dequantize>("dequantize(Tensor weight, int qtype, int layout, ScalarType dtype) -> Tensor");
-  define<dequantize_into>("dequantize_into(Tensor(a!) out, Tensor weight, int qtype, int layout) -> ()");
-  define<quantize>("quantize(Tensor values, int qtype) -> Tensor");
-  define<quantize_into>("quantize_into(Tensor(a!) out, Tensor values, int qtype) -> ()");
-  define<quantized_matmul>("quantized_matmul(Tensor x, Tensor weight, int qtype, int layout) -> Tensor");
-  define<quantized_matmul_into>(
-      "quantized_matmul_into(Tensor(a!) out, Tensor x, Tensor weight, int qtype, int layout) -> ()");
-  define<quantized_moe>("quantized_moe(Tensor x, Tensor weight, int qtype, int layout, Tensor expert_ids) -> Tensor");
-  define<quantized_moe_into>(
-      "quantized_moe_into(Tensor(a!) out, Tensor x, Tensor weight, int qtype, int layout, Tensor expert_ids) -> ()");
-  define<quantized_embedding>(
-      "quantized_embedding(Tensor ids, Tensor weight, int qtype, int layout, ScalarType dtype) -> Tensor");
-  define<quantized_embedding_into>(
-      "quantized_embedding_into(Tensor(a!) out, Tensor ids, Tensor weight, int qtype, int layout) -> ()");
+  define_both<dequantize, dequantize_into>("dequantize", "Tensor(a!) out", "Tensor weight, int qtype, int layout",
+                                           "ScalarType dtype");
+  define_both<quantize, quantize_into>("quantize", "Tensor(a!) out", "Tensor values, int qtype");
+  define_both<quantized_matmul, quantized_matmul_into>("quantized_matmul", "Tensor(a!) out",
+                                                       "Tensor x, Tensor weight, int qtype, int layout");
+  define_both<quantized_moe, quantized_moe_into>("quantized_moe", "Tensor(a!) out",
+                                                 "Tensor x, Tensor weight, int qtype, int layout, Tensor expert_ids");
+  define_both<quantized_embedding, quantized_embedding_into>(
+      "quantized_embedding", "Tensor(a!) out", "Tensor ids, Tensor weight, int qtype, int layout", "ScalarType dtype");
   define<pack>("pack(Tensor weight, int qtype, int layout, int to_layout) -> Tensor");
   return true;
 }();
