@@ -6,8 +6,9 @@ prefix=$(realpath -m "${1:-$HOME/.cache/ferrule/ocloc}")
 [ -x "$prefix/bin/ocloc" ] && exit
 
 mkdir -p "$prefix"/{bin,root,apt/lists/partial,apt/archives/partial}
-mirror=$(apt-get update --print-uris | sed -n "s|^'\(.*/debian\)/dists/.*|\1|p" | sed -n 1p)
+mirror=$(apt-get update --print-uris | sed -n "s|^'\(.*/debian\)/dists/.*|\1|p" | sed -n 1p) || true
 if [ -z "$mirror" ]; then
+  command -v ocloc > /dev/null && exit
   echo "install_ocloc.sh needs a Debian system; elsewhere, put ocloc 25 or later on PATH" >&2
   exit 1
 fi

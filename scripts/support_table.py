@@ -34,6 +34,11 @@ def _experts(tokens: int) -> Callable[[Tensor], object]:
     return call
 
 
+def _rope_write_cache(x: Tensor) -> object:
+    q, angles = x[None, None], x[:1]
+    return ferrule.rope_write_cache(q, q, q, angles, angles, *x.new_zeros(2, 1, 64, 1, 64), x[:1, :1].long() - 1)
+
+
 def _decode(heads: int) -> Callable[[Tensor], object]:
     def call(x: Tensor) -> object:
         q, lengths = x.new_ones(1, 1, heads, 576).bfloat16(), x[0, :1].long()
@@ -80,6 +85,7 @@ CALLS: dict[str, Callable[[Tensor], object]] = {
     "`sigmoid_glu`": lambda x: ferrule.sigmoid_glu(x, x),
     "`multiply_add`": lambda x: ferrule.multiply_add(x, x, x),
     "`rope`": lambda x: ferrule.rope(x[None, None], x[None, None], x[:1], x[:1]),
+    "`rope_write_cache`": _rope_write_cache,
     "`attention`, 1 token": lambda x: ferrule.attention(*(each.bfloat16()[None, None] for each in (x[:1], x, x))),
     "`moe_route`": lambda x: ferrule.moe_route(x, 2),
     "`moe_combine`": lambda x: ferrule.moe_combine(x, x[0]),

@@ -83,15 +83,15 @@ def call(op: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def call_with_state(
-    op: Callable[..., Tensor], into: Callable[..., None], out: Tensor | None, state: Tensor, *arguments: Any
+    op: Callable[..., Tensor], into: Callable[..., None], out: Tensor | None, states: Sequence[Tensor], *arguments: Any
 ) -> Tensor:
-    """Runs an op that changes `state`, which takes no part in the graph, in the form that `out` asks for."""
-    if not needs_grad(out, state, *arguments):
-        return op(state, *arguments) if out is None else write(into, out, state, *arguments)
-    state, *plain = (each.detach() if isinstance(each, Tensor) else each for each in (state, *arguments))
+    """Runs an op that changes `states`, which take no part in the graph, in the form that `out` asks for."""
+    if not needs_grad(out, *states, *arguments):
+        return op(*states, *arguments) if out is None else write(into, out, *states, *arguments)
+    plain = [each.detach() if isinstance(each, Tensor) else each for each in (*states, *arguments)]
     if out is None:
-        result = op(state, *plain)
+        result = op(*plain)
     else:
-        into(result := torch.empty_like(out), state, *plain)
+        into(result := torch.empty_like(out), *plain)
     result = call_with_grad(lambda values, *_: values.clone(), result, *arguments)
     return result if out is None else out.copy_(result)

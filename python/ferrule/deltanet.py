@@ -46,7 +46,8 @@ def causal_conv1d(
         raise ValueError(f"causal_conv1d: x must have 1 to {_MAX_PARTS} parts, got {len(parts)}")
     curve = None if activation is None else number_of("causal_conv1d", "activation", activation, ACTIVATIONS)
     inputs = *(*parts, None, None)[:_MAX_PARTS], weight, bias, curve
-    return call_with_state(*_conv, out, state, *inputs, cu_seqlens, slots, pad_slot, has_initial_state, num_accepted)
+    sequences = cu_seqlens, slots, pad_slot, has_initial_state, num_accepted
+    return call_with_state(*_conv, out, [state], *inputs, *sequences)
 
 
 def gated_delta_rule(
@@ -76,4 +77,4 @@ def gated_delta_rule(
     """
     inputs = q, k, v, g, beta, a_log, dt_bias, scale, l2norm
     sequences = cu_seqlens, slots, pad_slot, has_initial_state, num_accepted
-    return call_with_state(*_delta_rule, out, state, *inputs, *sequences)
+    return call_with_state(*_delta_rule, out, [state], *inputs, *sequences)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ferrule._arguments import number_of, pair
-from ferrule._inference import call_with_grad, needs_grad, write, write_with_grad
+from ferrule._inference import call, call_with_grad, needs_grad, write, write_pair
 from ferrule._library import ops
 
 Per = Literal["tensor", "token", "group"]
@@ -57,18 +57,14 @@ def _run(
     scale = scaling[0]
     arguments = inputs + scaling
     if out is None:
-        q, new_scale = call_with_grad(making, *arguments) if needs_grad(*arguments) else making(*arguments)
+        q, new_scale = call(making, *arguments)
         return q, new_scale if scale is None else scale
 
     q, scale_out = _targets(op, out, scale)
     if scale is not None:
         write(lambda codes, *rest: into(codes, None, *rest), q, *arguments)
         return q, scale if scale_out is scale else scale_out.copy_(scale)
-    if needs_grad(q, scale_out, *arguments):
-        write_with_grad(into, out, *arguments)
-    else:
-        into(q, scale_out, *arguments)
-    return q, scale_out
+    return write_pair(into, (q, scale_out), *arguments)
 
 
 def quantize_fp8(
@@ -141,6 +137,4 @@ def concat_quantize_fp8(q_nope: Tensor, q_rope: Tensor, scale: Tensor, *, out: T
     """The codes of `torch.cat((q_nope, q_rope), -1)` under a given scale."""
     if out is not None:
         return write(_concat_into, out, q_nope, q_rope, scale)
-    if needs_grad(q_nope, q_rope, scale):
-        return call_with_grad(_concat, q_nope, q_rope, scale)
-    return _concat(q_nope, q_rope, scale)
+    return call(_concat, q_nope, q_rope, scale)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ferrule._arguments import number_of, pair
-from ferrule._inference import call, needs_grad, write, write_pair
+from ferrule._inference import call, call_with_state, write, write_pair
 from ferrule._library import ops
 
 PAIRS = ("halves", "adjacent", "adjacent_to_halves")
@@ -43,13 +43,7 @@ def rope_write_cache(
 
     A negative slot is skipped. One past the cache raises on the CPU, and is skipped on a GPU.
     """
-    arguments = key_cache, value_cache, q, k, v, cos, sin, slots
-    if not needs_grad(out, *arguments):
-        return _write_cache(*arguments) if out is None else write(_write_cache_into, out, *arguments)
-    # The cache takes no part in the graph, and the result is made a part of it.
-    _write_cache(*(argument.detach() if isinstance(argument, Tensor) else argument for argument in arguments))
-    turned = rope(q, k, cos, sin)[0]
-    return turned if out is None else out.copy_(turned)
+    return call_with_state(_write_cache, _write_cache_into, out, (key_cache, value_cache), q, k, v, cos, sin, slots)
 
 
 def attention(

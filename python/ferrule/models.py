@@ -2,16 +2,14 @@
 
 import importlib.util
 import os
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
+from ferrule.progress import Progress
 from ferrule.quant_type import QuantTypeLike
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-Progress = Callable[[str, int, int], None]
-"""Is told the stage of a load, and how much of it is done, out of how much."""
 
 
 def require_transformers(function: str) -> None:

@@ -5,7 +5,7 @@ from typing import Literal
 from torch import Tensor
 
 from ferrule._arguments import number_of, pair
-from ferrule._inference import call_with_grad, needs_grad, write, write_with_grad
+from ferrule._inference import call, call_with_grad, needs_grad, write, write_pair
 from ferrule._library import ops
 
 # In the order of ferrule::Activation and ferrule::Route.
@@ -31,7 +31,7 @@ def rms_norm(
     """
     if out is not None:
         return write(_rms_norm_into, out, x, weight, eps, weight_offset)
-    if needs_grad(x, weight):
+    if needs_grad(x, weight):  # `call`, written out, since at decode sizes a frame counts.
         return call_with_grad(_rms_norm, x, weight, eps, weight_offset)
     return _rms_norm(x, weight, eps, weight_offset)
 
@@ -46,16 +46,10 @@ def add_rms_norm(
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`(rms_norm(total, ...), total)`, where `total = x + residual`."""
+    arguments = x, residual, weight, eps, weight_offset
     if out is None:
-        if needs_grad(x, residual, weight):
-            return call_with_grad(_add_rms_norm, x, residual, weight, eps, weight_offset)
-        return _add_rms_norm(x, residual, weight, eps, weight_offset)
-    out = pair("add_rms_norm", out)
-    if needs_grad(*out, x, residual, weight):
-        write_with_grad(_add_rms_norm_into, out, x, residual, weight, eps, weight_offset)
-    else:
-        _add_rms_norm_into(*out, x, residual, weight, eps, weight_offset)
-    return out
+        return call(_add_rms_norm, *arguments)
+    return write_pair(_add_rms_norm_into, pair("add_rms_norm", out), *arguments)
 
 
 def add_rms_norm_(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ferrule._inference import call_with_grad, needs_grad, write
+from ferrule._inference import call, call_with_grad, needs_grad, write
 from ferrule._library import ops
 from ferrule.packed import PackedWeight, unwrap
 from ferrule.quant_type import QuantTypeLike, type_id
@@ -38,7 +38,7 @@ def dequantize(
     dtype = _result_dtype("dequantize", dtype, out)
     if out is not None:
         return write(_dequantize_into, out, *stored)
-    return call_with_grad(_dequantize, *stored, dtype) if needs_grad(weight) else _dequantize(*stored, dtype)
+    return call(_dequantize, *stored, dtype)
 
 
 def quantize(values: Tensor, qtype: QuantTypeLike, *, out: Tensor | None = None) -> Tensor:
@@ -72,7 +72,7 @@ def quantized_moe(
     arguments = x, *unwrap("quantized_moe", weight, qtype), expert_ids
     if out is not None:
         return write(_moe_into, out, *arguments)
-    return call_with_grad(_moe, *arguments) if needs_grad(x, weight) else _moe(*arguments)
+    return call(_moe, *arguments)
 
 
 def quantized_embedding(
@@ -88,4 +88,4 @@ def quantized_embedding(
     dtype = _result_dtype("quantized_embedding", dtype, out)
     if out is not None:
         return write(_embedding_into, out, ids, *stored)
-    return call_with_grad(_embedding, ids, *stored, dtype) if needs_grad(weight) else _embedding(ids, *stored, dtype)
+    return call(_embedding, ids, *stored, dtype)

@@ -179,3 +179,8 @@ def choose_device(device: torch.device | str | None) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:  # Which one depends on the build of PyTorch.
         raise ValueError(f"the device {device!s} cannot be used: {str(error).splitlines()[0]}") from error
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    """Of activations. PyTorch's 16-bit attention and matmul are several times slower than fp32 on most CPUs."""
+    return torch.float32 if device.type == "cpu" else torch.bfloat16

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -166,6 +167,13 @@ def test_verify(capsys, tmp_path):
     assert report.endswith("2 passed, 0 failed\n")
     assert main(["verify", "--backend", "abacus"]) == 1
     assert "abacus cannot run" in capsys.readouterr().err
+
+
+def test_verify_leaves_out_the_ascend_route(capsys, monkeypatch):
+    infos = [SimpleNamespace(name=name, variants=["any"]) for name in ("reference", "npu")]
+    monkeypatch.setattr(verify, "backend_infos", lambda: infos)
+    assert main(["verify", "--filter", "known"]) == 0
+    assert capsys.readouterr().out.endswith("2 passed, 0 failed\n")
 
 
 def test_verify_reports_a_failure_and_a_crash(capsys, tmp_path, monkeypatch):

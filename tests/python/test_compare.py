@@ -119,6 +119,7 @@ def test_the_table(capsys, tmp_path):
         (["--gated-routes"], None, "the model has no gated norm"),
         (["--only", "graph", "--device", "cpu"], None, "needs a CUDA device"),
         (["--scored-tokens", "1"], None, "at least 2"),
+        ([], TEXT.encode(), "a config file has none"),
         ([], b" \n", "is empty"),
         ([], TEXT.encode("utf-16"), "must be UTF-8"),
     ],

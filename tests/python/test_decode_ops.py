@@ -110,6 +110,16 @@ def decode_layer(x, cache):
 
 
 @pytest.mark.parametrize("has_gradients", [False, True])
+@pytest.mark.parametrize("shape", [(7,), (2, 1, 1, 2, 8)])
+def test_a_wrong_out_leaves_the_cache_as_it_was(has_gradients, shape):
+    x, cache = torch.ones(1, 1, 2, 8, requires_grad=has_gradients), torch.zeros(2, 1, 2, 3, 8)
+    angles, slots = torch.ones(1, 1, 8), torch.tensor([[0]])
+    with pytest.raises((ValueError, RuntimeError), match="out must have shape"):
+        ferrule.rope_write_cache(x, x, x, angles, angles, *cache, slots, out=torch.empty(shape))
+    assert not cache.any()
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
 def test_they_compile_and_refuse_a_backward_pass(device, has_gradients):
     x, cache = torch.randn(2, 1, 4, 16, device=device), torch.randn(2, 2, 4, 3, 16, device=device)
     expected_cache = cache.clone()

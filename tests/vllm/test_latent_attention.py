@@ -20,11 +20,17 @@ HEADS, PAGE, SCALE = 4, 16, 0.07
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
 
 
-def layer_in(config):
+def layer_in(config, **options):
     projection = ColumnParallelLinear(512, HEADS * 256, bias=False)
     projection.weight.normal_(0, 512**-0.5)
     layer = MLAAttention(
-        HEADS, SCALE, q_lora_rank=None, kv_b_proj=projection, cache_config=config.cache_config, prefix="0.attn", **SIZES
+        HEADS,
+        SCALE,
+        q_lora_rank=None,
+        kv_b_proj=projection,
+        cache_config=config.cache_config,
+        prefix="0.attn",
+        **SIZES | options,
     )
     projection.quant_method.process_weights_after_loading(projection)
     layer.process_weights_after_loading(torch.float32)
@@ -89,3 +95,8 @@ def test_vllm_keeps_a_back_end_that_is_asked_for_or_that_we_lack(configure):
     assert get_attn_backend(576, torch.float32, "auto", use_mla=True, has_sink=True).get_name() != "FERRULE_MLA"
     configure(stock, attention_backend="CPU_MLA")
     assert get_attn_backend(576, torch.float32, "auto", use_mla=True).get_name() == "CPU_MLA"
+
+
+def test_a_sliding_window_is_refused(configure):
+    with pytest.raises(NotImplementedError, match="cannot apply sliding_window"):
+        layer_in(configure(stock_model("deepseek_v2", **SIZES)), sliding_window=32)

@@ -11,6 +11,7 @@ from ferrule.bench.ggml import Ggml, find_ggml
 from ferrule.bench.timing import Case, Plan, Timer, copies_for, timer
 from ferrule.bench.weights import USUAL_TYPES, random_weight, read_timer
 from ferrule.quant_type import QuantType
+from ferrule.runtime import default_dtype
 
 _SHAPES = [(4096, 14336)]
 _BATCHES = [1, 8, 512]
@@ -23,7 +24,7 @@ def _dense_timer(x: Tensor, values: Tensor, out: Tensor) -> Timer:
 
 def _case(plan: Plan, ggml: Ggml | None, qtype: QuantType, rows: int, width: int, batch: int, packs: bool) -> Case:
     device = plan.device
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    dtype = default_dtype(device)
     weight = random_weight(qtype, rows, width, device)
     plain = [weight.clone() for _ in range(copies_for(weight.nbytes))]
     weights = [ferrule.pack(copy, qtype) if packs else copy for copy in plain]

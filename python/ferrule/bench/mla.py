@@ -36,9 +36,9 @@ def _flash_mla(plan: Plan, q: Tensor, caches: list[Tensor], table: Tensor, lengt
     return {"FlashMLA": timer(call, len(caches), plan.device)}
 
 
-def _absorbed(plan: Plan, q: Tensor, caches: list[Tensor]) -> dict[str, Timer]:
+def _absorbed(plan: Plan, q: Tensor, caches: list[Tensor], count: int) -> dict[str, Timer]:
     """In fp32, over rows that need no table."""
-    queries, rows = q[:, 0].float() * _SCALE, [cache.float().view(len(q), -1, _WIDTH) for cache in caches]
+    queries, rows = q[:, 0].float() * _SCALE, [cache.float().view(len(q), -1, _WIDTH)[:, :count] for cache in caches]
     forms = {
         "PyTorch": lambda i: (queries @ rows[i].mT).softmax(-1) @ rows[i][..., :_LATENT],
         "PyTorch, keys first": lambda i: (rows[i] @ queries.mT).mT.softmax(-1) @ rows[i][..., :_LATENT],
@@ -65,7 +65,7 @@ def _decode(plan: Plan, heads: int, counts: list[int], is_fp8: bool) -> Case:
         if device.type == "cuda":
             peers = _flash_mla(plan, q, caches, table, lengths)
         elif len(set(counts)) == 1:
-            peers = _absorbed(plan, q, caches)
+            peers = _absorbed(plan, q, caches, counts[0])
     context = counts[0] if len(set(counts)) == 1 else "ragged"
     ceiling = read_timer([each.view(torch.uint8) for each in caches], device)
     ours = timer(lambda i: decode(caches[i]), len(caches), device)

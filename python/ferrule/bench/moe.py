@@ -10,6 +10,7 @@ from ferrule.bench.ggml import Ggml, find_ggml
 from ferrule.bench.timing import Case, Plan, timer
 from ferrule.bench.weights import USUAL_TYPES, random_weight, read_timer
 from ferrule.quant_type import QuantType
+from ferrule.runtime import default_dtype
 
 _EXPERTS = 256
 _CHOSEN = 8
@@ -21,7 +22,7 @@ _ROUTINGS = 60
 
 def _case(plan: Plan, ggml: Ggml | None, qtype: QuantType, rows: int, width: int, batch: int) -> Case:
     device = plan.device
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    dtype = default_dtype(device)
     weight = random_weight(qtype, _EXPERTS * rows, width, device).view(_EXPERTS, rows, -1)
     weights = [ferrule.pack(weight, qtype) for _ in range(2)]
     count = _ROUTINGS if batch * _CHOSEN < 2 * _EXPERTS else 2

@@ -4,6 +4,8 @@ import argparse
 import importlib.util
 from pathlib import Path
 
+DTYPES = ("float32", "bfloat16", "float16")
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
@@ -25,9 +27,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hub id, a checkpoint's folder, or a .gguf file")
     parser.add_argument("--quantize", metavar="TYPE", help="quantise float matrices on load, such as to q8_0 or q4_0")
     parser.add_argument("--gguf-file", metavar="NAME", help="a file within the Hub repository or the folder")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="of the activations")
+    parser.add_argument("--dtype", choices=DTYPES, help="of the activations")
 
 
-def add_device_arguments(parser: argparse.ArgumentParser) -> None:
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if Ferrule can use one)")
+
+
+def add_device_and_backend(parser: argparse.ArgumentParser) -> None:
+    add_device_argument(parser)
     parser.add_argument("--backend", help="run CPU tensors on this back end, such as cpu:portable or reference")

@@ -9,8 +9,8 @@ import torch
 import ferrule
 from ferrule.bench import call, deltanet, fp8, matmul, mla, moe, norm, plot, route
 from ferrule.bench.timing import Plan, Result, measure
-from ferrule.cli.arguments import add_device_arguments, check_plot, positive
-from ferrule.cli.info import describe_hardware, describe_machine
+from ferrule.cli.arguments import add_device_and_backend, check_plot, positive
+from ferrule.cli.machine import describe_hardware, describe_machine
 from ferrule.cli.terminal import ProgressLine, one_line, table
 from ferrule.quant_type import type_id
 from ferrule.runtime import choose_device
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "family", nargs="?", choices=_FAMILIES, help="default: all, but for mla and deltanet if sizes are given"
     )
-    add_device_arguments(parser)
+    add_device_and_backend(parser)
     parser.add_argument(
         "--shape",
         type=_shape,

@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import ferrule
-from ferrule.cli.arguments import add_model_arguments, check_plot, positive
-from ferrule.cli.info import describe_hardware, describe_machine
+from ferrule.cli.arguments import DTYPES, add_device_argument, add_model_arguments, check_plot, positive
+from ferrule.cli.machine import describe_hardware, describe_machine
 from ferrule.cli.terminal import ProgressLine, one_line, table
 from ferrule.compare import report
 from ferrule.compare.job import REFERENCE, Job, run_in_process
-from ferrule.runtime import choose_device
+from ferrule.runtime import choose_device, default_dtype
 
 _CONTENDERS = ("eager", "compile", "graph", "ferrule")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if Ferrule can use one)")
+    add_device_argument(parser)
     parser.add_argument(
         "--random-weights", action="store_true", help="read only MODEL's config, which may be a JSON file"
     )
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-accuracy", action="store_true", help="only take the times")
     parser.add_argument(
         "--reference-dtype",
-        choices=("float32", "bfloat16", "float16"),
+        choices=DTYPES,
         help="of the stock model that accuracy is measured from (default: --dtype)",
     )
     parser.add_argument("--plot", metavar="FILE", help="draw the result; needs matplotlib")
@@ -65,6 +65,8 @@ def _check(options: argparse.Namespace) -> None:
             raise ValueError(f"--text {options.text} must be UTF-8: {error}") from None
         if not Path(options.text).is_file():  # Each process reads it anew.
             raise ValueError(f"--text {options.text} must be a regular file")
+        if options.model.endswith(".json"):
+            raise ValueError("--text needs a tokenizer, and a config file has none")
 
 
 def _jobs(options: argparse.Namespace, first: Job) -> list[Job]:
@@ -119,7 +121,7 @@ def run(options: argparse.Namespace) -> int:
             options.random_weights,
             options.quantize,
             str(device),
-            options.dtype or ("float32" if device.type == "cpu" else "bfloat16"),
+            options.dtype or str(default_dtype(device)).removeprefix("torch."),
             options.batch,
             options.prompt_tokens,
             options.new_tokens,

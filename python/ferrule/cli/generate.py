@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import ferrule
-from ferrule.cli.arguments import add_device_arguments, add_model_arguments, positive
+from ferrule.cli.arguments import add_device_and_backend, add_model_arguments, positive
 from ferrule.cli.terminal import ProgressLine, printable
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--prompt", required=True, help="the text, or - to read it from standard input")
     parser.add_argument("--max-new-tokens", type=positive, default=128, metavar="N", help="default: %(default)s")
-    add_device_arguments(parser)
+    add_device_and_backend(parser)
     parser.add_argument("--raw", action="store_true", help="do not apply the model's chat template")
     parser.add_argument("--temperature", type=float, default=0.0, help="sample at this temperature (default: greedy)")
     parser.add_argument("--seed", type=int, help="for sampling")

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ferrule._library import FOLDER
-from ferrule.cli.info import describe_machine, format_machine
+from ferrule.cli.machine import describe_machine, format_machine
 from ferrule.cli.terminal import ProgressLine, one_line, table
 from ferrule.runtime import backend_infos
 
@@ -81,7 +81,8 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("--device must be at least 0, and --seed between 0 and 999999999")
     if options.report:
         options.report.touch()  # A bad path should not cost a whole run.
-    backends = options.backend or [info.name for info in backend_infos() if info.variants]
+    # The Ascend route is Python's, so the C++ suite cannot run it.
+    backends = options.backend or [info.name for info in backend_infos() if info.variants and info.name != "npu"]
     with ProgressLine(quiet=options.json) as progress:
         outcomes = [outcome for backend in backends for outcome in _run_backend(backend, options, progress)]
     passed = all(outcome.failure is None for outcome in outcomes)

@@ -4,10 +4,11 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
-from ferrule.models import Progress
+from ferrule.progress import Progress
 from ferrule.transformers.families import FAMILIES, SUPPORTED
-from ferrule.transformers.gguf_model import Placement
-from ferrule.transformers.replace import quantize_matrices, replace_norms
+from ferrule.transformers.placement import Placement
+from ferrule.transformers.quantizing import quantize_matrices
+from ferrule.transformers.replace import replace_norms_and_layers
 
 
 def _stock_model(name: str, dtype: Any) -> Any:
@@ -42,5 +43,5 @@ def load_checkpoint(name: str, placement: Placement, progress: Progress) -> tupl
         for parameter in model.parameters():  # Not the buffers: the rotary frequencies must stay fp32.
             parameter.data = parameter.data.to(placement.dtype)
         model.config.dtype = placement.dtype
-    replace_norms(model)
+    replace_norms_and_layers(model)
     return model.to(placement.device), AutoTokenizer.from_pretrained(name)

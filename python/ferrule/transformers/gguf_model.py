@@ -1,7 +1,6 @@
 """Builds a Transformers model from a GGUF file, with its matrices still quantised."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,8 +8,8 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ferrule.gguf import GgufFile, GgufTensor
-from ferrule.models import Progress
 from ferrule.packed import PackedWeight, pack
+from ferrule.progress import Progress
 from ferrule.quant import dequantize
 from ferrule.quant_type import QuantType
 from ferrule.transformers.experts import ExpertMatrices, Experts, is_stock_experts
@@ -20,18 +19,12 @@ from ferrule.transformers.gguf_merged import split_merged
 from ferrule.transformers.gguf_tokenizer import end_token_ids, special_token_id
 from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in
 from ferrule.transformers.norms import RMSNorm
-from ferrule.transformers.replace import replace_norms
+from ferrule.transformers.placement import Placement
+from ferrule.transformers.replace import replace_norms_and_layers
 from ferrule.transformers.settings import Settings
 
 # Llama 3.1 and later store their scaling of the rotary frequencies as a tensor of divisors.
 _ROPE_DIVISORS = "rope_freqs.weight"
-
-
-@dataclass(frozen=True)
-class Placement:
-    device: torch.device
-    dtype: torch.dtype
-    quantize: QuantType | None
 
 
 def family_of(file: GgufFile) -> tuple[Family, GgufForm]:
@@ -59,7 +52,7 @@ def empty_model(file: GgufFile, family: Family, form: GgufForm, dtype: torch.dty
     except Exception as error:  # Transformers has error classes of its own.
         raise ValueError(f"Transformers refuses its hyperparameters: {error}") from error
     model.generation_config.eos_token_id = end_token_ids(file.metadata, vocabulary) or None
-    replace_norms(model)
+    replace_norms_and_layers(model)
     for path, module in list(model.named_modules()):
         if is_stock_experts(module):
             model.set_submodule(path, Experts(module))

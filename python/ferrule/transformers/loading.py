@@ -9,21 +9,22 @@ import torch
 from huggingface_hub import hf_hub_download
 
 from ferrule.gguf import read_gguf
-from ferrule.models import Progress
+from ferrule.progress import Progress
 from ferrule.quant_type import QuantTypeLike
-from ferrule.runtime import choose_device
+from ferrule.runtime import choose_device, default_dtype
 from ferrule.transformers.checkpoint import load_checkpoint
-from ferrule.transformers.gguf_model import Placement, build_model
+from ferrule.transformers.gguf_model import build_model
 from ferrule.transformers.gguf_tokenizer import build_tokenizer, has_tokenizer
-from ferrule.transformers.replace import block_type, fuse_modules, guard_saving
+from ferrule.transformers.placement import Placement
+from ferrule.transformers.quantizing import block_type
+from ferrule.transformers.replace import fuse_modules, guard_saving
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 def _choose_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torch.dtype:
     if dtype is None or dtype == "auto":
-        # PyTorch's 16-bit attention and matmul are several times slower than fp32 on most CPUs.
-        return torch.float32 if device.type == "cpu" else torch.bfloat16
+        return default_dtype(device)
     for name, known in _DTYPES.items():
         if dtype in (name, known):
             return known

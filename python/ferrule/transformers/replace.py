@@ -1,15 +1,12 @@
 """Replaces the modules of one model. Nothing is patched for the whole process."""
 
 import warnings
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import torch
 from torch import nn
 from transformers import GenerationMixin
 
-from ferrule.models import Progress
-from ferrule.quant_type import FLOAT_TYPES, QuantType, QuantTypeLike, type_id
+from ferrule.quant_type import QuantTypeLike
 from ferrule.transformers.attention import FusedAttention
 from ferrule.transformers.deltanet import FusedDeltaNet, InterleavedDeltaNet
 from ferrule.transformers.experts import (
@@ -17,54 +14,22 @@ from ferrule.transformers.experts import (
     FusedRouter,
     GatedSharedExpertBlock,
     GroupedRouter,
-    is_stock_experts,
-    quantize_experts,
 )
 from ferrule.transformers.extension import extend
-from ferrule.transformers.families import FAMILIES, FAMILY_OF_MODULE, SUPPORTED
+from ferrule.transformers.families import FAMILY_OF_MODULE, SUPPORTED
 from ferrule.transformers.generation import install_replay
 from ferrule.transformers.latent_attention import LatentAttention
 from ferrule.transformers.layers import fuse_layer
-from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in
+from ferrule.transformers.matrices import QuantizedMatrix
 from ferrule.transformers.mlp import FusedMlp
 from ferrule.transformers.norms import GatedRMSNorm, RMSNorm, gate_activation
 from ferrule.transformers.projections import Projecting
-
-_MATRIX_CLASSES = {"Linear", "Embedding", *(name for family in FAMILIES for name in family.embedding_classes)}
-
-
-def _children(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    for parent in list(model.modules()):
-        for name, child in list(parent.named_children()):
-            # A `forward` on the instance is somebody's patch, such as for offloading, and must stay in charge.
-            if "forward" not in vars(child):
-                yield parent, name
+from ferrule.transformers.quantizing import block_type, quantize_matrices
+from ferrule.transformers.stock import is_experts, is_stock, places_in
 
 
-def _is_stock(module: nn.Module) -> bool:
-    """Its class is PyTorch's or a supported family's own, with a weight of a dtype that the ops take."""
-    home = type(module).__module__
-    weight = getattr(module, "weight", None)
-    known = home in FAMILY_OF_MODULE or home.startswith("torch.nn.modules.")
-    return known and type(weight) is nn.Parameter and weight.dtype in FLOAT_TYPES
-
-
-def _is_matrix(parent: nn.Module, name: str) -> bool:
-    # An unknown parent may read its child's weight itself.
-    known_parent = any(kind.__module__ in FAMILY_OF_MODULE for kind in type(parent).__mro__)
-    child = parent.get_submodule(name)
-    # A router's choices would change with its rounding. It, and an image tower, also read their weights themselves.
-    if name == "gate" or "Vision" in type(parent).__name__:
-        return False
-    return known_parent and type(child).__name__ in _MATRIX_CLASSES and _is_stock(child)
-
-
-def _is_experts(module: nn.Module) -> bool:
-    return type(module).__module__ in FAMILY_OF_MODULE and is_stock_experts(module)
-
-
-def replace_norms(model: nn.Module) -> None:
-    for parent, name in _children(model):
+def replace_norms_and_layers(model: nn.Module) -> None:
+    for parent, name in places_in(model):
         stock = parent.get_submodule(name)
         family = FAMILY_OF_MODULE.get(type(stock).__module__)
         if family is None:
@@ -72,9 +37,9 @@ def replace_norms(model: nn.Module) -> None:
         kind = type(stock).__name__.removeprefix(family.class_prefix)
         if kind == "DecoderLayer":
             fuse_layer(stock, family.norms_branches)
-        elif kind == "RMSNorm" and _is_stock(stock):
+        elif kind == "RMSNorm" and is_stock(stock):
             parent.set_submodule(name, RMSNorm(stock, family.norm_offset))
-        elif kind == "RMSNormGated" and _is_stock(stock) and gate_activation(stock) is not None:
+        elif kind == "RMSNormGated" and is_stock(stock) and gate_activation(stock) is not None:
             parent.set_submodule(name, GatedRMSNorm(stock))
 
 
@@ -85,7 +50,7 @@ def _extension_of(module: nn.Module) -> Any:
     kind = type(module).__name__.removeprefix(family.class_prefix)
     if kind == "MLP":
         return FusedMlp
-    if _is_experts(module):
+    if is_experts(module):
         return FloatExperts
     if kind == "GatedDeltaNet":
         return InterleavedDeltaNet if "in_proj_qkvz" in module._modules else FusedDeltaNet
@@ -107,44 +72,8 @@ def fuse_modules(model: nn.Module) -> None:
             module.join_projections()
 
 
-def block_type(function: str, quantize: QuantTypeLike) -> QuantType:
-    """The type that a `quantize` argument names."""
-    allowed = [kind for kind in QuantType if kind.can_quantize and kind.block_size > 1]
-    try:
-        return allowed[allowed.index(QuantType(type_id(function, quantize)))]
-    except ValueError:
-        names = ", ".join(kind.name.lower() for kind in allowed)
-        raise ValueError(f"{function}: quantize must be one of {names}, got {quantize!r}") from None
-
-
-def quantize_matrices(
-    model: nn.Module,
-    qtype: QuantType,
-    progress: Progress,
-    device: torch.device | None = None,
-    dtype: torch.dtype | None = None,
-) -> None:
-    """By default a matrix keeps its device, and an embedding its dtype."""
-    places = [(parent, name) for parent, name in _children(model) if _is_matrix(parent, name)]
-    experts = [(parent, name) for parent, name in _children(model) if _is_experts(parent.get_submodule(name))]
-    keys = [id(parent.get_submodule(name).weight) for parent, name in places]  # Taken while all weights are alive.
-    done: dict[int, SharedWeight | None] = {}
-    for count, ((parent, name), key) in enumerate(zip(places, keys, strict=True), 1):
-        stock = parent.get_submodule(name)
-        weight = stock.get_parameter("weight")
-        if key not in done:
-            packed = quantize_matrix(weight, qtype, device or weight.device)
-            done[key] = None if packed is None else SharedWeight(packed)
-        if (shared := done[key]) is not None:
-            parent.set_submodule(name, stand_in(stock, shared, dtype or weight.dtype))
-        progress("quantising", count, len(places) + len(experts))
-    for count, (parent, name) in enumerate(experts, len(places) + 1):
-        if (quantized := quantize_experts(parent.get_submodule(name), qtype, device)) is not None:
-            parent.set_submodule(name, quantized)
-        progress("quantising", count, len(places) + len(experts))
-
-
 def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:
+    """Stored pickles name this function."""
     raise RuntimeError(
         "save_pretrained: a quantised model has no stock checkpoint; keep the file that it came from, or its state_dict"
     )
@@ -174,7 +103,7 @@ def accelerate(model: nn.Module, quantize: QuantTypeLike | None) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
     qtype = None if quantize is None else block_type("accelerate", quantize)
-    replace_norms(model)
+    replace_norms_and_layers(model)
     if qtype is not None:
         quantize_matrices(model, qtype, lambda *_: None)
     fuse_modules(model)

@@ -10,8 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from ferrule.deltanet import MAX_CONV_WIDTH, MAX_KEY_SIZE, causal_conv1d, gated_delta_rule
-from ferrule.runtime import has_kernels
-from ferrule.vllm.replacement import replace, say_why
+from ferrule.vllm.replacement import missing_kernels, replace, say_why
 
 
 class FerruleDeltaNet(QwenGatedDeltaNetAttention):
@@ -29,8 +28,8 @@ class FerruleDeltaNet(QwenGatedDeltaNetAttention):
         self.conv1d._cpu_skip_gemm_dispatch = True  # It would repack the weight for vLLM's kernel.
 
     def _obstacle(self) -> str | None:
-        if not has_kernels(current_platform.device_type):
-            return f"it has no kernels for {current_platform.device_type} here"
+        if reason := missing_kernels(current_platform.device_type):
+            return reason
         if self.head_k_dim > MAX_KEY_SIZE or self.conv_kernel_size > MAX_CONV_WIDTH:
             return "the keys or the convolution are too wide"
         return None if self.activation in ("silu", "swish") else f"the activation is {self.activation}"

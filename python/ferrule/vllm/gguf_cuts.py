@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ferrule.quant_type import QuantType
+from ferrule.quant_type import QuantType, width_of
 
 
 def own_rows(data: Tensor, rows: int, rank: int, ranks: int, name: str) -> Tensor:
@@ -15,7 +15,7 @@ def own_rows(data: Tensor, rows: int, rank: int, ranks: int, name: str) -> Tenso
 
 def own_columns(data: Tensor, qtype: QuantType, width: int, rank: int, ranks: int, name: str) -> Tensor:
     """`data` is bytes, and `width` the share's values."""
-    found = data.shape[1] // qtype.block_bytes * qtype.block_size
+    found = width_of(data.shape[1], qtype)
     if found != width * ranks:
         raise ValueError(f"{name} has rows of {found} values in the GGUF file, and of {width * ranks} in the config")
     if width % qtype.block_size:

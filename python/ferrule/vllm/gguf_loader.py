@@ -18,12 +18,11 @@ from vllm_gguf_plugin.quantization.config import GGUFConfig
 
 from ferrule.gguf import read_gguf
 from ferrule.quant import dequantize
-from ferrule.runtime import has_kernels
 from ferrule.transformers.families import FAMILIES
 from ferrule.vllm.gguf_experts import GgufExpertsMethod
 from ferrule.vllm.gguf_linear import GgufEmbeddingMethod, GgufLinearMethod
 from ferrule.vllm.gguf_sources import KnownFamily, Named, OtherFamily
-from ferrule.vllm.replacement import say_why
+from ferrule.vllm.replacement import missing_kernels, say_why
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _KNOWN_TYPES = {name for family in FAMILIES if family.gguf for name in family.model_types}
@@ -71,8 +70,8 @@ class FerruleGgufLoader(GGUFModelLoader):
     _config: FerruleGgufConfig | None = None
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
-        if not has_kernels(current_platform.device_type):
-            say_why("gguf", f"it has no kernels for {current_platform.device_type} here")
+        if reason := missing_kernels(current_platform.device_type):
+            say_why("gguf", reason)
             return super().load_model(vllm_config, model_config, prefix)
         self._source = self._source_of(model_config)
         self._config = vllm_config.quant_config = FerruleGgufConfig(self._source.float_modules)

@@ -16,8 +16,7 @@ from vllm.v1.attention.backends.registry import register_backend
 
 from ferrule.compat import concat_and_cache_mla
 from ferrule.mla import Attended, merge_attention, mla_decode, mla_gather_cache, mla_prefill
-from ferrule.runtime import has_kernels
-from ferrule.vllm.replacement import say_why
+from ferrule.vllm.replacement import missing_kernels, say_why
 
 NAME = "FERRULE_MLA"
 _PATH = f"{__name__}.FerruleMLABackend"
@@ -33,6 +32,9 @@ class FerruleMLAImpl(MLACommonImpl):
     supports_pcp = False
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
+        # vLLM chooses a latent back end without regard to this, and the base class drops it.
+        if named.get("sliding_window"):
+            raise NotImplementedError(f"{NAME} cannot apply sliding_window: set FERRULE_VLLM_DISABLE=mla")
         super().__init__(*arguments, **named)
         self.supports_quant_query_input = False  # FP8 queries would cost digits, and save our kernels no time.
 
@@ -136,8 +138,8 @@ class FerruleMLABackend(MLACommonBackend):
 
 
 def _obstacles(is_asked_for: bool, selector: Any) -> list[str]:
-    if not has_kernels(current_platform.device_type):
-        return [f"it has no kernels for {current_platform.device_type} here"]
+    if reason := missing_kernels(current_platform.device_type):
+        return [reason]
     capability = current_platform.get_device_capability()
     if current_platform.is_cuda() and capability.major not in _AMPERE_TO_HOPPER and not is_asked_for:
         return [f"its kernels are not tuned for this GPU; --attention-backend {NAME} uses them"]

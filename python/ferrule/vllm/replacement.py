@@ -18,9 +18,13 @@ def say_why(what: str, reason: str) -> None:
         _log.info_once("Ferrule leaves %s to vLLM: %s.", what, reason)
 
 
+def missing_kernels(device_type: str) -> str | None:
+    return None if has_kernels(device_type) else f"it has no kernels for {device_type} here"
+
+
 def obstacle_in(x: Tensor, *alike: Tensor | None) -> str | None:
-    if not has_kernels(x.device.type):
-        return f"it has no kernels for {x.device.type} here"
+    if reason := missing_kernels(x.device.type):
+        return reason
     if x.dtype not in FLOAT_TYPES:
         return f"the input is {x.dtype}"
     if any(each is not None and (each.dtype != x.dtype or each.shape != x.shape) for each in alike):
