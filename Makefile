@@ -22,6 +22,7 @@ export SYCL_CACHE_PERSISTENT ?= 1
 CXX_SOURCES = $(shell find include src bindings conformance tests examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu*')
 
 .PHONY: run test vllm vllm-layers random-calls build lint format asan tsan cuda-sanitize sycl-asan intel-isa neon fuzz clean
+.PHONY: release-tests cuda-memcheck cuda-racecheck cuda-initcheck
 
 run: build
 	$(BIN)/ferrule generate "$(MODEL)" --quantize q8_0 --prompt="$$FERRULE_PROMPT"
@@ -32,11 +33,15 @@ test: build
 
 # These two need micromamba, for an environment of their own. The first also builds vLLM's CPU engine.
 vllm: VLLM_BUILD = --engine
-vllm-layers: VLLM_TESTS = --ignore tests/vllm/test_engine.py
+vllm-layers: VLLM_TESTS = --ignore tests/vllm/test_engine.py --ignore tests/vllm/test_server.py
 vllm vllm-layers: build
 	scripts/install_vllm.sh $(VLLM_BUILD)
 	SKBUILD_WHEEL_CMAKE=false $(VLLM_ENV)/bin/pip install --quiet --no-build-isolation --no-deps --editable .
 	PATH="$(VLLM_ENV)/bin:$$PATH" PYTHONDONTWRITEBYTECODE= $(VLLM_ENV)/bin/pytest -o pythonpath=tests/python tests/vllm $(VLLM_TESTS)
+
+# On what is committed: the manual's shell examples in a fresh clone, and the packages in environments of their own.
+release-tests: build
+	$(BIN)/pytest -o pythonpath=tests/python tests/release
 
 random-calls: build
 	FERRULE_RANDOM_CALLS=$(CALLS) $(BIN)/pytest tests/python/test_random_calls.py
@@ -71,12 +76,12 @@ format: $(BUILD)/installed
 asan tsan: $(BUILD)/installed
 	$(BIN)/cmake --preset $@ --log-level=WARNING
 	$(BIN)/cmake --build build/$@ --parallel $$(nproc)
-	$(BIN)/ctest --test-dir build/$@ --output-on-failure --parallel 2
+	$(BIN)/ctest --test-dir build/$@ --output-on-failure --parallel $$(nproc) --timeout 7200
 
-cuda-sanitize: build
-	for tool in memcheck racecheck initcheck; do \
-	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/lib/ferrule-conformance --backend cuda || exit; \
-	done
+# With -j3, the tools run side by side.
+cuda-sanitize: cuda-memcheck cuda-racecheck cuda-initcheck
+cuda-memcheck cuda-racecheck cuda-initcheck: cuda-%: build
+	compute-sanitizer --tool $* --error-exitcode 1 $(BUILD)/lib/ferrule-conformance --backend cuda
 
 sycl-asan: $(BUILD)/installed
 	$(BIN)/cmake --preset sycl-asan --log-level=WARNING

@@ -1,24 +1,17 @@
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
 from ferrule.cli import _parser
+from manual import PAGES, ROOT, examples
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
-    pytest.param(code, id=page.name, marks=[pytest.mark.hub] if "HuggingFaceTB" in code else [])
-    for page in PAGES
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    pytest.param(code, id=page, marks=[pytest.mark.hub] if "HuggingFaceTB" in code else [])
+    for page, code in examples("python")
 ]
-COMMANDS = [
-    shlex.split(line, comments=True)
-    for page in PAGES
-    for code in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
-    for line in code.splitlines()
-]
+# `make release-tests` runs these. Here they are only read, which takes no time.
+COMMANDS = [shlex.split(line, comments=True) for _, code in examples("sh") for line in code.splitlines()]
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
@@ -35,7 +28,7 @@ def test_command_has_flags_that_exist(words):
 
 
 def test_commands_name_targets_and_files_that_exist():
-    targets = re.findall(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[0].split()
+    targets = " ".join(re.findall(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)).split()
     named = {target for page in PAGES for target in re.findall(r"(?m)(?:^|`)make ([a-z-]+)", page.read_text())}
     assert {"run", "test"} <= named <= set(targets)
     files = [word for words in COMMANDS for word in words if word.startswith("examples/")]

@@ -2,12 +2,8 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
-import time
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -177,45 +173,3 @@ def test_a_cut_through_a_block_is_refused(generate, tmp_path):
     path = write_gguf(tmp_path / "m.gguf", saved("llama", tmp_path, intermediate_size=96), "llama", QuantType.Q8_0)
     with pytest.raises(RuntimeError, match="down_proj cannot be cut for 2 ranks: each would get 48 values"):
         generate(path, random_prompts(), 2)
-
-
-def post(url, body=None):
-    request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as response:
-        return json.loads(response.read() or "null")
-
-
-def await_server(server, url):
-    for _ in range(600):
-        assert server.poll() is None
-        try:
-            return post(f"{url}/health")
-        except OSError:
-            time.sleep(0.5)
-    raise TimeoutError("the server did not start")
-
-
-@pytest.mark.hub
-def test_a_server_answers_32_requests_at_once_from_a_gguf_file(tmp_path):
-    path = write_gguf(
-        tmp_path / "m.gguf", AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), "llama", QuantType.Q8_0
-    )
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    flags = f"--tokenizer {SMOL} --host 127.0.0.1 --port {port} --max-model-len 256 --kv-cache-memory-bytes 1G"
-
-    def count_on(first):
-        prompt = ", ".join(str(first + i) for i in range(6)) + ","
-        answer = post(f"{url}/v1/completions", {"prompt": prompt, "temperature": 0, "max_tokens": 8})
-        return int(answer["choices"][0]["text"].split(",")[0])
-
-    with subprocess.Popen(
-        ["vllm", "serve", path, "--enforce-eager", *flags.split()], env=os.environ | {"VLLM_NO_USAGE_STATS": "1"}
-    ) as server:
-        try:
-            await_server(server, url)
-            with ThreadPoolExecutor(32) as pool:
-                assert list(pool.map(count_on, range(10, 42))) == list(range(16, 48))
-        finally:
-            server.terminate()
