@@ -35,8 +35,8 @@ def _experts(tokens: int) -> Callable[[Tensor], object]:
 
 
 def _rope_write_cache(x: Tensor) -> object:
-    q, angles = x[None, None], x[:1]
-    return ferrule.rope_write_cache(q, q, q, angles, angles, *x.new_zeros(2, 1, 64, 1, 64), x[:1, :1].long() - 1)
+    q, angles, cache = x[None, None], x[:1], x.new_zeros(1, 64, 1, 64)
+    return ferrule.rope_write_cache(q, q, q, angles, angles, cache, cache.clone(), x[:1, :1].long() - 1)
 
 
 def _decode(heads: int) -> Callable[[Tensor], object]:
