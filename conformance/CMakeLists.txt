@@ -23,4 +23,9 @@ if(TARGET ferrule_sycl)
       set_tests_properties(conformance-sycl-${variant} PROPERTIES SKIP_REGULAR_EXPRESSION "^sycl:${variant} cannot run")
     endif()
   endforeach()
+  # The CPU device's optimiser takes most of a first run. So only the width that GPUs use gets it, and that one starts
+  # first. Unoptimised kernels keep their sub-groups only with the second variable.
+  set_tests_properties(conformance-sycl-sg16 PROPERTIES COST 1000)
+  set_tests_properties(conformance-sycl-sg32 PROPERTIES ENVIRONMENT
+                       "SYCL_PROGRAM_APPEND_COMPILE_OPTIONS=-cl-opt-disable;CL_CONFIG_CPU_O0_VECTORIZATION=true")
 endif()
