@@ -62,5 +62,6 @@ def test_the_wheel(environment, wheel, clone, gguf_file, torch):
 
 def test_a_git_url(environment, clone, gguf_file):
     folder = environment(NEWEST)
-    install(folder, f"ferrule[transformers] @ git+{clone.as_uri()}")
+    # Older releases of pip refuse a URL with no host.
+    install(folder, f"ferrule[transformers] @ git+file://localhost{clone}")
     assert_generates(folder, gguf_file)
