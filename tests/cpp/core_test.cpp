@@ -1,6 +1,7 @@
-// The parts of the C++ API that no back end has a hand in.
+// The parts of the C++ API that the conformance suite leaves out, since they are no op's result.
 #include <unistd.h>
 
+#include <array>
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
@@ -11,6 +12,7 @@
 #include "ferrule/backends.h"
 #include "ferrule/gguf.h"
 #include "ferrule/norm.h"
+#include "ferrule/quant.h"
 #include "kernel/rows.h"
 
 namespace ferrule::conformance {
@@ -83,6 +85,39 @@ void a_replay_enters_the_pool_once_and_changes_no_bit() {
     expect(values == expected, "the results differ");
   }
   expect(seven.runs() == 1, "the pool ran ", seven.runs(), " times");
+}
+
+void a_product_leaves_the_threads_amx_tiles_configured_as_they_were() {
+#ifdef __x86_64__
+  if (backend_info("cpu").variants.front() != "amx") return void(std::puts("SKIP  this processor has no AMX tiles"));
+  constexpr int64_t kSide = 128;  // Enough tokens for the AMX kernel.
+  const auto square = [](const std::vector<float>& values) {
+    return TensorView::contiguous(values.data(), kFloat32, {kSide, kSide});
+  };
+  const std::vector<float> x = ramp(kSide * kSide);
+  std::vector<float> y(x.size());
+  std::vector<uint8_t> blocks(x.size() / 32 * 34);
+  const Weight weight{TensorView::contiguous(blocks.data(), kUInt8, {kSide, kSide / 32 * 34}), QuantType::kQ8_0};
+  expect_ok(quantize({}, weight.data, square(x), weight.type));
+
+  const OneAfterAnother this_thread;
+  const auto product = [&](const Context& context) { return quantized_matmul(context, square(y), square(x), weight); };
+  size_t needed = 0;
+  expect_ok(workspace_bytes({.threads = &this_thread}, needed, product));
+  std::vector<std::byte> workspace(needed);
+
+  using TileConfig = std::array<uint8_t, 64>;
+  TileConfig one_small_tile{1};
+  one_small_tile[16] = 32;  // Its bytes in a row, and its rows.
+  one_small_tile[48] = 8;
+  for (const TileConfig& before : {one_small_tile, TileConfig{}}) {
+    TileConfig after{};
+    asm volatile("ldtilecfg %0" : : "m"(before) : "memory");
+    expect_ok(product({.threads = &this_thread, .workspace = workspace}));
+    asm volatile("sttilecfg %0" : "=m"(after) : : "memory");
+    expect(after == before, "the tiles' configuration changed");
+  }
+#endif
 }
 
 void divisors_are_exact_up_to_their_limit() {
@@ -169,10 +204,11 @@ int main() {
   using namespace ferrule::conformance;
   int passed = 0;
   int failed = 0;
-  for (const auto test : {callers_threads_are_used_and_change_no_bit, a_replay_enters_the_pool_once_and_changes_no_bit,
-                          divisors_are_exact_up_to_their_limit, dims_hold_any_rank, bad_views_and_back_ends_are_refused,
-                          every_back_end_runs_or_says_why_not, the_xpu_queue_is_that_of_the_tensors_device,
-                          a_gguf_tensor_goes_straight_into_an_op}) {
+  for (const auto test :
+       {callers_threads_are_used_and_change_no_bit, a_replay_enters_the_pool_once_and_changes_no_bit,
+        a_product_leaves_the_threads_amx_tiles_configured_as_they_were, divisors_are_exact_up_to_their_limit,
+        dims_hold_any_rank, bad_views_and_back_ends_are_refused, every_back_end_runs_or_says_why_not,
+        the_xpu_queue_is_that_of_the_tensors_device, a_gguf_tensor_goes_straight_into_an_op}) {
     try {
       test();
       ++passed;

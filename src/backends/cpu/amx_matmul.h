@@ -5,6 +5,7 @@
 
 #include "backends/cpu/panel.h"
 #include "backends/cpu/simd/avx512.h"
+#include "backends/cpu/tile_scope.h"
 
 namespace ferrule::cpu {
 
@@ -42,7 +43,7 @@ class AmxTiles {
     constexpr int64_t kBandPanels = 8;  // They share a chunk of the tokens while it is in L2.
     Floats totals[kBandPanels][kMaxBatch];
     Words lines[2][kChunk / 2];
-    configure();
+    const TileScope tiles;
     for (int64_t band = first_panel; band < end_panel; band += kBandPanels) {
       const int64_t panels = min_of(kBandPanels, end_panel - band);
       for (int64_t chunk = 0; chunk * kChunk < batch.prepared.width; ++chunk) {
@@ -60,7 +61,6 @@ class AmxTiles {
           store_panel<Avx512>(batch.out, batch.pairs[pair].out_row, (band + i) * kPanelRows, &totals[i][pair]);
       }
     }
-    _tile_release();
   }
 
  private:
@@ -70,17 +70,6 @@ class AmxTiles {
 
   /// The tile instructions do not tell the compiler what memory they touch.
   static FERRULE_INLINE void expose(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
-
-  static void configure() {
-    struct alignas(kCacheLine) {
-      uint8_t palette = 1;
-      uint8_t reserved[15] = {};
-      uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-      uint8_t rows[16] = {kSide, kSide, kSide, kSide, kSide, kSide, kSide, kSide};
-    } config;
-    expose(&config);
-    _tile_loadconfig(&config);
-  }
 
   /// Tiles 0 to 3 are sums, 4 and 5 tokens, and 6 and 7 weights.
   static void multiply_group(const Batch& batch, int64_t chunk, int64_t first, const Words* left, const Words* right,

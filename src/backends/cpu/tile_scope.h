@@ -1,0 +1,45 @@
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+#include "base/inline.h"
+
+namespace ferrule::cpu {
+
+/// While it lives, the thread has eight AMX tiles of 16 rows by 64 bytes. Then it gets back the shapes that it had:
+/// ggml sets its own once for each thread, and dies of an illegal instruction if they are gone.
+class TileScope {
+ public:
+  FERRULE_INLINE TileScope() {
+    asm volatile("sttilecfg %0" : "=m"(previous_) : : "memory");
+    load({.palette = 1, .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64}, .rows = {16, 16, 16, 16, 16, 16, 16, 16}});
+  }
+
+  FERRULE_INLINE ~TileScope() {
+    if (previous_.palette == 0) {
+      _tile_release();
+    } else {
+      load(previous_);
+    }
+  }
+
+  TileScope(const TileScope&) = delete;
+  TileScope& operator=(const TileScope&) = delete;
+
+ private:
+  struct alignas(64) Config {
+    uint8_t palette = 0;  // 0 means that the thread uses no tiles.
+    uint8_t reserved[15] = {};
+    uint16_t row_bytes[16] = {};
+    uint8_t rows[16] = {};
+  };
+
+  /// Not the intrinsic, which tells GCC of the first 8 bytes alone.
+  static FERRULE_INLINE void load(const Config& config) { asm volatile("ldtilecfg %0" : : "m"(config) : "memory"); }
+
+  Config previous_;
+};
+
+}  // namespace ferrule::cpu
