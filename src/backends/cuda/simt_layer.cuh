@@ -15,6 +15,7 @@ FERRULE_INLINE uint32_t local_address(const void* local) {
 
 struct Simt {
   static constexpr int kLanes = 32;
+  static constexpr bool kEarlyAccesses = true;
 
   /// The best of those tried on an H100. More rows in flight only lengthen the queue ahead of the tokens' loads.
   struct MatvecTuning {

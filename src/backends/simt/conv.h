@@ -15,6 +15,7 @@ struct Conv {
   static constexpr int kCoreThreads = 512;
   static constexpr bool kStartsEarly = true;
   static constexpr bool kWantsRegisters = true;
+  static constexpr bool kNeedsRegisters = kWidth > 0;
   /// The block that has a sequence's first token also has all that read the state, so it alone writes it.
   static constexpr int kBlockTokens = ConvArgs::kMaxWidth;
   using Held = Stored<std::conditional_t<std::is_void_v<T>, float, T>, kPack>;
@@ -108,8 +109,9 @@ struct Conv {
     }
     FERRULE_NO_UNROLL
     for (; token < block.end; ++token) {
+      if constexpr (!Simt::kEarlyAccesses) next = hold(simt, run, token);
       const Pack newest = next.values();
-      if (token + 1 < block.end) next = hold(simt, run, token + 1);
+      if (Simt::kEarlyAccesses && token + 1 < block.end) next = hold(simt, run, token + 1);
       step(newest);
     }
     return window;

@@ -102,13 +102,16 @@ struct DeltaSteps {
           element = simt.fma(delta, key[i / kPack][i % kPack], element * decay);
         }
       }
-      if (const int64_t slot = args.slot_after(index, sequence, token); slot >= 0 && rows > 0) {
-        uint8_t* first = args.state_row(slot, head, first_row);
-        FERRULE_UNROLL
-        for (int row = 0; row < kTeamRows; ++row) {
-          if (row < rows) Vectors::store(simt, first + row * pitch, args.state, member(simt), state[row]);
+      const auto store_state = [&]() FERRULE_INLINE_LAMBDA {
+        if (const int64_t slot = args.slot_after(index, sequence, token); slot >= 0 && rows > 0) {
+          uint8_t* first = args.state_row(slot, head, first_row);
+          FERRULE_UNROLL
+          for (int row = 0; row < kTeamRows; ++row) {
+            if (row < rows) Vectors::store(simt, first + row * pitch, args.state, member(simt), state[row]);
+          }
         }
-      }
+      };
+      if constexpr (Simt::kEarlyAccesses) store_state();
       const Vector query = Vectors::kIsUsual ? early_query : load(simt, args.q, token, head);
       float result = 0;
       FERRULE_UNROLL
@@ -117,6 +120,7 @@ struct DeltaSteps {
         result = member(simt) == row ? sum : result;
       }
       store_result(simt, token, head, first_row, result * norm_factor(simt, query) * args.scale);
+      if constexpr (!Simt::kEarlyAccesses) store_state();
     }
   }
 };

@@ -14,6 +14,7 @@
 //
 //     kLanes                                    the width of a sub-group
 //     MatvecTuning, AttentionTuning             how much those kernels keep in flight
+//     kEarlyAccesses                            whether recurrences spend registers to issue loads and stores early
 //     group(), thread(), threads()              the work-group's number, and the place in it
 //     sub_group(), lane()
 //     local()                                   the work-group's local memory, 16-byte aligned

@@ -12,6 +12,7 @@ namespace experimental = sycl::ext::oneapi::experimental;
 template <int kWidth>
 struct Simt {
   static constexpr int kLanes = kWidth;
+  static constexpr bool kEarlyAccesses = false;  // They spill on Alchemist.
 
   /// Copies are not asynchronous here, so one stage is enough, and other threads hide their latency.
   struct MatvecTuning {
