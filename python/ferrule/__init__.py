@@ -5,7 +5,7 @@ from ferrule.deltanet import causal_conv1d, gated_delta_rule
 from ferrule.dense import linear
 from ferrule.elementwise import geglu, multiply_add, sigmoid_glu, swiglu
 from ferrule.fp8 import add_rms_norm_fp8_, concat_quantize_fp8, quantize_fp8, rms_norm_fp8
-from ferrule.gguf import GgufFile, GgufTensor, read_gguf
+from ferrule.gguf.reader import GgufFile, GgufTensor, read_gguf
 from ferrule.grouped_attention import attention, rope, rope_write_cache
 from ferrule.mla import merge_attention, mla_decode, mla_gather_cache, mla_plan, mla_prefill, mla_write_cache
 from ferrule.models import accelerate, load

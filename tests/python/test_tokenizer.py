@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import ferrule
-from ferrule.transformers.gguf_tokenizer import build_tokenizer
+from ferrule.gguf.tokenizer import build_tokenizer
 from tiny_models import gguf_metadata, stock_model
 
 TEXTS = [

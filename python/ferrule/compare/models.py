@@ -54,7 +54,7 @@ def load_tokenizer(job: Job) -> Any:
     path = find_gguf(job.model, job.gguf_file)
     if path is None:
         return AutoTokenizer.from_pretrained(job.model)
-    from ferrule.transformers.gguf_tokenizer import build_tokenizer, has_tokenizer
+    from ferrule.gguf.tokenizer import build_tokenizer, has_tokenizer
 
     metadata = ferrule.read_gguf(path).metadata
     if not has_tokenizer(metadata):

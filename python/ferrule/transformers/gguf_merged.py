@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from ferrule.gguf import GgufTensor
+from ferrule.gguf.reader import GgufTensor
 
 _PARTS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ferrule.gguf import GgufFile, GgufTensor
+from ferrule.gguf.reader import GgufFile, GgufTensor
+from ferrule.gguf.tokenizer import end_token_ids, special_token_id
 from ferrule.packed import PackedWeight, pack
 from ferrule.progress import Progress
 from ferrule.quant import dequantize
@@ -16,7 +17,6 @@ from ferrule.transformers.experts import ExpertMatrices, Experts, is_stock_exper
 from ferrule.transformers.families import FAMILIES
 from ferrule.transformers.families.family import MODEL_MODULES, Family, GgufForm
 from ferrule.transformers.gguf_merged import split_merged
-from ferrule.transformers.gguf_tokenizer import end_token_ids, special_token_id
 from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in
 from ferrule.transformers.norms import RMSNorm
 from ferrule.transformers.placement import Placement

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from huggingface_hub import hf_hub_download
 
-from ferrule.gguf import read_gguf
+from ferrule.gguf.reader import read_gguf
+from ferrule.gguf.tokenizer import build_tokenizer, has_tokenizer
 from ferrule.progress import Progress
 from ferrule.quant_type import QuantTypeLike
 from ferrule.runtime import choose_device, default_dtype
 from ferrule.transformers.checkpoint import load_checkpoint
 from ferrule.transformers.gguf_model import build_model
-from ferrule.transformers.gguf_tokenizer import build_tokenizer, has_tokenizer
 from ferrule.transformers.placement import Placement
 from ferrule.transformers.quantizing import block_type
 from ferrule.transformers.replace import fuse_modules, guard_saving

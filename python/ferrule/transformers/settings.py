@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ferrule.gguf import GgufFile
+from ferrule.gguf.reader import GgufFile
 
 
 class Settings:

@@ -16,7 +16,7 @@ from vllm.platforms import current_platform
 from vllm_gguf_plugin.loader import GGUFModelLoader
 from vllm_gguf_plugin.quantization.config import GGUFConfig
 
-from ferrule.gguf import read_gguf
+from ferrule.gguf.reader import read_gguf
 from ferrule.quant import dequantize
 from ferrule.transformers.families import FAMILIES
 from ferrule.vllm.gguf_experts import GgufExpertsMethod

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.gguf import GgufFile, GgufTensor
+from ferrule.gguf.reader import GgufFile, GgufTensor
 from ferrule.quant import dequantize
 from ferrule.quant_type import FLOAT_TYPES, QuantType
 from ferrule.transformers.families.llama import with_heads_in_halves

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ferrule.gguf import GgufTensor
+from ferrule.gguf.reader import GgufTensor
 from ferrule.quant import dequantize
 from ferrule.quant_type import QuantType
 from ferrule.transformers.families.family import MOE_MODULES, Family, GgufForm, common_config, experts_config

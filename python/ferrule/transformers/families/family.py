@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ferrule.gguf import GgufTensor
+from ferrule.gguf.reader import GgufTensor
 from ferrule.transformers.settings import Settings
 
 MODEL_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}

@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ferrule.gguf import GgufTensor
+from ferrule.gguf.reader import GgufTensor
 from ferrule.transformers.families.family import Family, GgufForm, decoder_config
 from ferrule.transformers.settings import Settings
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.gguf import GgufTensor
+from ferrule.gguf.reader import GgufTensor
 from ferrule.quant import dequantize
 from ferrule.quant_type import QuantType
 from ferrule.transformers.families.family import MOE_MODULES, Family, GgufForm, decoder_config, experts_config

@@ -5,7 +5,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from ferrule.transformers.word_splits import LLAMA3_SPLITS, SPLITS
+from ferrule.gguf.pre_tokenizers import LLAMA3_SPLITS, SPLITS
 
 Metadata = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""GGUF files: their reader, their tokenizers and their architectures."""
