@@ -1,5 +1,6 @@
 // Runs every case on every back end and variant that is present, or on those that are named.
 #include <cstdio>
+#include <exception>
 #include <span>
 
 #include "base/json.h"

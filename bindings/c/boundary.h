@@ -1,6 +1,7 @@
 // Where C meets C++: arguments become views, and every failure becomes a code with a message.
 #pragma once
 
+#include <exception>
 #include <new>
 #include <optional>
 #include <stdexcept>

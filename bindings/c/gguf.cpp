@@ -1,6 +1,7 @@
 #include "ferrule/gguf.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "boundary.h"
 

@@ -1,5 +1,7 @@
 #include "ferrule/attention.h"
 
+#include <tuple>
+
 #include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 

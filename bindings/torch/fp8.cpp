@@ -1,6 +1,9 @@
 // With a given scale, these ops make no new one: the `_into` forms take None for it, and the others return it empty.
 #include "ferrule/fp8.h"
 
+#include <stdexcept>
+#include <tuple>
+
 #include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 

@@ -1,5 +1,8 @@
 #include "ferrule/moe.h"
 
+#include <stdexcept>
+#include <tuple>
+
 #include "base/text.h"
 #include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"

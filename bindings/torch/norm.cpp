@@ -1,5 +1,7 @@
 #include "ferrule/norm.h"
 
+#include <tuple>
+
 #include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 

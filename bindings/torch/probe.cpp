@@ -1,5 +1,7 @@
 #include "ferrule/probe.h"
 
+#include <stdexcept>
+
 #include "bindings/torch/define.h"
 #include "bindings/torch/scope.h"
 

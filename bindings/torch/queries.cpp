@@ -1,6 +1,7 @@
 // What Python reaches through ctypes, since it has no tensors. Results are JSON, valid until the thread's next query.
 #include <charconv>
 #include <cmath>
+#include <exception>
 
 #include "base/json.h"
 #include "base/text.h"

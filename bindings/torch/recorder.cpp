@@ -1,6 +1,9 @@
 // Reached through ctypes, which releases the interpreter for the length of a replay.
 #include "bindings/torch/recorder.h"
 
+#include <exception>
+#include <new>
+
 #include "bindings/torch/scope.h"
 #include "bindings/torch/settings.h"
 

@@ -1,6 +1,7 @@
 #include "bindings/torch/tensors.h"
 
 #include <stdexcept>
+#include <string>
 
 namespace ferrule::pytorch {
 namespace {

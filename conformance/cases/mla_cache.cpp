@@ -1,3 +1,5 @@
+#include <iterator>
+
 #include "conformance/cases/mla.h"
 
 namespace ferrule::conformance {

@@ -1,3 +1,5 @@
+#include <tuple>
+
 #include "conformance/cases/mla.h"
 
 namespace ferrule::conformance {

@@ -1,6 +1,7 @@
 #include "conformance/cases/weights.h"
 
 #include <algorithm>
+#include <iterator>
 
 namespace ferrule::conformance {
 namespace {

@@ -4,9 +4,16 @@
 #include <ferrule/gguf.h>
 #include <ferrule/norm.h>
 
+#include <algorithm>
 #include <cmath>
+#include <cstddef>
+#include <cstdint>
 #include <cstdio>
+#include <exception>
 #include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
 
 using namespace ferrule;
 

@@ -1,4 +1,5 @@
 // Opens a file, and joins the shards of a split model.
+#include <new>
 #include <unordered_set>
 
 #include "gguf/mapping.h"

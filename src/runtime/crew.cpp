@@ -1,6 +1,7 @@
 #include "runtime/crew.h"
 
 #include <atomic>
+#include <cstddef>
 #include <exception>
 #include <thread>
 

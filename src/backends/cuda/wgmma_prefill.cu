@@ -1,5 +1,7 @@
 // Flash attention on Hopper. One warp has the copy engine fetch tiles, for two warp groups of 64 queries. Each takes
 // the softmax of one tile while its product with the values of the tile before runs.
+#include <stdexcept>
+
 #include "backends/cuda/attention.h"
 #include "backends/cuda/flash_softmax.cuh"
 #include "backends/cuda/mla_shapes.h"

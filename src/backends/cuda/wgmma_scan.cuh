@@ -3,6 +3,8 @@
 // results.
 #pragma once
 
+#include <stdexcept>
+
 #include "backends/cuda/wgmma.cuh"
 #include "backends/simt/delta_chunks.h"
 

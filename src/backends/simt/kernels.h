@@ -1,6 +1,8 @@
 // The choice of kernel, for every GPU back end.
 #pragma once
 
+#include <concepts>
+
 #include "backends/simt/attention.h"
 #include "backends/simt/conv.h"
 #include "backends/simt/flash_rows.h"

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <random>
+#include <stdexcept>
 #include <unordered_map>
 
 #include "backends/simt/flash_tiles.h"

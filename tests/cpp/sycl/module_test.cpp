@@ -1,5 +1,6 @@
 // What the conformance suite cannot reach: the caller's own queue, and the self-check that guards XMX.
 #include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <thread>
 
