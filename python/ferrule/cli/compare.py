@@ -14,6 +14,7 @@ from ferrule.cli.machine import describe_hardware, describe_machine
 from ferrule.cli.terminal import ProgressLine, one_line, table
 from ferrule.compare import report
 from ferrule.compare.job import REFERENCE, Job, run_in_process
+from ferrule.compare.text import FIRST_READ, open_text
 from ferrule.runtime import choose_device, default_dtype
 
 _CONTENDERS = ("eager", "compile", "graph", "ferrule")
@@ -58,13 +59,11 @@ def _check(options: argparse.Namespace) -> None:
     if options.scored_tokens < 2:
         raise ValueError(f"--scored-tokens must be at least 2, got {options.scored_tokens}")
     if options.text is not None:
-        try:
-            if not Path(options.text).read_text(encoding="utf-8-sig").strip():
-                raise ValueError(f"--text {options.text} is empty")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"--text {options.text} must be UTF-8: {error}") from None
-        if not Path(options.text).is_file():  # Each process reads it anew.
+        if Path(options.text).exists() and not Path(options.text).is_file():  # Each process reads it anew.
             raise ValueError(f"--text {options.text} must be a regular file")
+        with open_text(options.text) as file:
+            if not any(part.strip() for part in iter(lambda: file.read(FIRST_READ), "")):
+                raise ValueError(f"--text {options.text} is empty")
         if options.model.endswith(".json"):
             raise ValueError("--text needs a tokenizer, and a config file has none")
 

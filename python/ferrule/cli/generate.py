@@ -1,18 +1,20 @@
 """Answer a prompt with a model."""
 
 import argparse
+import io
 import json
 import math
 import sys
-import time
 from contextlib import ExitStack, nullcontext
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 
 import ferrule
 from ferrule.cli.arguments import add_device_and_backend, add_model_arguments, positive
+from ferrule.cli.stream import Stream
 from ferrule.cli.terminal import ProgressLine, printable
+from ferrule.compare.text import read_tokens
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,59 +27,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="for sampling")
 
 
-# The prompt, its prefill and a decode step. Tracing them all would slow a small model down.
-_TRACED_PUTS = 3
+def _read_prompt(source: TextIO, tokenizer: Any, context: int) -> str:
+    prompt, _, is_whole = read_tokens(source, tokenizer, context)
+    if not is_whole:
+        raise ValueError(f"the prompt must have 1 to {context - 1} tokens for this model, got more")
+    return prompt
 
 
-class _Stream:
-    """A streamer for `generate`: prints the text as it comes, and notes the times and the kernels."""
-
-    def __init__(self, tokenizer: Any, tracing: ExitStack, prints: bool) -> None:
-        self._tokenizer = tokenizer
-        self._tracing = tracing
-        self.calls = tracing.enter_context(ferrule.trace())
-        self._prints = prints
-        self._shown: list[int] = []  # A token's text can depend on the one before it.
-        self._pending: list[int] = []
-        self.text = ""
-        self.times: list[float] = []
-
-    def put(self, ids: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-        if len(self.times) == _TRACED_PUTS:
-            self._tracing.close()
-        if len(self.times) == 1:
-            self._shown = ids.flatten().tolist()
-        else:
-            self._pending += ids.flatten().tolist()
-            self._flush(is_last=False)
-
-    def end(self) -> None:
-        self._flush(is_last=True)
-
-    def _flush(self, is_last: bool) -> None:
-        before, after = (
-            self._tokenizer.decode(ids, skip_special_tokens=True) for ids in (self._shown, self._shown + self._pending)
-        )
-        new = after[len(before) :]
-        if not is_last and (not new or after.endswith("\ufffd")):  # Part of a character.
-            return
-        self._shown, self._pending = self._pending, []
-        self.text += new
-        if self._prints:
-            print(printable(new), end="", flush=True)
-
-
-def _encode(model: Any, tokenizer: Any, prompt: str, as_chat: bool) -> torch.Tensor:
+def _encode(tokenizer: Any, prompt: str, as_chat: bool, context: int) -> torch.Tensor:
     if as_chat:
-        prompt = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
-        )
-    ids = tokenizer(prompt, add_special_tokens=not as_chat, return_tensors="pt")["input_ids"]
-    context = model.config.get_text_config().max_position_embeddings
-    if not 0 < ids.shape[1] < context:
-        raise ValueError(f"the prompt must have 1 to {context - 1} tokens for this model, got {ids.shape[1]}")
-    return ids.to(model.device)
+        chat = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+    else:
+        ids = tokenizer(prompt)["input_ids"]
+    if not 0 < len(ids) < context:
+        raise ValueError(f"the prompt must have 1 to {context - 1} tokens for this model, got {len(ids)}")
+    return torch.tensor([ids])
 
 
 def _load(options: argparse.Namespace) -> tuple[Any, Any]:
@@ -103,11 +68,14 @@ def _load(options: argparse.Namespace) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def _generate(options: argparse.Namespace, prompt: str) -> dict[str, Any]:
+def _generate(options: argparse.Namespace) -> dict[str, Any]:
     model, tokenizer = _load(options)
-    as_chat = bool(tokenizer.chat_template) and not options.raw
-    ids = _encode(model, tokenizer, prompt, as_chat)
-    room = model.config.get_text_config().max_position_embeddings - ids.shape[1]
+    templates = tokenizer.chat_template
+    as_chat = not options.raw and ("default" in templates if isinstance(templates, dict) else bool(templates))
+    context = model.config.get_text_config().max_position_embeddings
+    prompt = _read_prompt(sys.stdin if options.prompt == "-" else io.StringIO(options.prompt), tokenizer, context)
+    ids = _encode(tokenizer, prompt, as_chat, context).to(model.device)
+    ends = model.generation_config.eos_token_id
     greedy = {"do_sample": False, "repetition_penalty": 1.0}
     choice = {"do_sample": True, "temperature": options.temperature} if options.temperature else greedy
     torch.manual_seed(torch.seed() if options.seed is None else options.seed)
@@ -115,11 +83,11 @@ def _generate(options: argparse.Namespace, prompt: str) -> dict[str, Any]:
         print(printable(prompt), end="", flush=True)
 
     with torch.inference_mode(), ExitStack() as tracing:
-        stream = _Stream(tokenizer, tracing, prints=not options.json)
+        stream = Stream(tokenizer, [ends] if isinstance(ends, int) else ends or [], tracing, prints=not options.json)
         output = model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            max_new_tokens=min(options.max_new_tokens, room),
+            max_new_tokens=min(options.max_new_tokens, context - ids.shape[1]),
             streamer=stream,
             **choice,
         )
@@ -151,9 +119,8 @@ def _summary(result: dict[str, Any]) -> str:
 def run(options: argparse.Namespace) -> int:
     if not 0 <= options.temperature < math.inf:
         raise ValueError(f"--temperature must be at least 0, got {options.temperature}")
-    prompt = sys.stdin.read() if options.prompt == "-" else options.prompt
     with ferrule.use_backend(options.backend) if options.backend else nullcontext():
-        result = _generate(options, prompt.encode("utf-8", "replace").decode())
+        result = _generate(options)
     if options.json:
         print(json.dumps(result))
     else:

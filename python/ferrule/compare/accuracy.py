@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ferrule.compare.job import Job
 from ferrule.compare.models import load_tokenizer
+from ferrule.compare.text import open_text, read_tokens
 
 _WINDOW = 512
 _ROWS_AT_ONCE = 32  # In fp64, with a large vocabulary.
@@ -22,11 +23,11 @@ def random_tokens(model: Any, *shape: int) -> Tensor:
 def _tokens(model: Any, job: Job) -> Tensor:
     if job.text_file is None:
         return random_tokens(model, job.scored_tokens)
-    text = Path(job.text_file).read_text(encoding="utf-8-sig")
-    ids = load_tokenizer(job)(text, return_tensors="pt")["input_ids"][0, : job.scored_tokens]
+    with open_text(job.text_file) as file:
+        _, ids, _ = read_tokens(file, load_tokenizer(job), job.scored_tokens)
     if len(ids) < 2:
         raise ValueError(f"{job.text_file} must have at least 2 tokens, got {len(ids)}")
-    return ids
+    return torch.tensor(ids)
 
 
 def score(model: Any, job: Job) -> dict[str, float | None]:

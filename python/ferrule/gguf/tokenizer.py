@@ -2,130 +2,130 @@
 
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
+from tokenizers import AddedToken, Tokenizer, models, processors
 
-from ferrule.gguf.pre_tokenizers import LLAMA3_SPLITS, SPLITS
+from ferrule.gguf import backend
+from ferrule.gguf.exact_tokenizer import ExactTokenizer
+from ferrule.gguf.merging import BytePairs, SentencePiece
+from ferrule.gguf.pre_tokenizers import LLAMA3_SPLITS, SPLITS, patterns_of
+from ferrule.gguf.special_tokens import can_overlap
+from ferrule.gguf.templates import chat_templates
+from ferrule.gguf.token_roles import ENDING_ROLES
+from ferrule.gguf.vocabulary import BYTE_OF, USER_DEFINED, Metadata, Vocabulary, list_of, named_id, role_id
 
-Metadata = dict[str, Any]
-
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_SPACE = "\u2581"
-# Chat models end a turn with one of these, whatever the file names as its end token.
-_END_TOKENS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "<|end|>"}
-
-
-def _list_of(metadata: Metadata, name: str, kind: type, default: list[Any] | None = None) -> list[Any]:
-    """With a default, the list must be as long as that."""
-    items = metadata.get(f"tokenizer.ggml.{name}", default)
-    if not isinstance(items, list) or any(type(item) is not kind for item in items):
-        raise ValueError(f"tokenizer.ggml.{name} must be a list of {kind.__name__}")
-    if default is not None and len(items) != len(default):
-        raise ValueError(f"tokenizer.ggml.{name} must have {len(default)} entries, got {len(items)}")
-    return items
-
-
-def _texts(metadata: Metadata, name: str) -> list[str]:
-    return [item.encode("utf-8", "replace").decode() for item in _list_of(metadata, name, str)]
-
-
-def special_token_id(metadata: Metadata, role: str, vocabulary: int) -> int | None:
-    """None also where the file says "none" with an id outside the vocabulary."""
-    found = metadata.get(f"tokenizer.ggml.{role}_token_id")
-    if found is None and metadata.get("tokenizer.ggml.model") == "llama":
-        found = {"unknown": 0, "bos": 1, "eos": 2}.get(role)
-    return found if type(found) is int and 0 <= found < vocabulary else None
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
 def has_tokenizer(metadata: Metadata) -> bool:
     return "tokenizer.ggml.tokens" in metadata
 
 
+def special_token_id(metadata: Metadata, role: str, vocabulary: int) -> int | None:
+    return role_id(metadata, role, vocabulary)
+
+
 def end_token_ids(metadata: Metadata, vocabulary: int) -> list[int]:
-    named = [special_token_id(metadata, role, vocabulary) for role in ("eos", "eot", "eom")]
-    tokens = _list_of(metadata, "tokens", str) if has_tokenizer(metadata) else []
-    spelled = [index for index, token in enumerate(tokens) if token in _END_TOKENS]
-    return [index for index in dict.fromkeys(named + spelled) if index is not None]
+    """Every token that ends a generation, the file's own end token first."""
+    if has_tokenizer(metadata):
+        return [index for index in Vocabulary(metadata).ends if index < vocabulary]
+    named = (role_id(metadata, role, vocabulary) for role in ENDING_ROLES)
+    return [index for index in dict.fromkeys(named) if index is not None]
 
 
-def _sentencepiece(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Tokenizer:
-    # SentencePiece joins the neighbours whose union scores highest. As a list of merges, that is every way to cut
-    # every token, best token first.
-    scores = _list_of(metadata, "scores", float, [0.0] * len(tokens))
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(ids, key=lambda token: -scores[ids[token]])
-        for cut in range(len(token) - 1, 0, -1)
-        if token[:cut] in ids and token[cut:] in ids
-    ]
-    unknown = special_token_id(metadata, "unknown", len(tokens))
-    tokenizer = Tokenizer(
-        models.BPE(
-            ids, merges, unk_token=None if unknown is None else tokens[unknown], byte_fallback=True, fuse_unk=True
-        )
-    )
-    encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.get("tokenizer.ggml.add_space_prefix", True):
-        encoding.append(normalizers.Prepend(_SPACE))
-        decoding.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer = normalizers.Sequence(encoding)
-    tokenizer.decoder = decoders.Sequence(decoding)
-    return tokenizer
+def _sentencepiece(metadata: Metadata, vocabulary: Vocabulary, names: list[str]) -> tuple[Any, SentencePiece]:
+    scores = list_of(metadata, "scores", float, int, default=[0.0] * len(names))
+    unknown = role_id(metadata, "unknown", len(names))
+    return backend.sentencepiece(vocabulary, names, scores, unknown), SentencePiece(vocabulary, scores, unknown)
 
 
-def _byte_pairs(metadata: Metadata, ids: dict[str, int]) -> Tokenizer:
-    split = metadata.get("tokenizer.ggml.pre", "default")
+def _byte_pairs(
+    metadata: Metadata, vocabulary: Vocabulary, names: list[str], is_plain: bool
+) -> tuple[Any, BytePairs | None]:
+    """`is_plain` says that the library finds the special tokens as llama.cpp does."""
+    split = metadata.get("tokenizer.ggml.pre") or "default"
     if not isinstance(split, str) or split not in SPLITS:
         raise ValueError(f"tokenizer.ggml.pre must be one of {', '.join(SPLITS)}, got {split!r:.60}")
-    pairs = (merge.partition(" ")[::2] for merge in _texts(metadata, "merges"))
-    merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=split in (*LLAMA3_SPLITS, "youtu")))
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[split]]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    whole_words = split in (*LLAMA3_SPLITS, "youtu")
+    # Of a repeated merge the first counts. One with another space can never apply: words spell spaces otherwise.
+    halves = (merge.split(" ") for merge in dict.fromkeys(list_of(metadata, "merges", str)))
+    merges = [(pair[0], pair[1]) for pair in halves if len(pair) == 2 and all(pair)]
+    known = set(names)
+    usual = [(left, right) for left, right in merges if left in known and right in known and left + right in known]
+    missing = "".join(each for each in BYTE_OF if each not in known)
+    library = backend.byte_pairs(
+        vocabulary, names, usual, backend.word_cutter(patterns_of(split), missing), whole_words
     )
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
+    if is_plain and len(usual) == len(merges) and not (missing and whole_words):
+        return library, None
+    return library, BytePairs(vocabulary, merges, backend.word_cutter(patterns_of(split)), whole_words)
 
 
-def _frame(metadata: Metadata, tokens: list[str]) -> processors.TemplateProcessing:
-    """Adds the begin and end tokens that the file asks for."""
+def _special_tokens(metadata: Metadata, vocabulary: Vocabulary, names: list[str]) -> list[Any]:
+    # Phi-3's special tokens take the white space after them. Only the model's name says so.
+    model = str(metadata.get("general.name", "")).lower()
+    is_phi3 = "phi-3" in model or "phi3" in model
+    return [
+        AddedToken(
+            name,
+            normalized=False,
+            special=vocabulary.types[index] != USER_DEFINED,
+            rstrip=is_phi3 and name not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for index, name in enumerate(names)
+        if vocabulary.is_special(index)
+    ]
+
+
+def _framing_ids(metadata: Metadata, count: int) -> dict[str, int]:
+    """The begin and end tokens that the file wants around a text."""
     usual_bos = metadata["tokenizer.ggml.model"] == "llama" or metadata.get("tokenizer.ggml.pre") in LLAMA3_SPLITS
-    added = {}
-    for role, default in (("bos", usual_bos), ("eos", False)):
-        index = special_token_id(metadata, role, len(tokens))
-        if index is not None and metadata.get(f"tokenizer.ggml.add_{role}_token", default):
-            added[role] = {"id": role, "ids": [index], "tokens": [tokens[index]]}
-    single = [part for part in ("bos", "$A", "eos") if part == "$A" or part in added]
+    return {
+        role: index
+        for role, default in (("bos", usual_bos), ("eos", False))
+        if (index := role_id(metadata, role, count)) is not None
+        and metadata.get(f"tokenizer.ggml.add_{role}_token", default)
+    }
+
+
+def _frame(framing: dict[str, int], names: list[str]) -> Any:
+    single = [part for part in ("bos", "$A", "eos") if part == "$A" or part in framing]
     pair = single + [part.replace("$A", "$B") for part in single]
-    return processors.TemplateProcessing(single=single, pair=pair, special_tokens=list(added.values()))
+    tokens = [{"id": role, "ids": [index], "tokens": [names[index]]} for role, index in framing.items()]
+    return processors.TemplateProcessing(single=single, pair=pair, special_tokens=tokens)
 
 
 def build_tokenizer(metadata: Metadata) -> Any:
-    tokens = _texts(metadata, "tokens")
-    ids = {token: index for index, token in enumerate(tokens)}
     kind = metadata.get("tokenizer.ggml.model")
     if kind not in ("llama", "gpt2"):
         raise ValueError(f"tokenizer.ggml.model must be 'llama' or 'gpt2', got {kind!r:.60}")
-    tokenizer = _sentencepiece(metadata, tokens, ids) if kind == "llama" else _byte_pairs(metadata, ids)
-    tokenizer.post_processor = _frame(metadata, tokens)
+    vocabulary = Vocabulary(metadata)
+    names = backend.token_names(vocabulary)
+    specials = _special_tokens(metadata, vocabulary, names)
+    framing = _framing_ids(metadata, len(names))
+    begin = framing.get("bos")
+    ordinary_begin = None if begin is None or vocabulary.is_special(begin) else begin
 
-    types = _list_of(metadata, "token_type", int, [_NORMAL] * len(tokens))
-    tokenizer.add_tokens(
-        [
-            AddedToken(token, normalized=False, special=token_type != _USER_DEFINED)
-            for token, token_type in zip(tokens, types, strict=True)
-            if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-        ]
-    )
-    roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-    found = {name: special_token_id(metadata, role, len(tokens)) for name, role in roles.items()}
-    named = {name: tokens[index] for name, index in found.items() if index is not None}
-    template = metadata.get("tokenizer.chat_template")
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        chat_template=template if isinstance(template, str) else None,
+    merger: SentencePiece | BytePairs | None
+    if vocabulary.is_sentencepiece:
+        library, merger = _sentencepiece(metadata, vocabulary, names)
+    else:
+        is_plain = not (can_overlap([each.content for each in specials]) or any(each.rstrip for each in specials))
+        library, merger = _byte_pairs(metadata, vocabulary, names, is_plain and ordinary_begin is None)
+    library.post_processor = _frame(framing, names)
+    library.add_tokens(specials)
+
+    context = metadata.get(f"{metadata.get('general.architecture')}.context_length")
+    tokenizer = ExactTokenizer(
+        tokenizer_object=Tokenizer(models.BPE()),  # The constructor would copy the real one, through JSON.
+        chat_template=chat_templates(metadata, adds_begin_token=begin is not None),
         clean_up_tokenization_spaces=False,
-        **named,
+        model_max_length=context if type(context) is int and context > 0 else None,
     )
+    tokenizer.follow(library, vocabulary, merger, ordinary_begin)
+    # Given to the constructor, an ordinary token would become a special one.
+    for attribute, role in _ROLES.items():
+        index = role_id(metadata, role, len(names))
+        is_meant = role in framing or named_id(metadata, role, len(names)) is not None
+        if index is not None and (is_meant or vocabulary.is_sentencepiece or vocabulary.is_special(index)):
+            setattr(tokenizer, attribute, names[index])
+    return tokenizer

@@ -1,0 +1,54 @@
+"""Prints a model's answer as it comes."""
+
+import time
+from collections.abc import Collection
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+import ferrule
+from ferrule.cli.terminal import printable
+
+# The prompt, its prefill and a decode step. Tracing them all would slow a small model down.
+_TRACED_PUTS = 3
+
+
+class Stream:
+    """A streamer for `generate`: prints the text as it comes, and notes the times and the kernels."""
+
+    def __init__(self, tokenizer: Any, ends: Collection[int], tracing: ExitStack, prints: bool) -> None:
+        self._tokenizer = tokenizer
+        self._ends = ends
+        self._tracing = tracing
+        self.calls = tracing.enter_context(ferrule.trace())
+        self._prints = prints
+        self._shown: list[int] = []  # A token's text can depend on the one before it.
+        self._pending: list[int] = []
+        self.text = ""
+        self.times: list[float] = []
+
+    def put(self, ids: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        if len(self.times) == _TRACED_PUTS:
+            self._tracing.close()
+        if len(self.times) == 1:
+            self._shown = ids.flatten().tolist()
+        else:
+            self._pending += [index for index in ids.flatten().tolist() if index not in self._ends]
+            self._flush(is_last=False)
+
+    def end(self) -> None:
+        self._flush(is_last=True)
+
+    def _flush(self, is_last: bool) -> None:
+        before, after = (
+            self._tokenizer.decode(ids, skip_special_tokens=True) for ids in (self._shown, self._shown + self._pending)
+        )
+        new = after[len(before) :]
+        if not is_last and (not new or after.endswith("\ufffd")):  # Part of a character.
+            return
+        self._shown, self._pending = self._pending, []
+        self.text += new
+        if self._prints:
+            print(printable(new), end="", flush=True)
