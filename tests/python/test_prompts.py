@@ -21,7 +21,7 @@ def model_file(tmp_path, **metadata):
 @pytest.mark.parametrize("line", ["ab ", "naïve 日本語</s>\n"])
 def test_the_first_tokens_are_those_of_the_whole_text(count, line):
     tokenizer = build_tokenizer(gguf_metadata(stock_model("llama").config, "llama"))
-    source = io.StringIO(line * 30000)
+    source = io.StringIO(line * (60000 // len(line)))
     assert read_tokens(source, tokenizer, count)[1] == tokenizer.encode(source.getvalue())[:count]
     assert source.tell() <= max(16384, 12 * count)
 

@@ -71,7 +71,7 @@ def sentencepiece(vocabulary: Vocabulary, names: list[str], scores: list[float],
     # Special tokens print as they are spelled. For the others, each match goes on from the last to the next space.
     verbatim = [name for index, name in enumerate(names) if vocabulary.is_special(index) and SPACE in name]
     space = Regex(rf"\G(?!\A{_one_of(verbatim)})[^{SPACE}]*\K{SPACE}") if verbatim else SPACE
-    encoding = [normalizers.Replace(" ", SPACE)]
+    encoding: list[Any] = [normalizers.Replace(" ", SPACE)]
     decoding = [*_corrections(vocabulary, names, []), decoders.Replace(space, " ")]
     decoding += [decoders.ByteFallback(), decoders.Fuse()]
     if vocabulary.has_space_prefix:
@@ -83,7 +83,7 @@ def sentencepiece(vocabulary: Vocabulary, names: list[str], scores: list[float],
 
 
 def word_cutter(patterns: Iterable[str], missing_bytes: str = "") -> Any:
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     if missing_bytes:  # The library drops them before it merges, and would join their neighbours.
         steps.append(pre_tokenizers.Split(Regex(f"[{_escaped(missing_bytes)}]"), "isolated"))

@@ -16,10 +16,11 @@ from jinja2.visitor import NodeTransformer
 
 from ferrule.transformers import template_sizes as sizes
 
-_MAX_SOURCE = 200_000
+_MAX_SOURCE, _MAX_NODES = 200_000, 30_000
 _MAX_INTEGER_BITS = 4096
 _CHARACTERS, _CHARACTERS_PER_CHARACTER = 2_000_000, 32
 _SECONDS, _SECONDS_PER_VALUE, _SECONDS_PER_CHARACTER = 1.0, 1e-3, 1e-6
+_SECONDS_PER_PAIR = 2e-5  # Some templates look through all the messages for each message.
 
 
 class _Budget:
@@ -35,6 +36,7 @@ class _Budget:
         given = self._known[id(variables)]
         self._characters = _CHARACTERS + _CHARACTERS_PER_CHARACTER * given
         self._seconds = _SECONDS + _SECONDS_PER_VALUE * len(values) + _SECONDS_PER_CHARACTER * given
+        self._seconds += _SECONDS_PER_PAIR * len(variables.get("messages", ())) ** 2
         self._start = time.thread_time()
         self._next_look = time.monotonic() + self._seconds
         self._written = 0
@@ -196,7 +198,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _made(context, super().call(context, function, *arguments, **keywords))
 
 
-def _limited_clock(strftime_now: Callable[[str], str], format: str) -> str:
+def _limited_clock(strftime_now: Any, format: str) -> str:
     _budget.get().allow(256 * len(format))  # A field can have a width, and Python allows it this much.
     return strftime_now(format)
 
@@ -216,7 +218,9 @@ def compile_template(source: str, like: jinja2.Environment) -> jinja2.Template:
     sandbox.globals = {name: value for name, value in like.globals.items() if name != "lipsum"}
     sandbox.globals["strftime_now"] = functools.partial(_limited_clock, sandbox.globals["strftime_now"])
     try:
-        tree = _Guards().visit(sandbox.parse(source))
-        return sandbox.from_string(tree.set_environment(sandbox))
+        tree = sandbox.parse(source)
+        if (count := sum(1 for _ in tree.find_all(nodes.Node))) > _MAX_NODES:  # Compiling takes time too.
+            raise ValueError(f"the chat template has {count:,} syntax nodes, and the limit is {_MAX_NODES:,}")
+        return sandbox.from_string(_Guards().visit(tree).set_environment(sandbox))
     except (RecursionError, SyntaxError):  # Python's compiler refuses deep code with the latter.
         raise ValueError("the chat template is nested beyond Python's limit") from None

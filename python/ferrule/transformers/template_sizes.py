@@ -96,6 +96,10 @@ def _squared(text: Any, *options: Any) -> int:
     return len(str(text)) * (len(str(text)) // 10_000 + _width(*(each for each in options if isinstance(each, str))))
 
 
+def _expanded(text: Any, width: int = 8) -> int:
+    return text.count("\t" if isinstance(text, str) else b"\t") * width
+
+
 def _stripped(text: Any, characters: Any = None) -> int:
     return len(str(text)) * (len(characters or "") // 1000)
 
@@ -111,7 +115,7 @@ METHODS: dict[str, Estimate] = {
     **dict.fromkeys(("center", "ljust", "rjust", "zfill", "to_bytes"), _padded),
     **dict.fromkeys(("format", "format_map"), _formatted),
     **dict.fromkeys(("strip", "lstrip", "rstrip"), _stripped),
-    "expandtabs": lambda text, width=8: text.count("\t" if isinstance(text, str) else b"\t") * width,
+    "expandtabs": _expanded,
     "join": lambda separator, items: len(separator) * len(items),
     "replace": _replaced,
     "translate": lambda text, table, *_: len(text) * max((len(str(each)) for each in parts(table)), default=1),
