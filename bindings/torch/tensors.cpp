@@ -1,5 +1,8 @@
 #include "bindings/torch/tensors.h"
 
+#include <sys/sysinfo.h>
+
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -30,6 +33,20 @@ int32_t device_code(const Tensor& tensor) {
 }
 
 Dims dims(torch::headeronly::IntHeaderOnlyArrayRef values) { return Dims(std::span(values.data(), values.size())); }
+
+uint64_t ram_and_swap_bytes() {
+  struct sysinfo machine = {};
+  if (sysinfo(&machine) != 0) return UINT64_MAX;
+  return (uint64_t{machine.totalram} + machine.totalswap) * machine.mem_unit;
+}
+
+const uint64_t kHostBytes = ram_and_swap_bytes();
+
+// A system that overcommits grants any size, and kills the process once an op has written enough of it.
+bool exceeds_host_memory(uint64_t elements, int32_t dtype_code) {
+  constexpr uint64_t kWidestElement = 16;  // Spares ordinary sizes the call.
+  return elements > kHostBytes / kWidestElement && elements > kHostBytes / aoti_torch_dtype_element_size(dtype_code);
+}
 
 }  // namespace
 
@@ -76,8 +93,11 @@ Tensor allocate(const Tensor& beside, const Dims& shape, std::optional<ScalarTyp
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(beside.get(), &dtype_code));
   }
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(shape.size(), shape.begin(), strides.begin(), dtype_code, device_code(beside),
-                               beside.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
+  const int32_t device = device_code(beside);
+  const bool is_too_large = exceeds_host_memory(stride, dtype_code) && device == aoti_torch_device_type_cpu() &&
+                            std::ranges::find(shape, 0) == shape.end();
+  if (is_too_large || aoti_torch_empty_strided(shape.size(), shape.begin(), strides.begin(), dtype_code, device,
+                                               beside.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
     throw std::runtime_error("ferrule: out of memory for a tensor of " + std::to_string(stride) + " elements");
   }
   return Tensor(handle);
