@@ -55,7 +55,7 @@ function(ferrule_sycl_link target file mode)
 endfunction()
 
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/sycl ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
-file(GLOB sycl_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backends/sycl/*.cpp)
+file(GLOB_RECURSE sycl_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backends/sycl/*.cpp)
 foreach(source IN LISTS sycl_sources)
   ferrule_sycl_object(sycl_objects ${source})
 endforeach()

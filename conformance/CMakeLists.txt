@@ -1,5 +1,5 @@
 # Installed with the package, so that users can check their own devices.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp cases/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(ferrule-conformance ${sources})
 target_include_directories(ferrule-conformance PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ferrule-conformance PRIVATE ferrule ferrule_headers)

@@ -1,5 +1,6 @@
 # The unit tests use the conformance suite's assertions, since GoogleTest cannot be had with only g++, make and pip.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/tests/cpp/sycl/")
 add_executable(ferrule-unit-tests ${sources})
 target_include_directories(ferrule-unit-tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ferrule-unit-tests PRIVATE ferrule ferrule_headers)
