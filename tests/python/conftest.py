@@ -1,4 +1,5 @@
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -28,9 +29,41 @@ TARGETS = [
 ]
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    """Gives each worker, and the programs that it starts, its share of the cores."""
+    share = len(os.sched_getaffinity(0)) // len(specs)
+    # With one thread, no kernel would split its work.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(share, 2)))
+    if share < 2:
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    """Its limit on recompilations counts for each function, across tests, and its caches keep models alive."""
+    yield
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def _transformers_logging():
+    """`ferrule generate` silences Transformers for the rest of its process."""
+    logging = sys.modules.get("transformers.utils.logging")
+    if logging is None:
+        yield
+        return
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    yield
+    logging.set_verbosity(verbosity)
+    if has_bars:
+        logging.enable_progress_bar()
 
 
 @pytest.fixture(params=DEVICES)
