@@ -5,6 +5,9 @@ CMAKE_FLAGS ?=
 FUZZ_CXX ?= clang++
 FUZZ_SECONDS ?= 600
 CALLS ?= 100000
+TEST_SEED ?= 0
+PYTEST_FLAGS ?= -n 2
+COMPILERS ?= $(HOME)/.cache/ferrule/compilers
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 
@@ -12,6 +15,8 @@ export VLLM_ENV ?= $(HOME)/.cache/ferrule/vllm
 
 BIN := $(abspath $(VENV))/bin
 BUILD := build/dev
+# A plain link to python/. The default lists the modules, and so breaks when one of them moves.
+AS_LINK := SKBUILD_WHEEL_CMAKE=false SKBUILD_EDITABLE_MODE=inplace
 export PATH := $(BIN):$(PATH)
 # Through the environment, so that the shell reads no quote or dollar sign in it.
 export FERRULE_PROMPT := $(value PROMPT)
@@ -22,21 +27,21 @@ export SYCL_CACHE_PERSISTENT ?= 1
 CXX_SOURCES = $(shell find include src bindings conformance tests examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu*')
 
 .PHONY: run test vllm vllm-layers random-calls build lint format asan tsan cuda-sanitize sycl-asan intel-isa neon fuzz clean
-.PHONY: release-tests cuda-memcheck cuda-racecheck cuda-initcheck
+.PHONY: release-tests new-compilers cuda-memcheck cuda-racecheck cuda-initcheck
 
 run: build
 	$(BIN)/ferrule generate "$(MODEL)" --quantize q8_0 --prompt="$$FERRULE_PROMPT"
 
 test: build
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --parallel 2
-	$(BIN)/pytest
+	$(BIN)/pytest --random-order-bucket=global --random-order-seed=$(TEST_SEED) $(PYTEST_FLAGS)
 
 # These two need micromamba, for an environment of their own. The first also builds vLLM's CPU engine.
 vllm: VLLM_BUILD = --engine
 vllm-layers: VLLM_TESTS = --ignore tests/vllm/test_engine.py --ignore tests/vllm/test_server.py
 vllm vllm-layers: build
 	scripts/install_vllm.sh $(VLLM_BUILD)
-	SKBUILD_WHEEL_CMAKE=false $(VLLM_ENV)/bin/pip install --quiet --no-build-isolation --no-deps --editable .
+	$(AS_LINK) $(VLLM_ENV)/bin/pip install --quiet --no-build-isolation --no-deps --editable .
 	PATH="$(VLLM_ENV)/bin:$$PATH" PYTHONDONTWRITEBYTECODE= $(VLLM_ENV)/bin/pytest -o pythonpath=tests/python tests/vllm $(VLLM_TESTS)
 
 # On what is committed: the manual's shell examples in a fresh clone, and the packages in environments of their own.
@@ -55,7 +60,7 @@ build: $(BUILD)/installed
 # source are built without isolation too, and the setuptools of a new environment may be too old to make a wheel.
 $(BUILD)/installed: pyproject.toml $(VENV)/bin/pip
 	$(BIN)/pip install --quiet "scikit-build-core>=0.11" "setuptools>=70.1"
-	SKBUILD_WHEEL_CMAKE=false $(BIN)/pip install --no-build-isolation --editable ".[dev]"
+	$(AS_LINK) $(BIN)/pip install --no-build-isolation --editable ".[dev]"
 	mkdir -p $(BUILD) && touch $@
 
 $(VENV)/bin/pip:
@@ -67,6 +72,11 @@ lint: build
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(BIN)/python scripts/tidy.py $(BUILD)
+
+# Needs micromamba, and a build with CUDA and SYCL.
+new-compilers: build
+	scripts/install_compilers.sh $(COMPILERS)
+	$(BIN)/python scripts/check_compilers.py $(BUILD) $(COMPILERS)
 
 format: $(BUILD)/installed
 	$(BIN)/ruff check --fix

@@ -34,7 +34,7 @@ struct Member {
   template <class Visit>
   FERRULE_INLINE void for_each_pack(const Visit& visit) const {
     FERRULE_NO_UNROLL
-    for (int64_t index = 0;; ++index) {
+    for (int64_t index = 0; true; ++index) {  // g++ wants a condition after the pragma.
       const int64_t first =
           index / kHeldPacks * team_threads * kHeldPacks * kPack + at(static_cast<int>(index % kHeldPacks));
       if (first >= width) return;

@@ -137,8 +137,8 @@ struct Simt {
 
  private:
   using Atomic = sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device>;
-  using Vector = uint32_t __attribute__((ext_vector_type(4)));
-  using Bytes = int8_t __attribute__((ext_vector_type(4)));
+  using Vector = uint32_t __attribute__((vector_size(16)));
+  using Bytes = int8_t __attribute__((vector_size(4)));
 
   template <class Function, class Body>
   static void submit(const Queue& queue, const simt::Grid& grid, const Body& body) {
