@@ -2,13 +2,13 @@
 
 import ctypes
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 
 from ferrule._library import functions, query
+from ferrule._scope import Scope
 
 
 @dataclass(frozen=True)
@@ -79,19 +79,27 @@ def _set_backend(name: str) -> None:
     functions.ferrule_py_set_backend(b"" if name.startswith("npu") else name.encode())
 
 
-@contextmanager
-def use_backend(name: str) -> Iterator[None]:
+class _UseBackend(Scope[None]):
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def save(self) -> None:
+        _check_backend(self._name)
+        self._previous = _state.backend
+
+    def enter(self) -> None:
+        _set_backend(self._name)
+
+    def restore(self) -> None:
+        _set_backend(self._previous)
+
+
+def use_backend(name: str) -> AbstractContextManager[None]:
     """Runs CPU tensors on another back end, such as "reference" or "cpu:portable". GPU tensors keep their own.
 
     "native" runs tensors of every device in PyTorch ops.
     """
-    _check_backend(name)
-    previous = _state.backend
-    _set_backend(name)
-    try:
-        yield
-    finally:
-        _set_backend(previous)
+    return _UseBackend(name)
 
 
 def chosen_backend() -> str:
@@ -114,33 +122,43 @@ def _on_call(op: bytes, backend: bytes, kernel: bytes) -> None:
     report(Call(op.decode(), backend.decode(), kernel.decode()))
 
 
-@contextmanager
-def trace() -> Iterator[list[Call]]:
+def _set_traces(traces: list[list[Call]]) -> None:
+    _state.traces = traces
+    functions.ferrule_py_set_tracer(_on_call if traces else None)
+
+
+class _Trace(Scope[list[Call]]):
+    def save(self) -> None:
+        self._outer = _state.traces
+
+    def enter(self) -> list[Call]:
+        _set_traces([*self._outer, []])
+        return _state.traces[-1]
+
+    def restore(self) -> None:
+        _set_traces(self._outer)
+
+
+def trace() -> AbstractContextManager[list[Call]]:
     """Yields a list to which each op is appended as it runs."""
-    calls: list[Call] = []
-    outer = _state.traces
-    _state.traces = [*outer, calls]
-    functions.ferrule_py_set_tracer(_on_call)
-    try:
-        yield calls
-    finally:
-        _state.traces = outer
-        functions.ferrule_py_set_tracer(_on_call if outer else None)
+    return _Trace()
+
+
+class Untraced(_Trace):
+    """Hides ops that are no part of the caller's work."""
+
+    def enter(self) -> list[Call]:
+        _set_traces([])
+        return []
 
 
 def is_recording() -> bool:
     return _state.is_recording
 
 
-@contextmanager
-def recording_into(recorder: int) -> Iterator[None]:
-    _state.is_recording = True
+def set_recorder(recorder: int | None) -> None:
+    _state.is_recording = recorder is not None
     functions.ferrule_py_set_recorder(ctypes.c_void_p(recorder))
-    try:
-        yield
-    finally:
-        _state.is_recording = False
-        functions.ferrule_py_set_recorder(None)
 
 
 _BACKEND_OF_DEVICE = {"cpu": b"cpu", "cuda": b"cuda", "xpu": b"sycl"}
@@ -157,17 +175,6 @@ def has_kernels(device_type: str) -> bool:
 
 # What `torch.compiler.assume_constant_result` does, without its import of the compiler.
 has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-@contextmanager
-def untraced_cpu_backend() -> Iterator[None]:
-    """For the steps of a fallback that borrow the CPU's kernels."""
-    traces, _state.traces = _state.traces, []
-    try:
-        with use_backend("cpu"):
-            yield
-    finally:
-        _state.traces = traces
 
 
 def choose_device(device: torch.device | str | None) -> torch.device:

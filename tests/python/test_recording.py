@@ -1,6 +1,8 @@
 import copy
 import gc
+import pickle
 
+import numpy as np
 import pytest
 import torch
 
@@ -85,3 +87,16 @@ def test_a_replay_on_a_side_stream_and_in_the_callers_graph(cuda):
         recording.replay()
     graph.replay()
     assert_same(x, one * 4)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [print, torch.Tensor.tolist, np.asarray, np.from_dlpack, pickle.dumps, lambda y: f"{y}", lambda y: y[1:].numpy()],
+)
+def test_a_result_cannot_be_read_before_it_is_computed(read):
+    x, state = torch.ones(2, 4)[0], torch.ones(4)
+    with ferrule.record():
+        assert x.tolist() == [1, 1, 1, 1]
+        for result in (ferrule.rms_norm(x, None), x + x, state.add_(x)):
+            with pytest.raises(RuntimeError, match="has no values yet"):
+                read(result)

@@ -94,3 +94,47 @@ def test_ctrl_c_anywhere_in_generate_leaves_the_model_whole(device, architecture
         with ferrule.trace() as calls:
             assert torch.equal(model.generate(ids, **options), expected)
         assert "replay: " in calls[-1].kernel
+
+
+def test_an_interrupt_at_any_instruction_leaves_the_thread_as_it_was():
+    x, modes = torch.ones(4), (torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack)
+    traces = []
+
+    def work():
+        with ferrule.use_backend("reference"), ferrule.trace() as calls, ferrule.record():
+            traces.append(calls)
+            ferrule.rms_norm(x, None).add_(x)
+
+    def interrupt_at(count):
+        seen = 0
+
+        def watch(frame, event, argument):
+            nonlocal seen
+            # Python takes no interrupt between a `with` block and the call of its exit.
+            if frame.f_code is work.__code__ or not frame.f_globals.get("__name__", "").startswith("ferrule"):
+                return None
+            frame.f_trace_opcodes = True
+            seen += 1
+            if seen == count:
+                raise KeyboardInterrupt
+            return watch
+
+        sys.settrace(watch)
+        try:
+            work()
+        finally:
+            sys.settrace(None)
+        return seen
+
+    interrupt_at(0)
+    kept = []  # As a notebook keeps the last traceback, and with it every frame.
+    for count in range(1, interrupt_at(0)):
+        with pytest.raises((KeyboardInterrupt, RuntimeError)) as caught:
+            interrupt_at(count)
+        kept.append(caught)
+        assert torch.is_grad_enabled()
+        assert [depth() for depth in modes] == [0, 0]
+        with ferrule.trace() as calls:
+            assert ferrule.rms_norm(x, None, 0).sin().tolist() == x.sin().tolist()
+        assert calls[0].backend == "cpu"
+    assert not any(traces)

@@ -8,7 +8,7 @@ from ferrule.native.blocks import DECODERS
 from ferrule.native.fallback import fallback
 from ferrule.packed import GGUF_ORDER
 from ferrule.quant_type import QuantType, width_of
-from ferrule.runtime import untraced_cpu_backend
+from ferrule.runtime import Untraced, use_backend
 
 _WEIGHT = "Tensor weight, int qtype, int layout"
 # Bounds the fp32 copy of a weight that a product makes.
@@ -16,7 +16,7 @@ _BAND_VALUES = 1 << 24
 
 
 def _on_cpu(op: Callable[..., Tensor], tensor: Tensor, *arguments: object) -> Tensor:
-    with untraced_cpu_backend():
+    with Untraced(), use_backend("cpu"):
         return op(tensor.cpu(), *arguments).to(tensor.device)
 
 
