@@ -1,6 +1,6 @@
 """Fused LLM-inference kernels with one numerical contract on every device."""
 
-from ferrule import _fake, compat, native  # noqa: F401 - `_fake` and `native` register kernels
+from ferrule import _fake, compat, migrate, native  # noqa: F401 - `_fake` and `native` register kernels
 from ferrule.deltanet import causal_conv1d, gated_delta_rule
 from ferrule.dense import linear
 from ferrule.elementwise import geglu, multiply_add, sigmoid_glu, swiglu

@@ -75,9 +75,9 @@ def test_a_real_model_answers(capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["{folder}/none.gguf"], "No such file"),
-        (["{folder}/no/such/folder"], "no file or folder"),
-        (["{folder}"], "has no config.json"),
+        (["{folder}/none.gguf"], "no such file"),
+        (["{folder}/no/such/folder"], "no such file or folder"),
+        (["{folder}"], "set gguf_file to one of cut.gguf, m.gguf"),
         (["{folder}/cut.gguf"], "truncated"),
         (["{folder}/notes.txt"], "not a GGUF file"),
         (["{folder}/m.gguf", "--quantize", "int4"], "quantize must be one of"),

@@ -6,15 +6,16 @@ import logging
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import DynamicCache, Gemma3Config, Gemma3ForConditionalGeneration, LogitsProcessorList
 
 import ferrule
-from ferrule.transformers import attention, band, generation
+from ferrule.transformers import attention, band, stepper
 from oracles import assert_same, relative_error
-from tiny_models import CHECKPOINT_ONLY, LATENT, MODEL_TYPES, cache_name, stock_model
+from tiny_models import CHECKPOINT_ONLY, LATENT, MODEL_TYPES, cache_name, stock_model, write_gguf
 
 each_family = pytest.mark.parametrize("architecture", [*MODEL_TYPES, *CHECKPOINT_ONLY])
 IDS = torch.tensor([[0, 0, 0, 9, 8, 7, 30], [5, 6, 7, 8, 11, 12, 13]])
@@ -22,7 +23,7 @@ IDS = torch.tensor([[0, 0, 0, 9, 8, 7, 30], [5, 6, 7, 8, 11, 12, 13]])
 
 @pytest.fixture(autouse=True)
 def _short_stretches(monkeypatch):
-    monkeypatch.setattr(generation, "_LEAST_ROOM", 5)
+    monkeypatch.setattr(stepper, "_LEAST_ROOM", 5)
 
 
 def generate(model, ids=IDS, **options):
@@ -274,3 +275,41 @@ def test_a_long_prompt_goes_in_a_band_of_blocks(device, monkeypatch, mode, token
         expected, _ = generate(stock, ids, max_new_tokens=3)
         assert_agree(generate(ferrule.accelerate(stock), ids, max_new_tokens=3)[0], expected)
     assert [each.keys.shape[1] for each in bands] == [320]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen35"])
+@pytest.mark.parametrize("samples", [False, True])
+def test_nothing_sees_a_step_past_the_end(device, architecture, samples):
+    def run(model):
+        seen, streamed = [], []
+
+        def allowed(_, ids):
+            seen.append(len(ids))
+            return [] if ids[-1] == 2 else [2] if len(ids) == 12 else [20, 21, 22]
+
+        streamer = SimpleNamespace(put=lambda ids: streamed.append(ids.tolist()), end=lambda: streamed.append("end"))
+        options = {"prefix_allowed_tokens_fn": allowed, "streamer": streamer, "do_sample": samples, "eos_token_id": 2}
+        output, _ = generate(model, IDS[1:], **options)
+        cache = output[cache_name(output)]
+        plain = (output.sequences.tolist(), seen, streamed, cache.get_seq_length(), torch.rand(1, device=device).item())
+        return plain, torch.cat([last_contents(layer).flatten() for layer in cache.layers])
+
+    stock = stock_model(architecture).to(device)
+    expected, got = run(stock), run(ferrule.accelerate(stock))
+    assert got[0] == expected[0]
+    assert relative_error(got[1], expected[1]) < 2e-5
+
+
+def test_stop_strings_and_rows_that_end_apart(tmp_path):
+    stock = stock_model("llama")
+    model, tokenizer = ferrule.load(write_gguf(tmp_path / "m.gguf", stock, "llama"), device="cpu")
+    free, _ = generate(stock)
+    end = int(free.sequences[0, 9])
+    for options in (
+        {"eos_token_id": end, "pad_token_id": 0},
+        {"stop_strings": "ab", "tokenizer": tokenizer, "sequence_bias": [[[262], 3.0]]},
+    ):
+        expected, (got, replayed) = generate(stock, **options)[0], generate(model, **options)
+        assert not torch.equal(expected.sequences, free.sequences)
+        assert_agree(got, expected)
+        assert replayed or len(got.logits) == 1

@@ -24,7 +24,7 @@ def folder_of(name):
 
 def unpickle(path):
     try:
-        return torch.load(path, weights_only=False)
+        return torch.load(path, weights_only=False, pickle_module=ferrule.migrate)
     except (AttributeError, ImportError) as error:
         # A model's pickle names classes of Transformers and of its dependencies, too.
         if Version(transformers.__version__) < WRITTEN_WITH and "ferrule" not in str(error):

@@ -1,6 +1,5 @@
 """Makes a contender's model. All get the same weights."""
 
-import os
 from typing import Any
 
 import torch
@@ -8,8 +7,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import ferrule
 from ferrule.compare.job import STOCK, Job
-from ferrule.transformers.loading import find_gguf
+from ferrule.transformers.gguf_model import build_original_model
 from ferrule.transformers.norms import GatedRMSNorm
+from ferrule.transformers.precision import cast_parameters
+from ferrule.transformers.sources import find_gguf
 
 
 def _random_model(job: Job, dtype: torch.dtype) -> Any:
@@ -17,9 +18,7 @@ def _random_model(job: Job, dtype: torch.dtype) -> Any:
     with torch.device(job.device):
         # Rounded to bf16, so that a reference of another dtype has the same values.
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job.model), dtype=torch.bfloat16)
-    for parameter in model.parameters():  # Not the buffers: the rotary frequencies must stay fp32.
-        parameter.data = parameter.data.to(dtype)
-    model.config.dtype = dtype
+    cast_parameters(model, dtype)
     return model.eval()
 
 
@@ -27,8 +26,7 @@ def _stock_model(job: Job, dtype: torch.dtype) -> Any:
     path = find_gguf(job.model, job.gguf_file)
     if path is None:
         return AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype).to(job.device)
-    folder, name = os.path.split(os.path.abspath(path))
-    return AutoModelForCausalLM.from_pretrained(folder, gguf_file=name, dtype=dtype).to(job.device)
+    return build_original_model(ferrule.read_gguf(path), dtype).to(job.device)
 
 
 def build_model(job: Job) -> Any:

@@ -1,116 +1,58 @@
-"""Makes `generate` replay its decode steps. The loop, with its sampling and stopping, stays Transformers' own."""
+"""Gives `generate` Ferrule's loop for greedy search and sampling, through `custom_generate`."""
 
-import logging
-import sys
-import threading
-import weakref
+import functools
+import inspect
 from typing import Any
 
-import torch
-from torch import Tensor
-from transformers import GenerationMixin
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers import DynamicCache, GenerationMixin, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
+from transformers.generation import GenerationMode
 
-from ferrule.transformers.families import FAMILY_OF_MODULE
-from ferrule.transformers.obstacles import CACHE_NAMES, obstacle_in_model, obstacle_in_step
-from ferrule.transformers.stretch import Stretch
+from ferrule.transformers.finite import RefuseNan
+from ferrule.transformers.loop import decode
+from ferrule.transformers.overrides import override
 
-_log = logging.getLogger("ferrule")
-_NO_REPLAY = "generate does not replay its steps: %s"
-
-# A new stretch copies the cache and records again, which takes as long as a few steps.
-_LEAST_ROOM = 512
-_ROOM_SHARE = 16
+_POSITIONAL = [*inspect.signature(GenerationMixin.generate).parameters][1:-1]
+# Transformers' own loop serves these.
+_OTHER_LOOPS = ("custom_generate", "assistant_model", "synced_gpus")
+_OTHER_OUTPUTS = ("output_attentions", "output_hidden_states", "token_healing")
 
 
-_pending = threading.local()
+def _is_plain(model: Any, config: Any, named: dict[str, Any]) -> bool:
+    if any(named.get(name) not in (None, False) for name in _OTHER_LOOPS) or model.config.is_encoder_decoder:
+        return False
+    if any(getattr(config, name, None) for name in _OTHER_OUTPUTS) or config.is_assistant:
+        return False
+    if config.cache_implementation not in (None, "dynamic") or (config.stop_strings and "tokenizer" not in named):
+        return False
+    is_compiled = any(
+        getattr(each, "is_compileable", False) and type(each) is not DynamicCache for each in named.values()
+    )
+    return not is_compiled and config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 
 
-class ReplayHooks:
-    """Before its loop, `generate` asks the model whether it has a faster call for the steps, and then for that call.
-
-    These answer for one model, which so keeps its class. Stored pickles name this class and its methods.
-    """
-
-    def __init__(self, model: Any) -> None:
-        self._model = weakref.ref(model)  # A cycle would keep a deleted model's memory until the next collection.
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ReplayHooks, (self._model(),)
-
-    def has_faster_call(self, model_kwargs: dict[str, Any], config: Any) -> bool:
-        model, caller = self._model(), sys._getframe(1)
-        _pending.stepper = None
-        if model is None:  # A shallow copy has outlived it.
-            return False
-        if type(model)._valid_auto_compile_criteria(model, model_kwargs, config):
-            return True
-        # Only the loop for greedy search and sampling is known to add one unmasked token at a time. An assistant
-        # takes too few steps.
-        is_plain_loop = (
-            caller.f_code.co_name == "_sample" and caller.f_globals["__name__"] == GenerationMixin.__module__
-        )
-        if not is_plain_loop or caller.f_locals["self"] is not model or config.is_assistant:
-            return False
-        if (obstacle := obstacle_in_model(model, config)) is not None:
-            _log.info(_NO_REPLAY, obstacle)
-            return False
-        _pending.stepper = _Stepper(model, config.max_length)
-        return True
-
-    def faster_call(self, *arguments: Any, **named: Any) -> Any:
-        model: Any = self._model()
-        return vars(_pending).pop("stepper", None) or type(model).get_compiled_call(model, *arguments, **named)
+def generate(model: Any, *arguments: Any, **named: Any) -> Any:
+    """Stored pickles name this function."""
+    stock = functools.partial(type(model).generate, model)
+    if len(arguments) > len(_POSITIONAL) or not named.keys().isdisjoint(_POSITIONAL[: len(arguments)]):
+        return stock(*arguments, **named)  # It names the mistake.
+    named = dict(zip(_POSITIONAL, arguments, strict=False)) | named
+    options = {name: value for name, value in named.items() if name not in _POSITIONAL}
+    config, _ = model._prepare_generation_config(named.get("generation_config"), **options)
+    if not _is_plain(model, config, named):
+        if config.cache_implementation != "paged" and not isinstance(named.get("custom_generate"), str):
+            named["logits_processor"] = LogitsProcessorList([RefuseNan(model), *(named.get("logits_processor") or ())])
+        return stock(**named)
+    # A custom loop is given neither the tokenizer nor the streamer.
+    if config.stop_strings:
+        criteria = [
+            StopStringCriteria(named["tokenizer"], config.stop_strings),
+            *(named.get("stopping_criteria") or ()),
+        ]
+        named |= {"stop_strings": None, "stopping_criteria": StoppingCriteriaList(criteria)}
+    return stock(**named | {"custom_generate": functools.partial(decode, streamer=named.get("streamer"))})
 
 
-def install_replay(model: Any) -> None:
-    hooks = ReplayHooks(model)
-    vars(model).setdefault("_valid_auto_compile_criteria", hooks.has_faster_call)
-    vars(model).setdefault("get_compiled_call", hooks.faster_call)
-
-
-class _Stepper:
-    """Takes the decode steps of one call of `generate`."""
-
-    def __init__(self, model: Any, max_length: int | None) -> None:
-        self._model = model
-        self._max_length = max_length
-        self._stretch: Stretch | None = None
-        self._obstacle: str | None = None
-        is_gemma = FAMILY_OF_MODULE[type(model).__module__].norms_branches
-        self._cap = getattr(model.config, "final_logit_softcapping", None) if is_gemma else None
-
-    def __call__(self, **inputs: Any) -> Any:
-        cache_name = next((name for name in CACHE_NAMES if name in inputs), CACHE_NAMES[0])
-        if self._obstacle is None:
-            self._obstacle = self._prepare(inputs, inputs.get(cache_name))
-            if self._obstacle is not None:
-                self._stretch = None
-                _log.info(_NO_REPLAY, self._obstacle)
-        if self._stretch is None:
-            return self._model(**inputs)
-        logits = self._capped(self._stretch.step(inputs["input_ids"]))
-        return CausalLMOutputWithPast(logits=logits, **{cache_name: inputs[cache_name]})
-
-    def _prepare(self, inputs: dict[str, Any], cache: Any) -> str | None:
-        if self._stretch is not None:
-            if not self._stretch.holds_cache():
-                return "the cache was changed between steps"
-            if self._stretch.steps_left > 0:
-                return None
-        self._stretch = None
-        if (obstacle := obstacle_in_step(self._model, inputs, cache)) is not None:
-            return obstacle
-        length = int(cache.get_seq_length())
-        room = max(_LEAST_ROOM, length // _ROOM_SHARE)
-        if self._max_length is not None and self._max_length > length + 1:
-            room = min(room, self._max_length - length - 1)
-        decoder, head = self._model.get_decoder(), self._model.get_output_embeddings()
-        try:
-            self._stretch = Stretch(decoder, head, cache, inputs["position_ids"], inputs.get("attention_mask"), room)
-        except RuntimeError as error:  # Nothing has run. If it is a real fault, the ordinary path meets it too.
-            return str(error)
-        return None
-
-    def _capped(self, logits: Tensor) -> Tensor:
-        return logits if self._cap is None else torch.tanh(logits / self._cap) * self._cap
+def install_generate(model: Any) -> None:
+    kind = type(model)
+    if kind.generate is GenerationMixin.generate and kind._sample is GenerationMixin._sample:
+        override(model, "generate", generate)

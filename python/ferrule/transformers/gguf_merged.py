@@ -24,10 +24,8 @@ def _split(whole: GgufTensor, shapes: Mapping[str, torch.Size]) -> Iterator[Gguf
         raise ValueError(f"tensor {whole.name} must have shape {expected}, got {list(whole.shape)}")
     if len(first) == 1 and whole.qtype.block_size > 1:
         raise ValueError(f"tensor {whole.name} must hold floats, got {whole.qtype.name}")
-    offset = whole._offset  # Each part gives back its share of the pages.
     for (name, shape), data in zip(shapes.items(), whole.data.split(rows, axis), strict=True):
-        yield replace(whole, name=name, shape=shape, data=data, _offset=offset)
-        offset += data.nbytes
+        yield replace(whole, name=name, shape=shape, data=data)
 
 
 def split_merged(tensors: Mapping[str, GgufTensor], wanted: Mapping[str, torch.Size]) -> dict[str, GgufTensor]:

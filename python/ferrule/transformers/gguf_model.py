@@ -1,5 +1,6 @@
 """Builds a Transformers model from a GGUF file, with its matrices still quantised."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,16 +20,21 @@ from ferrule.transformers.families.family import MODEL_MODULES, Family, GgufForm
 from ferrule.transformers.gguf_merged import split_merged
 from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in
 from ferrule.transformers.norms import RMSNorm
+from ferrule.transformers.packed_methods import is_quantized
 from ferrule.transformers.placement import Placement
+from ferrule.transformers.precision import dtype_of_tensor
 from ferrule.transformers.replace import replace_norms_and_layers
+from ferrule.transformers.rope_settings import ROPE_DIVISORS
+from ferrule.transformers.sampling_settings import FileGenerationConfig, ignored_sampling_keys, sampling_fields
 from ferrule.transformers.settings import Settings
-
-# Llama 3.1 and later store their scaling of the rotary frequencies as a tensor of divisors.
-_ROPE_DIVISORS = "rope_freqs.weight"
 
 
 def family_of(file: GgufFile) -> tuple[Family, GgufForm]:
     architecture = file.metadata.get("general.architecture")
+    if file.metadata.get("general.type") == "adapter" or "adapter.type" in file.metadata:
+        raise ValueError("it is a LoRA adapter, and holds no model")
+    if any(key.startswith("prism.hadamard.") for key in file.metadata):
+        raise ValueError("its weights are rotated (prism.hadamard), which Ferrule cannot undo")
     forms = [(family, family.gguf) for family in FAMILIES if family.gguf]
     for family, form in forms:
         if form.architecture == architecture and form.claims(Settings(file)):
@@ -38,9 +44,13 @@ def family_of(file: GgufFile) -> tuple[Family, GgufForm]:
 
 
 def empty_model(file: GgufFile, family: Family, form: GgufForm, dtype: torch.dtype) -> Any:
-    fields = form.config(Settings(file))
+    settings = Settings(file)
+    form.claims(settings)
+    fields = form.config(settings)
+    if ignored := settings.unread() + ignored_sampling_keys(file.metadata):
+        warnings.warn(f"{file.paths[0]} has settings that Ferrule ignores: {ignored!r:.400}", stacklevel=2)
     vocabulary = fields["vocab_size"]
-    token_ids = {
+    token_ids: dict[str, Any] = {
         "bos_token_id": special_token_id(file.metadata, "bos", vocabulary),
         "eos_token_id": special_token_id(file.metadata, "eos", vocabulary),
         "pad_token_id": special_token_id(file.metadata, "padding", vocabulary),
@@ -51,7 +61,8 @@ def empty_model(file: GgufFile, family: Family, form: GgufForm, dtype: torch.dty
             model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     except Exception as error:  # Transformers has error classes of its own.
         raise ValueError(f"Transformers refuses its hyperparameters: {error}") from error
-    model.generation_config.eos_token_id = end_token_ids(file.metadata, vocabulary) or None
+    token_ids["eos_token_id"] = end_token_ids(file.metadata, vocabulary) or None
+    model.generation_config = FileGenerationConfig(**token_ids, **sampling_fields(file.metadata, vocabulary))
     replace_norms_and_layers(model)
     for path, module in list(model.named_modules()):
         if is_stock_experts(module):
@@ -71,11 +82,7 @@ def match_parameters(file: GgufFile, form: GgufForm, model: Any) -> dict[str, Gg
     # Blocks after the model's own draft tokens for speculative decoding.
     drafts = tuple(f"blk.{i}." for i in range(layers, Settings(file).count("block_count")))
     left = form.rearrange(
-        {
-            name: tensor
-            for name, tensor in file.tensors.items()
-            if name != _ROPE_DIVISORS and not name.startswith(drafts)
-        }
+        {name: tensor for name, tensor in file.tensors.items() if name != ROPE_DIVISORS and not name.startswith(drafts)}
     )
     parameters = dict([*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in others)])
     places = {key: key.rpartition(".")[::2] for key in parameters}
@@ -123,10 +130,8 @@ def _fill(model: Any, key: str, data: Tensor, qtype: QuantType, placement: Place
     if isinstance(module, RMSNorm):
         data, qtype = dequantize(data, qtype) - module.weight_offset, QuantType.F32
     empty = getattr(module, kind)
-    # A model may keep some in fp32, as a router's are.
-    values = dequantize(data, qtype, torch.float32 if empty.dtype == torch.float32 else placement.dtype).to(
-        placement.device
-    )
+    dtype = torch.float32 if empty.dtype == torch.float32 else dtype_of_tensor(model, key, placement.dtype)
+    values = dequantize(data, qtype, dtype).to(placement.device)
     setattr(module, kind, nn.Parameter(values, requires_grad=False) if isinstance(empty, nn.Parameter) else values)
 
 
@@ -138,31 +143,52 @@ def _tie_output(model: Any, dtype: torch.dtype) -> None:
         model.lm_head.weight = embedding.weight
 
 
-def _rebuild_buffers(file: GgufFile, model: Any) -> None:
+def _rebuild_buffers(model: Any) -> None:
     decoder = model.model
-    rotary = decoder.rotary_emb = type(decoder.rotary_emb)(model.config)
-    if divisors := file.tensors.get(_ROPE_DIVISORS):
-        if not hasattr(rotary, "inv_freq") or divisors.shape != rotary.inv_freq.shape:
-            raise ValueError(f"tensor {_ROPE_DIVISORS} of shape {list(divisors.shape)} does not fit the model's heads")
-        rotary.inv_freq = rotary.original_inv_freq = rotary.inv_freq / dequantize(divisors.data, divisors.qtype)
+    decoder.rotary_emb = type(decoder.rotary_emb)(model.config)
     if hasattr(decoder.embed_tokens, "embed_scale"):
         decoder.embed_tokens.embed_scale = torch.tensor(decoder.embed_tokens.scalar_embed_scale)
+
+
+def _add_zero_biases(model: Any, paths: list[str]) -> None:
+    """A checkpoint that is saved from the model must have each bias that its config asks for."""
+    for layer in map(model.get_submodule, paths):
+        if layer.bias is None:
+            layer.bias = nn.Parameter(layer.weight.new_zeros(layer.out_features), requires_grad=False)
 
 
 def build_model(file: GgufFile, placement: Placement, progress: Progress) -> Any:
     family, form = family_of(file)
     model = empty_model(file, family, form, placement.dtype)
+    biased = [name for name, module in model.named_modules() if getattr(module, "bias", None) is not None]
     matches = match_parameters(file, form, model)
     total = sum(tensor.data.nbytes for tensor in matches.values())
     done = 0
-    # A tensor is in memory twice until its pages are released, so the largest go first, while there is room.
+    # A tensor is in memory twice while it is packed, so the largest go first, while there is room.
     for key, tensor in sorted(matches.items(), key=lambda match: -match[1].data.nbytes):
         _fill(model, key, form.reorder(tensor, model.config), tensor.qtype, placement)
-        tensor._release_pages()
         done += tensor.data.nbytes
         progress("loading", done, total)
     if model.config.tie_word_embeddings:
         _tie_output(model, placement.dtype)
-    _rebuild_buffers(file, model)
+    _rebuild_buffers(model)
     form.finish(file.tensors, model)
+    if not is_quantized(model):
+        _add_zero_biases(model, biased)
     return model.to(placement.device).eval()
+
+
+def build_original_model(file: GgufFile, dtype: torch.dtype) -> Any:
+    """Transformers' own modules, with the file's weights dequantised."""
+    family, form = family_of(file)
+    skeleton = empty_model(file, family, form, dtype)
+    state = {}
+    for key, stored in match_parameters(file, form, skeleton).items():
+        floats = GgufTensor(stored.name, QuantType.F32, stored.shape, dequantize(stored.read(), stored.qtype))
+        module = skeleton.get_submodule(key.rpartition(".")[0])
+        values = form.reorder(floats, skeleton.config) - getattr(module, "weight_offset", 0)
+        state[key] = values.to(dtype_of_tensor(skeleton, key, dtype))
+    for stem in [key.removesuffix("up_proj.weight") for key in state if key.endswith(".experts.up_proj.weight")]:
+        gate, up, down = (state.pop(f"{stem}{part}_proj.weight") for part in ("gate", "up", "down"))
+        state |= {f"{stem}gate_up_proj": torch.cat([gate, up], 1), f"{stem}down_proj": down}
+    return type(skeleton).from_pretrained(None, config=skeleton.config, state_dict=state, dtype=dtype)

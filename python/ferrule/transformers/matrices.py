@@ -15,12 +15,14 @@ from ferrule.quant_type import QuantType, row_bytes_of
 _NARROW_BLOCK_TYPES = {QuantType.Q4_K: QuantType.Q5_0, QuantType.Q6_K: QuantType.Q8_0}
 
 
-def quantize_matrix(values: Tensor, qtype: QuantType, device: torch.device) -> PackedWeight | None:
+def type_for_width(qtype: QuantType, width: int) -> QuantType | None:
     """None if the width fits no block."""
-    for candidate in (qtype, _NARROW_BLOCK_TYPES.get(qtype, qtype)):
-        if values.shape[-1] % candidate.block_size == 0:
-            return pack(quantize(values.detach().to(device), candidate), candidate)
-    return None
+    return next((each for each in (qtype, _NARROW_BLOCK_TYPES.get(qtype, qtype)) if width % each.block_size == 0), None)
+
+
+def quantize_matrix(values: Tensor, qtype: QuantType, device: torch.device) -> PackedWeight | None:
+    fitting = type_for_width(qtype, values.shape[-1])
+    return None if fitting is None else pack(quantize(values.detach().to(device), fitting), fitting)
 
 
 @dataclass(eq=False)

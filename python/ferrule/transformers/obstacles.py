@@ -62,9 +62,10 @@ def _in_decoder(decoder: Any) -> str | None:
     implementation = decoder.config._attn_implementation
     if implementation not in ("sdpa", "eager") and not implementation.startswith("flash_attention_"):
         return f"the attention is {implementation}"
-    kinds = decoder.rotary_emb.rope_type
+    ropes = decoder.config.rope_parameters
     if any(
-        "dynamic" in kind or kind == "longrope" for kind in (kinds.values() if isinstance(kinds, dict) else [kinds])
+        "dynamic" in rope["rope_type"] or rope.get("short_factor") != rope.get("long_factor")
+        for rope in ([ropes] if "rope_type" in ropes else ropes.values())
     ):
         return "the rotary frequencies change with the length"
     return None

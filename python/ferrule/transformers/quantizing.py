@@ -1,13 +1,15 @@
 """Quantises the matrices of a loaded model."""
 
+import warnings
+
 import torch
 from torch import nn
 
 from ferrule.progress import Progress
 from ferrule.quant_type import QuantType, QuantTypeLike, type_id
 from ferrule.transformers.experts import quantize_experts
-from ferrule.transformers.families import FAMILIES, FAMILY_OF_MODULE
-from ferrule.transformers.matrices import SharedWeight, quantize_matrix, stand_in
+from ferrule.transformers.families import FAMILIES, FAMILY_OF_MODULE, SUPPORTED
+from ferrule.transformers.matrices import QuantizedMatrix, SharedWeight, quantize_matrix, stand_in, type_for_width
 from ferrule.transformers.stock import is_experts, is_stock, places_in
 
 _MATRIX_CLASSES = {"Linear", "Embedding", *(name for family in FAMILIES for name in family.embedding_classes)}
@@ -58,3 +60,17 @@ def quantize_matrices(
         if (quantized := quantize_experts(parent.get_submodule(name), qtype, device)) is not None:
             parent.set_submodule(name, quantized)
         progress("quantising", count, len(places) + len(experts))
+
+
+def warn_if_unmet(function: str, model: nn.Module, qtype: QuantType) -> None:
+    weights = [module.weight for module in model.modules() if isinstance(module, QuantizedMatrix)]
+    blocks = [weight for weight in weights if weight.qtype.block_size > 1]
+    if others := [each.qtype.name for each in blocks if each.qtype != type_for_width(qtype, each.shape[-1])]:
+        message = f"{len(others)} matrices stay {', '.join(sorted(set(others)))}, since only floats are quantised"
+    elif method := getattr(getattr(model, "hf_quantizer", None), "quantization_config", None):
+        message = f"the matrices that Transformers has quantised by {type(method).__name__} stay as they are"
+    elif not blocks:
+        message = f"it quantised nothing: it knows the matrices of {SUPPORTED} whose width fits a block"
+    else:
+        return
+    warnings.warn(f"{function} was asked for {qtype.name}, but {message}", stacklevel=4)

@@ -1,7 +1,6 @@
 """Replaces the modules of one model. Nothing is patched for the whole process."""
 
-import warnings
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import nn
 from transformers import GenerationMixin
@@ -16,15 +15,15 @@ from ferrule.transformers.experts import (
     GroupedRouter,
 )
 from ferrule.transformers.extension import extend
-from ferrule.transformers.families import FAMILY_OF_MODULE, SUPPORTED
-from ferrule.transformers.generation import install_replay
+from ferrule.transformers.families import FAMILY_OF_MODULE
+from ferrule.transformers.generation import install_generate
 from ferrule.transformers.latent_attention import LatentAttention
 from ferrule.transformers.layers import fuse_layer
-from ferrule.transformers.matrices import QuantizedMatrix
 from ferrule.transformers.mlp import FusedMlp
 from ferrule.transformers.norms import GatedRMSNorm, RMSNorm, gate_activation
+from ferrule.transformers.packed_methods import override_for_packed_weights
 from ferrule.transformers.projections import Projecting
-from ferrule.transformers.quantizing import block_type, quantize_matrices
+from ferrule.transformers.quantizing import block_type, quantize_matrices, warn_if_unmet
 from ferrule.transformers.stock import is_experts, is_stock, places_in
 
 
@@ -65,38 +64,11 @@ def fuse_modules(model: nn.Module) -> None:
     """The last step, once the matrices are as they will stay."""
     for module in model.modules():
         if type(module).__module__ in FAMILY_OF_MODULE and isinstance(module, GenerationMixin):
-            install_replay(module)
+            install_generate(module)
         if (extension := _extension_of(module)) is not None:
             extend(module, extension)
         if isinstance(module, Projecting):
             module.join_projections()
-
-
-def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:
-    """Stored pickles name this function."""
-    raise RuntimeError(
-        "save_pretrained: a quantised model has no stock checkpoint; keep the file that it came from, or its state_dict"
-    )
-
-
-def is_quantized(model: nn.Module) -> bool:
-    return any(isinstance(module, QuantizedMatrix) for module in model.modules())
-
-
-def _forget_quantized_ties(model: nn.Module) -> None:
-    """Those share their weight already, and `tie_weights` would fail to find it among the parameters."""
-    for owner in model.modules():
-        gone = tuple(f"{name}." for name, module in owner.named_modules() if isinstance(module, QuantizedMatrix))
-        for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
-            if isinstance(ties := getattr(owner, attribute, None), dict):
-                vars(owner)[attribute] = {key: source for key, source in ties.items() if not source.startswith(gone)}
-
-
-def guard_saving(model: nn.Module) -> None:
-    """A checkpoint of GGUF bytes under a stock config could not be loaded again."""
-    if is_quantized(model) and hasattr(model, "save_pretrained"):
-        vars(model)["save_pretrained"] = _refuse_to_save
-        _forget_quantized_ties(model)
 
 
 def accelerate(model: nn.Module, quantize: QuantTypeLike | None) -> None:
@@ -107,8 +79,6 @@ def accelerate(model: nn.Module, quantize: QuantTypeLike | None) -> None:
     if qtype is not None:
         quantize_matrices(model, qtype, lambda *_: None)
     fuse_modules(model)
-    guard_saving(model)
-    if qtype is not None and not is_quantized(model):
-        warnings.warn(
-            f"accelerate quantised nothing: it knows the matrices of {SUPPORTED} whose width fits a block", stacklevel=3
-        )
+    override_for_packed_weights(model)
+    if qtype is not None:
+        warn_if_unmet("accelerate", model, qtype)

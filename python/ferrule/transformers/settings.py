@@ -12,8 +12,18 @@ class Settings:
     def __init__(self, file: GgufFile) -> None:
         self.file = file
         self.architecture = file.metadata["general.architecture"]
+        self._seen: set[str] = set()
+
+    def skip(self, *names: str) -> None:
+        """Notes keys that have no bearing on the model's results."""
+        self._seen.update(names)
+
+    def unread(self) -> list[str]:
+        prefix = f"{self.architecture}."
+        return [key for key in self.file.metadata if key.startswith(prefix) and key[len(prefix) :] not in self._seen]
 
     def get(self, name: str, default: Any = None) -> Any:
+        self._seen.add(name)
         return self.file.metadata.get(f"{self.architecture}.{name}", default)
 
     def count(self, name: str, default: int | None = None, least: int = 1) -> int:
@@ -27,6 +37,17 @@ class Settings:
         if type(value) not in (int, float) or not 0 <= value < math.inf:
             raise self.refusal(name, "a finite number of at least 0")
         return float(value)
+
+    def flag(self, name: str, default: bool) -> bool:
+        if (value := self.get(name, default)) not in (0, 1):
+            raise self.refusal(name, "true or false")
+        return bool(value)
+
+    def flags(self, name: str, layers: int) -> list[bool]:
+        values = self.get(name)
+        if not isinstance(values, list) or len(values) < layers or any(each not in (0, 1) for each in values):
+            raise self.refusal(name, f"a bool for each of the {layers} layers")
+        return [bool(each) for each in values[:layers]]
 
     def refusal(self, name: str, expected: str) -> ValueError:
         found = "it is missing" if self.get(name) is None else f"got {self.get(name)!r:.60}"

@@ -113,10 +113,17 @@ class Stretch:
         """False once somebody else has changed it."""
         return all(held.is_shown_by(stock) for held, stock in zip(self._layers, self._cache.layers, strict=False))
 
-    def step(self, ids: Tensor) -> Tensor:
-        """The logits, which the next step overwrites."""
+    @property
+    def has_states(self) -> bool:
+        """A step that is launched changes them at once."""
+        return any(isinstance(layer, HeldStates) for layer in self._layers)
+
+    def launch(self, ids: Tensor) -> None:
         self._ids.copy_(ids)
         self._recording.replay()
+
+    def finish(self) -> Tensor:
+        """Shows the launched step in the cache. The next one overwrites the logits."""
         self._counters.advance()
         self.steps_left -= 1
         for layer in self._layers:

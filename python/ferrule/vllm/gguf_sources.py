@@ -22,7 +22,7 @@ _PAIRS_NEIGHBOURS = ("llama", "mistral", "granite", "granitemoe", "olmo", "smoll
 
 
 def _as_floats(tensor: GgufTensor) -> GgufTensor:
-    return replace(tensor, qtype=QuantType.F32, data=dequantize(tensor.data, tensor.qtype))
+    return replace(tensor, qtype=QuantType.F32, data=dequantize(tensor.read(), tensor.qtype), _shard=None)
 
 
 class KnownFamily:

@@ -10,6 +10,7 @@ from ferrule.gguf.reader import GgufTensor
 from ferrule.quant import dequantize
 from ferrule.quant_type import QuantType
 from ferrule.transformers.families.family import MOE_MODULES, Family, GgufForm, common_config, experts_config
+from ferrule.transformers.rope_settings import rope_parameters
 from ferrule.transformers.settings import Settings
 
 _SOFTMAX, _SIGMOID = 1, 2
@@ -37,6 +38,10 @@ def _scoring(settings: Settings) -> int | None:
 def _dense_config(settings: Settings) -> dict[str, Any]:
     if settings.get("attention.temperature_scale"):
         raise settings.refusal("attention.temperature_scale", "absent")
+    if settings.number("rope.scaling.attn_factor", 1) != 1:
+        raise settings.refusal("rope.scaling.attn_factor", "1")
+    settings.skip("attention.head_count_kv", "attention.q_lora_rank", "leading_dense_block_count")
+    settings.skip("expert_shared_count", "expert_weights_scale", "expert_weights_norm", "expert_gating_func")
     config = common_config(settings)
     rope_size = settings.count("rope.dimension_count")
     key_size, value_size = (
@@ -45,6 +50,8 @@ def _dense_config(settings: Settings) -> dict[str, Any]:
     )
     if rope_size % 2 != 0 or rope_size >= key_size:
         raise settings.refusal("rope.dimension_count", f"even, and below the key's {key_size}")
+    config["rope_parameters"] = rope_parameters(settings, rope_size)
+    settings.skip("rope.scaling.yarn_log_multiplier")
     if config["rope_parameters"]["rope_type"] == "yarn":
         # The file has a tenth of it.
         mscale = round(settings.number("rope.scaling.yarn_log_multiplier", 0) * 10, 6)
@@ -100,7 +107,7 @@ def _with_whole_up_projections(tensors: Mapping[str, GgufTensor]) -> dict[str, G
             continue
         if len(keys.shape) != 3 or keys.shape[:2] != values.shape[::2]:
             raise ValueError(f"tensor {name} of shape {list(keys.shape)} does not fit {values.name}")
-        whole = torch.cat([dequantize(keys.data, keys.qtype).mT, dequantize(values.data, values.qtype)], 1).flatten(
+        whole = torch.cat([dequantize(keys.read(), keys.qtype).mT, dequantize(values.read(), values.qtype)], 1).flatten(
             0, 1
         )
         whole_name = name.replace("attn_k_b.", "attn_kv_b.")

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ferrule.gguf.reader import GgufTensor
+from ferrule.transformers.rope_settings import rope_parameters
 from ferrule.transformers.settings import Settings
 
 MODEL_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -44,7 +45,7 @@ class GgufForm:
     """Families may share an architecture."""
     rearrange: Callable[[Mapping[str, GgufTensor]], dict[str, GgufTensor]] = dict
     """From the file's tensors to those that the model has."""
-    reorder: Callable[[GgufTensor, Any], Tensor] = lambda tensor, _: tensor.data
+    reorder: Callable[[GgufTensor, Any], Tensor] = lambda tensor, _: tensor.read()
     """A tensor's data in the order that a model of this config wants. Only one such copy is in memory at a time."""
     finish: Callable[[Mapping[str, GgufTensor], Any], None] = lambda *_: None
     """Changes the model once it has the weights of these tensors."""
@@ -82,20 +83,6 @@ class Family:
         return f"transformers.models.{self.package}.modeling_{self.package}"
 
 
-def rope_parameters(settings: Settings, default_base: float) -> dict[str, Any]:
-    rope = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base", default_base)}
-    kind = settings.get("rope.scaling.type", "linear")
-    factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 0))
-    if kind == "none" or factor in (0, 1):
-        return rope
-    if kind == "linear":
-        return rope | {"rope_type": "linear", "factor": factor}
-    if kind == "yarn":
-        original = settings.count("rope.scaling.original_context_length", settings.count("context_length"))
-        return rope | {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}
-    raise settings.refusal("rope.scaling.type", "'none', 'linear' or 'yarn'")
-
-
 def _feed_forward_length(settings: Settings) -> int:
     """A file may leave it out if all its layers have experts."""
     return settings.count("feed_forward_length", settings.get("expert_feed_forward_length"))
@@ -111,7 +98,10 @@ def common_config(settings: Settings) -> dict[str, Any]:
     drafts = settings.count("nextn_predict_layers", 0, least=0)
     if drafts >= layers:
         raise settings.refusal("nextn_predict_layers", f"below the {layers} blocks")
-    return {
+    # The tensors' shapes say these.
+    settings.skip("vocab_size", "attention.value_length", "tensor_data_layout")
+    settings.skip(*(name for name in ("expert_count", "expert_used_count") if not settings.get(name)))
+    return ({} if settings.flag("attention.causal", True) else {"is_causal": False}) | {
         "vocab_size": embedding.shape[0],
         "hidden_size": settings.count("embedding_length"),
         "intermediate_size": _feed_forward_length(settings),
@@ -119,7 +109,6 @@ def common_config(settings: Settings) -> dict[str, Any]:
         "num_attention_heads": settings.count("attention.head_count"),
         "max_position_embeddings": settings.count("context_length"),
         "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": rope_parameters(settings, 10_000),
         "tie_word_embeddings": not settings.has_tensor("output.weight"),
     }
 
@@ -134,6 +123,8 @@ def decoder_config(settings: Settings, turns_whole_heads: bool = True) -> dict[s
     head_size = settings.count("attention.key_length", hidden_size // heads)
     if turns_whole_heads and settings.count("rope.dimension_count", head_size) != head_size:
         raise settings.refusal("rope.dimension_count", f"the head size, {head_size}")
+    if turns_whole_heads:
+        config["rope_parameters"] = rope_parameters(settings, head_size)
     has_bias = any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in settings.file.tensors)
     return config | {"num_key_value_heads": key_heads, "head_dim": head_size, "attention_bias": has_bias}
 

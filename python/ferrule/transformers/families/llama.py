@@ -18,7 +18,8 @@ def with_heads_in_halves(data: Tensor, head_size: int) -> Tensor:
 
 def _reordered(tensor: GgufTensor, config: Any) -> Tensor:
     is_paired = tensor.name.split(".")[-2] in ("attn_q", "attn_k")
-    return with_heads_in_halves(tensor.data, config.head_dim) if is_paired else tensor.data
+    data = tensor.read()
+    return with_heads_in_halves(data, config.head_dim) if is_paired else data
 
 
 LLAMA = Family("llama", ("llama",), "Llama", gguf=GgufForm("llama", _config, reorder=_reordered))

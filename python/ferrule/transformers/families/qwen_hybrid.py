@@ -12,6 +12,7 @@ from ferrule.quant import dequantize
 from ferrule.quant_type import QuantType
 from ferrule.transformers.families.family import MOE_MODULES, Family, GgufForm, decoder_config, experts_config
 from ferrule.transformers.matrices import TiledLinear
+from ferrule.transformers.rope_settings import rope_parameters
 from ferrule.transformers.settings import Settings
 
 _MODULES = MOE_MODULES | {
@@ -31,12 +32,12 @@ _TENSORS = {"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"}
 
 def _layer_types(settings: Settings, layers: int) -> list[str]:
     recurrent = settings.get("attention.recurrent_layers")
+    interval = settings.count("full_attention_interval", 4)
     if recurrent is None:
-        interval = settings.count("full_attention_interval", 4)
         recurrent = [(index + 1) % interval != 0 for index in range(layers)]
-    if not isinstance(recurrent, list) or len(recurrent) < layers or any(each not in (0, 1) for each in recurrent):
-        raise settings.refusal("attention.recurrent_layers", f"a bool for each of the {layers} layers")
-    return ["linear_attention" if each else "full_attention" for each in recurrent[:layers]]
+    else:
+        recurrent = settings.flags("attention.recurrent_layers", layers)
+    return ["linear_attention" if each else "full_attention" for each in recurrent]
 
 
 def _dense_config(settings: Settings) -> dict[str, Any]:
@@ -45,7 +46,11 @@ def _dense_config(settings: Settings) -> dict[str, Any]:
     turned = settings.count("rope.dimension_count", head_size)
     if turned % 2 != 0 or turned > head_size or int(head_size * (turned / head_size)) != turned:
         raise settings.refusal("rope.dimension_count", f"even, and a simple share of the head size, {head_size}")
-    config["rope_parameters"]["partial_rotary_factor"] = turned / head_size
+    config["rope_parameters"] = rope_parameters(settings, turned) | {"partial_rotary_factor": turned / head_size}
+    if (sections := settings.get("rope.dimension_sections")) is not None:
+        if not isinstance(sections, list) or len(sections) < 3 or any(type(each) is not int for each in sections):
+            raise settings.refusal("rope.dimension_sections", "a list of at least three whole numbers")
+        config["rope_parameters"] |= {"mrope_section": sections[:3], "mrope_interleaved": True}
     key_heads, value_heads = settings.count("ssm.group_count"), settings.count("ssm.time_step_rank")
     if value_heads % key_heads != 0:
         raise settings.refusal("ssm.group_count", f"a divisor of the {value_heads} value heads")
@@ -69,7 +74,7 @@ def _sparse_config(settings: Settings) -> dict[str, Any]:
 
 
 def _log_of_decay_rate(tensor: GgufTensor) -> Tensor:
-    rate = -dequantize(tensor.data, tensor.qtype)
+    rate = -dequantize(tensor.read(), tensor.qtype)
     if not (rate >= 0).all():
         raise ValueError(f"tensor {tensor.name} must hold no value above 0, got {-rate.min().item()}")
     return rate.log()
@@ -81,7 +86,7 @@ def _as_in_model(tensors: Mapping[str, GgufTensor]) -> dict[str, GgufTensor]:
         if name.endswith(".ssm_a"):
             result[name] = GgufTensor(name, QuantType.F32, tensor.shape, _log_of_decay_rate(tensor))
         elif name.endswith((".ssm_conv1d.weight", ".ffn_gate_inp_shexp.weight", ".ssm_dt.bias")):
-            values = dequantize(tensor.data, tensor.qtype)
+            values = dequantize(tensor.read(), tensor.qtype)
             # A file may leave out an axis of size 1.
             values = values.unsqueeze(-2) if name.endswith("weight") and 1 not in values.shape[-2:-1] else values
             result[name] = GgufTensor(name, QuantType.F32, values.shape, values)
@@ -95,7 +100,7 @@ def _by_key_head(data: Tensor, axis: int, config: Any) -> Tensor:
 
 
 def _with_value_heads_by_key_head(tensor: GgufTensor, config: Any) -> Tensor:
-    kind, data = tensor.name.removesuffix(".weight").split(".", 2)[-1], tensor.data
+    kind, data = tensor.name.removesuffix(".weight").split(".", 2)[-1], tensor.read()
     if config.linear_num_value_heads == config.linear_num_key_heads:
         return data
     if kind in ("attn_gate", "ssm_alpha", "ssm_beta", *_TENSORS):

@@ -1,0 +1,80 @@
+"""The methods of a Transformers model that look for weights among its parameters, where packed ones are not."""
+
+import functools
+from typing import Any, NoReturn
+
+from torch import nn
+
+from ferrule.packed import PackedWeight
+from ferrule.transformers.matrices import QuantizedEmbedding, QuantizedMatrix
+from ferrule.transformers.overrides import override
+
+_NO_CHECKPOINT = "a quantised model has no stock checkpoint; keep the file that it came from, or its state_dict"
+_NO_FLOATS = "the weights are quantised and packed, and it needs floats; call it before quantising"
+_REFUSALS = {
+    "save_pretrained": _NO_CHECKPOINT,
+    "push_to_hub": _NO_CHECKPOINT,
+    "save_distributed_checkpoint": _NO_CHECKPOINT,
+    "init_weights": _NO_FLOATS,
+    "initialize_weights": _NO_FLOATS,
+    "add_adapter": _NO_FLOATS,
+    "load_adapter": _NO_FLOATS,
+    "dequantize": "quantising keeps no float weights; load the model without quantize, or use ferrule.dequantize",
+}
+
+
+def _packed_weights(model: nn.Module, but_for: Any = ()) -> list[PackedWeight]:
+    """Tied ones come once."""
+    matrices = [module for module in model.modules() if isinstance(module, QuantizedMatrix)]
+    left_out = {each.shared for each in matrices if isinstance(each, but_for)}
+    return [shared.packed for shared in {each.shared for each in matrices} - left_out]
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(module, QuantizedMatrix) for module in model.modules())
+
+
+def num_parameters(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+    packed = [] if only_trainable else _packed_weights(model, QuantizedEmbedding if exclude_embeddings else ())
+    floats = type(model).num_parameters(model, only_trainable, exclude_embeddings)
+    return floats + sum(weight.shape.numel() for weight in packed)
+
+
+def get_memory_footprint(model: Any, return_buffers: bool = True) -> int:
+    floats = type(model).get_memory_footprint(model, return_buffers)
+    return floats + sum(weight.nbytes for weight in _packed_weights(model))
+
+
+def resize_token_embeddings(
+    model: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+) -> Any:
+    embedding = model.get_input_embeddings()
+    if not any(isinstance(each, QuantizedMatrix) for each in (embedding, model.get_output_embeddings())):
+        return type(model).resize_token_embeddings(model, new_num_tokens, pad_to_multiple_of, mean_resizing)
+    rows = embedding.weight.shape[0]
+    wanted = rows if new_num_tokens is None else new_num_tokens
+    if wanted + -wanted % (pad_to_multiple_of or 1) != rows:
+        raise RuntimeError(f"resize_token_embeddings: {_NO_FLOATS}")
+    return embedding
+
+
+def refuse(method: str, *arguments: Any, **named: Any) -> NoReturn:
+    raise RuntimeError(f"{method}: {_REFUSALS[method]}")
+
+
+def _forget_packed_ties(owner: nn.Module) -> None:
+    """Those share their weight already, and `tie_weights` would fail to find it among the parameters."""
+    gone = tuple(f"{name}." for name, module in owner.named_modules() if isinstance(module, QuantizedMatrix))
+    for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
+        if isinstance(ties := getattr(owner, attribute, None), dict):
+            vars(owner)[attribute] = {key: source for key, source in ties.items() if not source.startswith(gone)}
+
+
+def override_for_packed_weights(model: nn.Module) -> None:
+    for owner in model.modules():
+        if hasattr(type(owner), "save_pretrained") and is_quantized(owner):
+            for function in (num_parameters, get_memory_footprint, resize_token_embeddings):
+                override(owner, function.__name__, function)
+            for name in _REFUSALS:
+                override(owner, name, functools.partial(refuse, name))
+            _forget_packed_ties(owner)

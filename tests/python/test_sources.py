@@ -1,0 +1,74 @@
+"""What the name given to `load` means."""
+
+import shutil
+
+import pytest
+from huggingface_hub.errors import OfflineModeIsEnabled
+
+import ferrule
+from ferrule.transformers import checkpoint, sources
+from oracles import relative_error
+from tiny_models import logits, stock_model, write_gguf
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A folder that is served as the repository maker/model-GGUF."""
+    served = tmp_path / "hub"
+    served.mkdir()
+    monkeypatch.setattr(sources, "list_repo_files", lambda _: [path.name for path in served.iterdir()])
+    monkeypatch.setattr(sources, "hf_hub_download", lambda _, name: shutil.copy(served / name, tmp_path / name))
+    return served
+
+
+@pytest.mark.parametrize("on_hub", [False, True])
+@pytest.mark.parametrize("options", [{}, {"split_max_tensors": 11}], ids=["whole", "split"])
+def test_the_only_model_is_taken_and_several_are_listed(hub, on_hub, options):
+    name, stock = "maker/model-GGUF" if on_hub else hub, stock_model("llama")
+    write_gguf(hub / "m-F32.gguf", stock, "llama", **options)
+    for other in ("config.json", "README.md", "mmproj-F16.gguf"):
+        (hub / other).write_text("{}")
+    assert relative_error(logits(ferrule.load(name, device="cpu")[0]), logits(stock)) < 1e-5
+    (hub / "m-Q8_0.gguf").touch()
+    with pytest.raises(ValueError, match=r"set gguf_file to one of m-F32(-00001-of-00002)?\.gguf, m-Q8_0\.gguf$"):
+        ferrule.load(name)
+
+
+def test_a_checkpoint_comes_before_a_gguf_file_beside_it(tmp_path):
+    stock_model("llama").save_pretrained(tmp_path)
+    (tmp_path / "m.gguf").touch()
+    assert sources.find_gguf(str(tmp_path), None) is None
+
+
+def test_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = write_gguf(tmp_path / "m.gguf", stock_model("llama"), "llama")
+    assert ferrule.read_gguf("~/m.gguf").paths == [str(path)]
+    for name in ("~/m.gguf", "~"):
+        assert ferrule.load(name)[0].config.model_type == "llama"
+
+
+@pytest.mark.parametrize("name", ["m.ggfu", "m.guf", "n.gguf", "models/m.ggfu", "./m", "a/b/c"])
+def test_a_typing_error_is_not_sent_to_the_hub(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sources, "_on_hub", lambda *_: pytest.fail("it asked the Hub"))
+    (tmp_path / "m.gguf").touch()
+    with pytest.raises(FileNotFoundError, match=f"no such file or folder: {name}") as caught:
+        ferrule.load(name)
+    assert str(caught.value).endswith("did you mean m.gguf?") == ("/" not in name)
+
+
+@pytest.mark.usefixtures("hub")
+@pytest.mark.parametrize("name", ["my-folder", "Qwen/Qwen2.5-0.5B"])
+def test_a_name_that_may_be_either(monkeypatch, name):
+    def offline(_):
+        raise OfflineModeIsEnabled("offline")
+
+    monkeypatch.setattr(checkpoint.PreTrainedConfig, "get_config_dict", offline)
+    with pytest.raises(FileNotFoundError, match=f"no such file or folder: {name}.* from the Hub: offline"):
+        ferrule.load(name)
+
+
+def test_gguf_file_beside_a_file_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="is a file"):
+        ferrule.load(write_gguf(tmp_path / "m.gguf", stock_model("llama"), "llama"), gguf_file="other.gguf")
