@@ -1,21 +1,21 @@
 """Fused LLM-inference kernels with one numerical contract on every device."""
 
 from ferrule import _fake, compat, migrate, native  # noqa: F401 - `_fake` and `native` register kernels
-from ferrule.deltanet import causal_conv1d, gated_delta_rule
-from ferrule.dense import linear
-from ferrule.elementwise import geglu, multiply_add, sigmoid_glu, swiglu
-from ferrule.fp8 import add_rms_norm_fp8_, concat_quantize_fp8, quantize_fp8, rms_norm_fp8
 from ferrule.gguf.reader import GgufFile, GgufTensor, read_gguf
-from ferrule.grouped_attention import attention, rope, rope_write_cache
-from ferrule.mla import merge_attention, mla_decode, mla_gather_cache, mla_plan, mla_prefill, mla_write_cache
 from ferrule.models import accelerate, load
-from ferrule.moe import moe_combine, moe_route
-from ferrule.norm import add_rms_norm, add_rms_norm_, gated_rms_norm, rms_norm
-from ferrule.packed import PackedWeight, pack
-from ferrule.quant import dequantize, quantize, quantized_embedding, quantized_matmul, quantized_moe
-from ferrule.quant_type import QuantType
-from ferrule.recording import Recording, record
-from ferrule.runtime import Call, backends, trace, use_backend
+from ferrule.ops.attention import attention, rope, rope_write_cache
+from ferrule.ops.deltanet import causal_conv1d, gated_delta_rule
+from ferrule.ops.elementwise import geglu, multiply_add, sigmoid_glu, swiglu
+from ferrule.ops.fp8 import add_rms_norm_fp8_, concat_quantize_fp8, quantize_fp8, rms_norm_fp8
+from ferrule.ops.linear import linear
+from ferrule.ops.mla import merge_attention, mla_decode, mla_gather_cache, mla_plan, mla_prefill, mla_write_cache
+from ferrule.ops.moe import moe_combine, moe_route
+from ferrule.ops.norm import add_rms_norm, add_rms_norm_, gated_rms_norm, rms_norm
+from ferrule.ops.packed import PackedWeight, pack
+from ferrule.ops.quant import dequantize, quantize, quantized_embedding, quantized_matmul, quantized_moe
+from ferrule.runtime.backends import Call, backends, trace, use_backend
+from ferrule.runtime.quant_type import QuantType
+from ferrule.runtime.recording import Recording, record
 
 __version__ = "0.1.0"
 

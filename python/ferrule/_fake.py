@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.library import register_fake
 
-from ferrule.fp8 import PERS
-from ferrule.quant_type import row_bytes_of, width_of
+from ferrule.ops.fp8 import PERS
+from ferrule.runtime.quant_type import row_bytes_of, width_of
 
 _OPS_WITH_NO_RESULT = (
     "rms_norm_into",

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ferrule import fp8, mla, norm, quant
-from ferrule._arguments import number_of
-from ferrule.packed import PackedWeight, unwrap
-from ferrule.quant_type import QuantTypeLike, row_bytes_of, type_id, width_of
+from ferrule.ops import fp8, mla, norm, quant
+from ferrule.ops._arguments import number_of
+from ferrule.ops.packed import PackedWeight, unwrap
+from ferrule.runtime.quant_type import QuantTypeLike, row_bytes_of, type_id, width_of
 
 _MOE_BLOCK = 4
 _CACHE_DTYPES = ("fp8", "fp8_e4m3", "auto", "bfloat16", "float16")

@@ -8,6 +8,14 @@ from types import SimpleNamespace
 from typing import IO, Any
 
 _OLD_OVERRIDES = ("_valid_auto_compile_criteria", "get_compiled_call", "save_pretrained")
+_MOVED = {
+    "ferrule.packed": "ferrule.ops.packed",
+    "ferrule.transformers.matrices": "ferrule.transformers.modules.quantized",
+    **{
+        f"ferrule.transformers.{name}": f"ferrule.transformers.modules.{name}"
+        for name in ("attention", "deltanet", "experts", "latent_attention", "mlp", "norms")
+    },
+}
 
 
 class Unpickler(pickle.Unpickler):
@@ -24,7 +32,7 @@ class Unpickler(pickle.Unpickler):
             return self._replay_hooks
         if (module, name) == ("ferrule.transformers.replace", "_refuse_to_save"):
             return None
-        return super().find_class(module, name)
+        return super().find_class(_MOVED.get(module, module), name)
 
     def load(self) -> Any:
         from ferrule.models import accelerate

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from ferrule.progress import Progress
-from ferrule.quant_type import QuantTypeLike
+from ferrule.runtime.quant_type import QuantTypeLike
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -24,9 +24,9 @@ def accelerate(model: Model, *, quantize: QuantTypeLike | None = None) -> Model:
     matrices are quantised, except those whose width fits no block. Unknown modules stay as they are.
     """
     require_transformers("accelerate")
-    from ferrule.transformers import replace
+    from ferrule.transformers.accelerate import accelerate
 
-    replace.accelerate(model, quantize)
+    accelerate(model, quantize)
     return model
 
 
@@ -46,6 +46,6 @@ def load(
     elsewhere.
     """
     require_transformers("load")
-    from ferrule.transformers import loading
+    from ferrule.transformers.loading.load import load
 
-    return loading.load(os.fspath(name_or_path), gguf_file, quantize, device, dtype, progress or (lambda *_: None))
+    return load(os.fspath(name_or_path), gguf_file, quantize, device, dtype, progress or (lambda *_: None))

@@ -11,7 +11,7 @@ import torch_npu
 from torch import Tensor
 
 from ferrule.native.norm import split_route
-from ferrule.norm import ROUTES
+from ferrule.ops.norm import ROUTES
 
 _MAX_RANK = 8
 

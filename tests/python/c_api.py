@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ferrule._library import FOLDER
+from ferrule.runtime.library import FOLDER
 
 HEADER = re.sub(
     r"/\*.*?\*/", "", (Path(__file__).parents[2] / "include/ferrule/ferrule.h").read_text(), flags=re.DOTALL

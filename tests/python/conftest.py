@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 import ferrule
-from ferrule.runtime import backend_infos
+from ferrule.runtime.backends import backend_infos
 
 settings.register_profile("ferrule", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("ferrule")

@@ -9,7 +9,7 @@ import torch
 
 import ferrule
 from c_api import FUNCTIONS, TYPES, CError, call, library
-from ferrule._library import FOLDER
+from ferrule.runtime.library import FOLDER
 from outcomes import assert_same_bits, outcome, tensors_in, with_tensors
 from random_calls import FAMILIES, Dice
 from tiny_models import stock_model, write_gguf

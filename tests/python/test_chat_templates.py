@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from ferrule.transformers.chat_templates import limit_chat_templates
+from ferrule.transformers.templates.chat_templates import limit_chat_templates
 
 CHAT = [{"role": "user", "content": "hi"}]
 BIG = "{% set big = 'a' * 100000 %}{% set ns = namespace(x='ab') %}"

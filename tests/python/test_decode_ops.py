@@ -66,7 +66,7 @@ def test_an_index_past_the_cache(target):
         ).any(),
     }
     for message, call in calls.items():
-        if target == "cpu" and not ferrule.runtime.chosen_backend().startswith("sycl"):
+        if target == "cpu" and not ferrule.runtime.backends.chosen_backend().startswith("sycl"):
             with pytest.raises(RuntimeError, match=message):
                 call()
         else:

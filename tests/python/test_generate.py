@@ -13,7 +13,9 @@ import torch
 from transformers import DynamicCache, Gemma3Config, Gemma3ForConditionalGeneration, LogitsProcessorList
 
 import ferrule
-from ferrule.transformers import attention, band, stepper
+from ferrule.transformers import band
+from ferrule.transformers.generation import stepper
+from ferrule.transformers.modules import attention
 from oracles import assert_same, relative_error
 from tiny_models import CHECKPOINT_ONLY, LATENT, MODEL_TYPES, cache_name, stock_model, write_gguf
 

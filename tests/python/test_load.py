@@ -110,7 +110,7 @@ def test_mixed_types_in_a_split_file_from_the_hub(device, tmp_path, monkeypatch,
         assert repository == "maker/model-GGUF"
         return shutil.copy(tmp_path / "hub" / name, tmp_path / name)
 
-    monkeypatch.setattr("ferrule.transformers.sources.hf_hub_download", download)
+    monkeypatch.setattr("ferrule.transformers.loading.sources.hf_hub_download", download)
     model, _ = ferrule.load("maker/model-GGUF", gguf_file="m-00001-of-00002.gguf", device=device, dtype="float32")
     assert relative_error(logits(model), logits(stock)) < 0.04
     assert {module.weight.qtype.name for module in model.modules() if hasattr(module, "shared")} == {

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import ferrule
 from ferrule import QuantType
-from ferrule.transformers.gguf_model import build_original_model
+from ferrule.transformers.loading.gguf_model import build_original_model
 from oracles import assert_same, quantize, relative_error
 from tiny_models import MODEL_TYPES, logits, stock_model, write_gguf
 

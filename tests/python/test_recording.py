@@ -19,7 +19,7 @@ def step(ids, table, weight, state):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_replay_has_the_bits_of_the_calls(target, mode):
-    if ferrule.runtime.chosen_backend() == "native":
+    if ferrule.runtime.backends.chosen_backend() == "native":
         with pytest.raises(RuntimeError, match="cannot be recorded"), ferrule.record():
             ferrule.rms_norm(torch.empty(2, 8, device=target), None)
         return

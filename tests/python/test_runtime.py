@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ferrule
-from ferrule.runtime import backend_infos
+from ferrule.runtime.backends import backend_infos
 
 
 def python(code, **environment):

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub.errors import OfflineModeIsEnabled
 
 import ferrule
-from ferrule.transformers import checkpoint, sources
+from ferrule.transformers.loading import checkpoint, sources
 from oracles import relative_error
 from tiny_models import logits, stock_model, write_gguf
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ferrule.bench.timing import Plan, Timer, wall_timer
-from ferrule.quant_type import QuantType
+from ferrule.runtime.quant_type import QuantType
 
 _CONTEXT_BYTES = 16 << 20
 _GPU_GRAPH_CALLS = 60

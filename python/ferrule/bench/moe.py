@@ -9,8 +9,8 @@ import ferrule
 from ferrule.bench.ggml import Ggml, find_ggml
 from ferrule.bench.timing import Case, Plan, timer
 from ferrule.bench.weights import USUAL_TYPES, random_weight, read_timer
-from ferrule.quant_type import QuantType
-from ferrule.runtime import default_dtype
+from ferrule.runtime.backends import default_dtype
+from ferrule.runtime.quant_type import QuantType
 
 _EXPERTS = 256
 _CHOSEN = 8

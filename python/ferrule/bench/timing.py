@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ferrule.quant_type import QuantType
+from ferrule.runtime.quant_type import QuantType
 
 Timer = Callable[[], float]
 """Runs one round, and returns the seconds that a call took."""

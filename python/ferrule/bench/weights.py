@@ -7,7 +7,7 @@ from torch import Tensor
 
 import ferrule
 from ferrule.bench.timing import Timer, timer
-from ferrule.quant_type import QuantType
+from ferrule.runtime.quant_type import QuantType
 
 USUAL_TYPES = [QuantType[name] for name in ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4")]
 _CANDIDATES = 1 << 16

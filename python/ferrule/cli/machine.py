@@ -10,7 +10,7 @@ import torch
 
 import ferrule
 from ferrule.cli.terminal import table
-from ferrule.runtime import backend_infos
+from ferrule.runtime.backends import backend_infos
 
 
 def _version(package: str) -> str | None:

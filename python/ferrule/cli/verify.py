@@ -9,10 +9,10 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ferrule._library import FOLDER
 from ferrule.cli.machine import describe_machine, format_machine
 from ferrule.cli.terminal import ProgressLine, one_line, table
-from ferrule.runtime import backend_infos
+from ferrule.runtime.backends import backend_infos
+from ferrule.runtime.library import FOLDER
 
 PROGRAM = FOLDER / "ferrule-conformance"
 _USAGE_ERROR = 2

@@ -7,10 +7,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import ferrule
 from ferrule.compare.job import STOCK, Job
-from ferrule.transformers.gguf_model import build_original_model
-from ferrule.transformers.norms import GatedRMSNorm
-from ferrule.transformers.precision import cast_parameters
-from ferrule.transformers.sources import find_gguf
+from ferrule.transformers.loading.gguf_model import build_original_model
+from ferrule.transformers.loading.precision import cast_parameters
+from ferrule.transformers.loading.sources import find_gguf
+from ferrule.transformers.modules.norms import GatedRMSNorm
 
 
 def _random_model(job: Job, dtype: torch.dtype) -> Any:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule._library import query
-from ferrule.quant_type import QuantType
+from ferrule.runtime.library import query
+from ferrule.runtime.quant_type import QuantType
 
 # Without it, Linux refuses a copy-on-write mapping of a file larger than memory.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ferrule.quant_type import QuantType
+from ferrule.runtime.quant_type import QuantType
 
 
 def _half(blocks: Tensor, at: int) -> Tensor:

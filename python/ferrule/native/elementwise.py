@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ferrule.native.fallback import fallback
 from ferrule.native.norm import activated
-from ferrule.norm import ACTIVATIONS
+from ferrule.ops.norm import ACTIVATIONS
 
 _GLU = "Tensor(a!) out, Tensor gate, Tensor up"
 

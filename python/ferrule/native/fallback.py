@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ferrule.runtime import Call, chosen_backend, is_recording, report
+from ferrule.runtime.backends import Call, chosen_backend, is_recording, report
 
 Formula = TypeVar("Formula", bound=Callable[..., str | None])
 

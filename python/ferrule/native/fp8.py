@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ferrule.native.fallback import fallback
 from ferrule.native.norm import NORM_OPTIONS, activated, norm_of
-from ferrule.norm import ACTIVATIONS
+from ferrule.ops.norm import ACTIVATIONS
 
 _LARGEST = 448.0
 _RESULTS = "Tensor(a!) q, Tensor(b!)? new_scale"

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from ferrule.grouped_attention import PAIRS
 from ferrule.native.fallback import fallback
+from ferrule.ops.attention import PAIRS
 
 _ANGLES = "Tensor cos, Tensor sin"
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ferrule.native.fallback import fallback
-from ferrule.norm import ACTIVATIONS, ROUTES
+from ferrule.ops.norm import ACTIVATIONS, ROUTES
 
 NORM_OPTIONS = "Tensor? weight, float eps, float weight_offset"
 

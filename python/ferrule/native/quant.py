@@ -3,12 +3,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ferrule._library import ops
 from ferrule.native.blocks import DECODERS
 from ferrule.native.fallback import fallback
-from ferrule.packed import GGUF_ORDER
-from ferrule.quant_type import QuantType, width_of
-from ferrule.runtime import Untraced, use_backend
+from ferrule.ops.packed import GGUF_ORDER
+from ferrule.runtime.backends import Untraced, use_backend
+from ferrule.runtime.library import ops
+from ferrule.runtime.quant_type import QuantType, width_of
 
 _WEIGHT = "Tensor weight, int qtype, int layout"
 # Bounds the fp32 copy of a weight that a product makes.

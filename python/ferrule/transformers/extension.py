@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ferrule.quant_type import FLOAT_TYPES
-from ferrule.runtime import has_kernels
+from ferrule.runtime.backends import has_kernels
+from ferrule.runtime.quant_type import FLOAT_TYPES
 from ferrule.transformers.families import FAMILY_OF_MODULE
 from ferrule.transformers.families.family import Family
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ferrule.transformers.norms import add_and_norm
+from ferrule.transformers.modules.norms import add_and_norm
 
 
 class FusedLayer(nn.Module):

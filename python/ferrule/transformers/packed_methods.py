@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from ferrule.packed import PackedWeight
-from ferrule.transformers.matrices import QuantizedEmbedding, QuantizedMatrix
+from ferrule.ops.packed import PackedWeight
+from ferrule.transformers.modules.quantized import QuantizedEmbedding, QuantizedMatrix
 from ferrule.transformers.overrides import override
 
 _NO_CHECKPOINT = "a quantised model has no stock checkpoint; keep the file that it came from, or its state_dict"

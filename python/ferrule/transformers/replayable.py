@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ferrule.transformers.projections import Projecting
+from ferrule.transformers.modules.projections import Projecting
 
 
 class Counters:

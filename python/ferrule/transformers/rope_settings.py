@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.quant import dequantize
+from ferrule.ops.quant import dequantize
 from ferrule.transformers.settings import Settings
 
 # Llama 3.1 and later store their scaling of the frequencies as a tensor of divisors.

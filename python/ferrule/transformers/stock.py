@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from ferrule.quant_type import FLOAT_TYPES
-from ferrule.transformers.experts import is_stock_experts
+from ferrule.runtime.quant_type import FLOAT_TYPES
 from ferrule.transformers.families import FAMILY_OF_MODULE
+from ferrule.transformers.modules.experts import is_stock_experts
 
 
 def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:

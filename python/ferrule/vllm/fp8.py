@@ -7,7 +7,7 @@ from vllm.model_executor.layers.attention.mla_attention import _DecodeConcatQuan
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 
 from ferrule.compat import scaled_fp8_quant
-from ferrule.fp8 import concat_quantize_fp8, quantize_fp8
+from ferrule.ops.fp8 import concat_quantize_fp8, quantize_fp8
 from ferrule.vllm.replacement import Replacement, obstacle_in, replace
 
 

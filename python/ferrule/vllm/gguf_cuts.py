@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ferrule.quant_type import QuantType, width_of
+from ferrule.runtime.quant_type import QuantType, width_of
 
 
 def own_rows(data: Tensor, rows: int, rank: int, ranks: int, name: str) -> Tensor:

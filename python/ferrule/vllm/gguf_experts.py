@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from ferrule.elementwise import geglu, swiglu
-from ferrule.moe import moe_combine
-from ferrule.packed import PackedWeight, pack
-from ferrule.quant import quantized_moe
-from ferrule.quant_type import QuantType
+from ferrule.ops.elementwise import geglu, swiglu
+from ferrule.ops.moe import moe_combine
+from ferrule.ops.packed import PackedWeight, pack
+from ferrule.ops.quant import quantized_moe
+from ferrule.runtime.quant_type import QuantType
 from ferrule.vllm.gguf_cuts import own_columns, own_rows
 from ferrule.vllm.gguf_linear import add_inlet, checked_type
 

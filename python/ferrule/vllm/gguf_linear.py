@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase
 
-from ferrule.packed import PackedWeight, pack
-from ferrule.quant import quantized_embedding, quantized_matmul
-from ferrule.quant_type import QuantType
+from ferrule.ops.packed import PackedWeight, pack
+from ferrule.ops.quant import quantized_embedding, quantized_matmul
+from ferrule.runtime.quant_type import QuantType
 from ferrule.vllm.gguf_cuts import own_columns, own_rows
 
 Shard = int | str | tuple[int, ...] | None

@@ -17,7 +17,7 @@ from vllm_gguf_plugin.loader import GGUFModelLoader
 from vllm_gguf_plugin.quantization.config import GGUFConfig
 
 from ferrule.gguf.reader import read_gguf
-from ferrule.quant import dequantize
+from ferrule.ops.quant import dequantize
 from ferrule.transformers.families import FAMILIES
 from ferrule.vllm.gguf_experts import GgufExpertsMethod
 from ferrule.vllm.gguf_linear import GgufEmbeddingMethod, GgufLinearMethod

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ferrule.gguf.reader import GgufFile, GgufTensor
-from ferrule.quant import dequantize
-from ferrule.quant_type import FLOAT_TYPES, QuantType
+from ferrule.ops.quant import dequantize
+from ferrule.runtime.quant_type import FLOAT_TYPES, QuantType
 from ferrule.transformers.families.llama import with_heads_in_halves
 from ferrule.transformers.families.qwen_hybrid import has_tiled_inputs
-from ferrule.transformers.gguf_model import empty_model, family_of, match_parameters
-from ferrule.transformers.norms import RMSNorm
+from ferrule.transformers.loading.gguf_model import empty_model, family_of, match_parameters
+from ferrule.transformers.modules.norms import RMSNorm
 
 Named = tuple[str, Tensor, QuantType]
 

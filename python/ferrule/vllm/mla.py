@@ -15,7 +15,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.registry import register_backend
 
 from ferrule.compat import concat_and_cache_mla
-from ferrule.mla import Attended, merge_attention, mla_decode, mla_gather_cache, mla_prefill
+from ferrule.ops.mla import Attended, merge_attention, mla_decode, mla_gather_cache, mla_prefill
 from ferrule.vllm.replacement import missing_kernels, say_why
 
 NAME = "FERRULE_MLA"

@@ -3,7 +3,7 @@
 from torch import Tensor
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm, RMSNormGated
 
-from ferrule.norm import add_rms_norm, gated_rms_norm, rms_norm
+from ferrule.ops.norm import add_rms_norm, gated_rms_norm, rms_norm
 from ferrule.vllm.replacement import Replacement, obstacle_in, replace
 
 Normed = Tensor | tuple[Tensor, Tensor]

@@ -7,8 +7,8 @@ from torch import Tensor
 from vllm.config import get_cached_compilation_config
 from vllm.logger import init_logger
 
-from ferrule.quant_type import FLOAT_TYPES
-from ferrule.runtime import has_kernels
+from ferrule.runtime.backends import has_kernels
+from ferrule.runtime.quant_type import FLOAT_TYPES
 
 _log = init_logger("vllm.ferrule")
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ferrule.gguf.reader import GgufTensor
-from ferrule.quant import dequantize
-from ferrule.quant_type import QuantType
+from ferrule.ops.quant import dequantize
+from ferrule.runtime.quant_type import QuantType
 from ferrule.transformers.families.family import MOE_MODULES, Family, GgufForm, common_config, experts_config
 from ferrule.transformers.rope_settings import rope_parameters
 from ferrule.transformers.settings import Settings

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ferrule.gguf.reader import GgufTensor
-from ferrule.quant import dequantize
-from ferrule.quant_type import QuantType
+from ferrule.ops.quant import dequantize
+from ferrule.runtime.quant_type import QuantType
 from ferrule.transformers.families.family import MOE_MODULES, Family, GgufForm, decoder_config, experts_config
-from ferrule.transformers.matrices import TiledLinear
+from ferrule.transformers.modules.quantized import TiledLinear
 from ferrule.transformers.rope_settings import rope_parameters
 from ferrule.transformers.settings import Settings
 

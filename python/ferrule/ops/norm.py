@@ -1,0 +1,93 @@
+"""The RMSNorm family. Each op works along the last axis."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from ferrule.ops._arguments import number_of, pair
+from ferrule.ops._inference import call, call_with_grad, needs_grad, write, write_pair
+from ferrule.runtime.library import ops
+
+# In the order of ferrule::Activation and ferrule::Route.
+ACTIVATIONS = ("silu", "sigmoid")
+ROUTES = ("auto", "fused", "split")
+
+# Looking an overload up on each call would cost a microsecond.
+_rms_norm = ops.rms_norm.default
+_rms_norm_into = ops.rms_norm_into.default
+_add_rms_norm = ops.add_rms_norm.default
+_add_rms_norm_into = ops.add_rms_norm_into.default
+_add_rms_norm_ = ops.add_rms_norm_.default
+_gated_rms_norm = ops.gated_rms_norm.default
+_gated_rms_norm_into = ops.gated_rms_norm_into.default
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float = 1e-6, *, weight_offset: float = 0.0, out: Tensor | None = None
+) -> Tensor:
+    """`x * rsqrt(mean(x ** 2) + eps) * (weight_offset + weight)`, rounded once.
+
+    Gemma passes its stored weight and `weight_offset=1`. With `weight=None` nothing is scaled. `out` may be `x`.
+    """
+    if out is not None:
+        return write(_rms_norm_into, out, x, weight, eps, weight_offset)
+    if needs_grad(x, weight):  # `call`, written out, since at decode sizes a frame counts.
+        return call_with_grad(_rms_norm, x, weight, eps, weight_offset)
+    return _rms_norm(x, weight, eps, weight_offset)
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`(rms_norm(total, ...), total)`, where `total = x + residual`."""
+    arguments = x, residual, weight, eps, weight_offset
+    if out is None:
+        return call(_add_rms_norm, *arguments)
+    return write_pair(_add_rms_norm_into, pair("add_rms_norm", out), *arguments)
+
+
+def add_rms_norm_(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = 1e-6, *, weight_offset: float = 0.0
+) -> None:
+    """`add_rms_norm` in place: the norm goes to `x`, and the sum to `residual`."""
+    if needs_grad(x, residual, weight):
+        add_rms_norm(x, residual, weight, eps, weight_offset=weight_offset, out=(x, residual))
+    else:
+        _add_rms_norm_(x, residual, weight, eps, weight_offset)
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    activation: Literal["silu", "sigmoid"] = "silu",
+    norm_before_gate: bool = True,
+    group_size: int | None = None,
+    route: Literal["auto", "fused", "split"] = "auto",
+    out: Tensor | None = None,
+) -> Tensor:
+    """`rms_norm(x, weight) * activation(gate)`, rounded once, or `rms_norm(x * activation(gate), weight)`.
+
+    `group_size` takes the mean over each run of that many channels. The split route runs the norm, the activation and
+    the multiplication as three kernels; it serves the default order, without groups.
+    """
+    options = (
+        eps,
+        number_of("gated_rms_norm", "activation", activation, ACTIVATIONS),
+        norm_before_gate,
+        group_size,
+        number_of("gated_rms_norm", "route", route, ROUTES),
+    )
+    if out is not None:
+        return write(_gated_rms_norm_into, out, x, gate, weight, *options)
+    if needs_grad(x, gate, weight):
+        return call_with_grad(_gated_rms_norm, x, gate, weight, *options)
+    return _gated_rms_norm(x, gate, weight, *options)

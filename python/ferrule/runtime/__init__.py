@@ -1,0 +1,1 @@
+"""The compiled library: its back ends, tracing and recordings."""

@@ -1,0 +1,1 @@
+"""The loop of `generate`, and its replayed decode steps."""

@@ -1,0 +1,89 @@
+"""Greedy search and sampling, with the results of Transformers' loop. No callback sees a step past the end."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from ferrule.transformers.generation.finite import not_finite_error
+from ferrule.transformers.generation.stepper import Stepper
+from ferrule.transformers.generation.support import CACHE_NAMES
+
+_CACHE_FIELD = next(each.name for each in dataclasses.fields(GenerateDecoderOnlyOutput) if each.name in CACHE_NAMES)
+
+
+class _HostCopy:
+    """On a GPU, work that is launched after the copy does not delay it."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._done = None
+        if values.is_cuda:
+            self._values = torch.empty_like(values, device="cpu", pin_memory=True).copy_(values, non_blocking=True)
+            self._done = torch.cuda.current_stream(values.device).record_event()
+        else:
+            self._values = values.cpu()
+
+    def wait(self) -> Tensor:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._values
+
+
+def decode(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    streamer: Any = None,
+    **model_kwargs: Any,
+) -> Any:
+    config = generation_config
+    pads = any(hasattr(each, "eos_token_id") for each in stopping_criteria)
+    pad = config._pad_token_tensor.to(input_ids.device) if pads else None
+    scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+    all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+    unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
+    stepper = Stepper(model, config, model_kwargs)
+    logits = stepper.prefill(input_ids)
+
+    while True:
+        logits = logits.to(input_ids.device, torch.float32, copy=True)
+        # The largest is NaN if any is. A model may hide tokens with -inf.
+        best, tokens = logits.max(-1)
+        is_bad = ~best.isfinite() & unfinished
+        processed = logits_processor(input_ids, logits) if logits_processor else logits
+        if config.do_sample:
+            probabilities = processed.softmax(-1)
+            if not config.remove_invalid_values:
+                probabilities.masked_fill_(is_bad[:, None], 1)
+            tokens = torch.multinomial(probabilities, 1)[:, 0]
+        elif logits_processor:
+            tokens = processed.argmax(-1)
+        scores = None if scores is None else (*scores, processed)
+        all_logits = None if all_logits is None else (*all_logits, logits)
+        if pad is not None:
+            tokens = torch.where(unfinished, tokens, pad)
+        input_ids = torch.cat([input_ids, tokens[:, None]], -1)
+        unfinished = unfinished & ~stopping_criteria(input_ids, scores)
+
+        outcome = _HostCopy(torch.stack([tokens, unfinished, is_bad]))
+        stepper.start_early(input_ids)
+        new_tokens, goes_on, has_failed = outcome.wait()
+        if not config.remove_invalid_values and any(has_failed.tolist()):
+            raise not_finite_error(model)
+        if streamer is not None:
+            streamer.put(new_tokens.clone())
+        if not any(goes_on.tolist()):
+            break
+        logits = stepper.step(input_ids)
+
+    if streamer is not None:
+        streamer.end()
+    if not config.return_dict_in_generate:
+        return input_ids
+    return GenerateDecoderOnlyOutput(
+        sequences=input_ids, scores=scores, logits=all_logits, **{_CACHE_FIELD: stepper.cache}
+    )

@@ -1,0 +1,98 @@
+"""Loads a Transformers checkpoint, and accelerates it."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+
+from ferrule.gguf.reader import stamp_of
+from ferrule.progress import Progress
+from ferrule.transformers.accelerate import replace_norms_and_layers
+from ferrule.transformers.families import FAMILIES, SUPPORTED
+from ferrule.transformers.loading.placement import Placement
+from ferrule.transformers.loading.precision import cast_parameters
+from ferrule.transformers.loading.sources import no_such_file
+from ferrule.transformers.quantize import quantize_matrices
+
+
+def _config_fields(name: str) -> dict[str, Any]:
+    try:
+        return PreTrainedConfig.get_config_dict(name)[0]
+    except OSError as error:
+        if Path(name).is_dir():
+            raise
+        raise FileNotFoundError(f"{no_such_file(name)}. Nor could it be had from the Hub: {error}") from error
+
+
+def _check_config(fields: dict[str, Any], placement: Placement) -> None:
+    model_type = fields.get("model_type")
+    if not any(model_type in family.model_types for family in FAMILIES):
+        raise ValueError(f"its architecture must be one of {SUPPORTED}, got {model_type!r:.60}")
+    quantization = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
+    if quantization and placement.quantize is not None:
+        method = quantization.get("quant_method")
+        raise ValueError(f"it is quantised already, by {method!r:.60}, and quantize needs a checkpoint of floats")
+
+
+def _stock_model(name: str, dtype: Any) -> Any:
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # Each file format has error classes of its own.
+        raise ValueError(f"its checkpoint cannot be read: {error}") from error
+    # Transformers would carry on with random values in their place, or without them.
+    if report["mismatched_keys"]:
+        key, found, expected = min(report["mismatched_keys"])
+        raise ValueError(f"tensor {key} must have shape {list(expected)}, got {list(found)}")
+    if report["missing_keys"]:
+        raise ValueError(f"it lacks the tensor {min(report['missing_keys'])}")
+    if left := [key for key in report["unexpected_keys"] if not _is_in_draft_layer(key, model.config)]:
+        raise ValueError(
+            f"it has the tensor {min(left)!r:.80}, which is no part of the model that its config describes"
+        )
+    return model
+
+
+def _is_in_draft_layer(key: str, config: Any) -> bool:
+    text = config.get_text_config()
+    drafts = getattr(text, "num_nextn_predict_layers", None) or getattr(text, "num_mtp_layers", None) or 0
+    return any(f".layers.{text.num_hidden_layers + index}." in key for index in range(drafts))
+
+
+def _watching_files(name: str, progress: Progress) -> Progress:
+    """Transformers maps the weights, so a file that changes would change them, or end the process."""
+    paths = [path for pattern in ("*.safetensors", "*.bin") for path in Path(name).glob(pattern)]
+    stamps = {path: stamp_of(path.stat()) for path in paths}
+
+    def report(stage: str, done: int, total: int) -> None:
+        progress(stage, done, total)
+        for path, stamp in stamps.items():
+            if stamp_of(path.stat()) != stamp:
+                raise OSError(f"{path} changed while it was being read")
+
+    return report
+
+
+def _own_memory(model: Any) -> None:
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not tensor.untyped_storage().resizable():  # It is a view of a mapped file.
+            tensor.data = tensor.data.clone()
+
+
+def load_checkpoint(name: str, placement: Placement, progress: Progress) -> tuple[Any, Any]:
+    progress = _watching_files(name, progress)
+    progress("loading", 0, 1)
+    _check_config(_config_fields(name), placement)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    # Matrices are quantised from the stored dtype, which saves a wider copy of them all.
+    model = _stock_model(name, placement.dtype if placement.quantize is None else "auto")
+    if placement.quantize is not None:
+        quantize_matrices(model, placement.quantize, progress, placement.device, placement.dtype)
+        cast_parameters(model, placement.dtype)
+    replace_norms_and_layers(model)
+    _own_memory(model.to(placement.device))
+    progress("loading", 1, 1)
+    return model, tokenizer

@@ -1,0 +1,14 @@
+"""Where, and in what types, a model is loaded."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ferrule.runtime.quant_type import QuantType
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    quantize: QuantType | None

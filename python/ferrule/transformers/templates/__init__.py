@@ -1,0 +1,1 @@
+"""Limits on the chat templates that come with a model."""
