@@ -1,6 +1,6 @@
 """Fused LLM-inference kernels with one numerical contract on every device."""
 
-from ferrule import _fake, compat, migrate, native  # noqa: F401 - `_fake` and `native` register kernels
+from ferrule import compat, migrate  # noqa: F401 - so that `ferrule.migrate` needs no import of its own
 from ferrule.gguf.reader import GgufFile, GgufTensor, read_gguf
 from ferrule.models import accelerate, load
 from ferrule.ops.attention import attention, rope, rope_write_cache
@@ -13,9 +13,10 @@ from ferrule.ops.moe import moe_combine, moe_route
 from ferrule.ops.norm import add_rms_norm, add_rms_norm_, gated_rms_norm, rms_norm
 from ferrule.ops.packed import PackedWeight, pack
 from ferrule.ops.quant import dequantize, quantize, quantized_embedding, quantized_matmul, quantized_moe
-from ferrule.runtime.backends import Call, backends, trace, use_backend
+from ferrule.runtime.backends import backends, use_backend
 from ferrule.runtime.quant_type import QuantType
 from ferrule.runtime.recording import Recording, record
+from ferrule.runtime.tracing import Call, trace
 
 __version__ = "0.1.0"
 

@@ -9,7 +9,7 @@ import ferrule
 from ferrule.bench.ggml import Ggml, find_ggml
 from ferrule.bench.timing import Case, Plan, timer
 from ferrule.bench.weights import USUAL_TYPES, random_weight, read_timer
-from ferrule.runtime.backends import default_dtype
+from ferrule.runtime.devices import default_dtype
 from ferrule.runtime.quant_type import QuantType
 
 _EXPERTS = 256

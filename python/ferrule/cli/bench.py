@@ -12,7 +12,7 @@ from ferrule.bench.timing import Plan, Result, measure
 from ferrule.cli.arguments import add_device_and_backend, check_plot, positive
 from ferrule.cli.machine import describe_hardware, describe_machine
 from ferrule.cli.terminal import ProgressLine, one_line, table
-from ferrule.runtime.backends import choose_device
+from ferrule.runtime.devices import choose_device
 from ferrule.runtime.quant_type import type_id
 
 _FAMILIES = {

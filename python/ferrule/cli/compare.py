@@ -15,7 +15,7 @@ from ferrule.cli.terminal import ProgressLine, one_line, table
 from ferrule.compare import report
 from ferrule.compare.job import REFERENCE, Job, run_in_process
 from ferrule.compare.text import FIRST_READ, open_text
-from ferrule.runtime.backends import choose_device, default_dtype
+from ferrule.runtime.devices import choose_device, default_dtype
 
 _CONTENDERS = ("eager", "compile", "graph", "ferrule")
 

@@ -1,1 +1,1 @@
-"""One file for each family of ops."""
+"""One file for each family of ops, with their wrappers, their fakes and their fallbacks in plain PyTorch."""

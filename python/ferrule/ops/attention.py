@@ -1,8 +1,13 @@
 """Rotary embedding and grouped-query attention. Tokens are `[B, S, heads, D]`, and caches `[B, heads, slots, D]`."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from ferrule.ops._arguments import number_of, pair
+from ferrule.ops._fakes import derive_fakes, fake
+from ferrule.ops._fallback import fallback
 from ferrule.ops._inference import call, call_with_state, write, write_pair
 from ferrule.runtime.library import ops
 
@@ -21,7 +26,7 @@ def rope(
 ) -> tuple[Tensor, Tensor]:
     """`x * cos + rotate_half(x) * sin` for `q` and `k`, over the first R channels. `cos` and `sin` are `[B, S, R]`.
 
-    With `pairs="adjacent"`, channels 2i and 2i + 1 turn by angle i. `"adjacent_to_halves"` puts the even ones first.
+    With `pairs="adjacent"`, channels 2i and 2i + 1 rotate by angle i. `"adjacent_to_halves"` puts the even ones first.
     """
     arguments = q, k, cos, sin, number_of("rope", "pairs", pairs, PAIRS)
     return call(_rope, *arguments) if out is None else write_pair(_rope_into, pair("rope", out), *arguments)
@@ -39,7 +44,7 @@ def rope_write_cache(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Returns the turned `q`, and writes the turned `k` and the plain `v` to their sequence's cache, at `slots [B, S]`.
+    """Returns the rotated `q`. Writes the rotated `k` and the plain `v` to their sequence's cache, at `slots [B, S]`.
 
     A negative slot is skipped. One past the cache raises on the CPU, and is skipped on a GPU.
     """
@@ -66,3 +71,85 @@ def attention(
     """
     arguments = q, key_cache, value_cache, seq_lens, mask, scale, causal, window, softcap
     return call(_attention, *arguments) if out is None else write(_attention_into, out, *arguments)
+
+
+derive_fakes("attention")
+
+
+@fake("rope")
+def _rope_fake(q: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape)
+
+
+@fake("rope_write_cache")
+def _rope_write_cache_fake(key_cache: Tensor, value_cache: Tensor, q: Tensor, *others: Tensor) -> Tensor:
+    return q.new_empty(q.shape)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, pairs: str = "halves") -> Tensor:
+    rotary, rest = x.float().tensor_split([cos.shape[-1]], -1)
+    if pairs != "halves":
+        rotary = rotary.unflatten(-1, (-1, 2)).mT.flatten(-2)
+    low, high = rotary.chunk(2, -1)
+    rotated = rotary * cos.float().unsqueeze(-2) + torch.cat([-high, low], -1) * sin.float().unsqueeze(-2)
+    if pairs == "adjacent":
+        rotated = rotated.unflatten(-1, (2, -1)).mT.flatten(-2)
+    return torch.cat([rotated, rest], -1)
+
+
+@fallback("rope")
+def _rope_fallback(q_out: Tensor, k_out: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, pairs: int) -> None:
+    q_out.copy_(_rotated(q, cos, sin, PAIRS[pairs]))
+    k_out.copy_(_rotated(k, cos, sin, PAIRS[pairs]))
+
+
+@fallback("rope_write_cache")
+def _rope_write_cache_fallback(
+    out: Tensor, keys: Tensor, values: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, slots: Tensor
+) -> None:
+    outside = slots >= keys.shape[2]
+    if slots.device.type == "cpu" and outside.any():
+        raise IndexError(f"slots must be below {keys.shape[2]}, got {slots[outside][0].item()}")
+    sequence, token = ((slots >= 0) & ~outside).nonzero(as_tuple=True)
+    slot = slots[sequence, token].long()
+    keys[sequence, :, slot] = _rotated(k, cos, sin)[sequence, token].to(keys.dtype)
+    values[sequence, :, slot] = v[sequence, token]
+    out.copy_(_rotated(q, cos, sin))
+
+
+@fallback("attention")
+def _attention_fallback(
+    out: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor | None,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+) -> None:
+    if out.numel() == 0:
+        return
+    sequences, queries, _, size = q.shape
+    _, key_heads, capacity, _ = keys.shape
+    lengths = torch.full([sequences], capacity, device=q.device) if lengths is None else lengths.long()
+    outside = (lengths < 0) | (lengths > capacity)
+    if q.device.type == "cpu" and outside.any():
+        raise IndexError(f"seq_lens must be in [0, {capacity}], got {lengths[outside][0].item()}")
+    ends = lengths.view(-1, 1, 1) - causal * torch.arange(queries - 1, -1, -1, device=q.device).view(-1, 1)
+    behind = ends - torch.arange(capacity, device=q.device)
+    sees = behind > 0 if window is None else (behind > 0) & (behind <= window)
+    if mask is not None:
+        sees = sees & mask
+
+    scores = torch.einsum("bqhgd,bhkd->bhgqk", q.float().unflatten(2, (key_heads, -1)), keys.float())
+    scores *= size**-0.5 if scale is None else scale
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    hidden = ~sees[:, None, None]
+    probabilities = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0)
+    seen_values = values.float().masked_fill(~sees.any(1)[:, None, :, None], 0)
+    result = torch.einsum("bhgqk,bhkd->bqhgd", probabilities, seen_values).flatten(2, 3)
+    out.copy_(result.masked_fill(outside.view(-1, 1, 1, 1), torch.nan))

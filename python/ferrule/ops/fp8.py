@@ -4,10 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from ferrule.ops._arguments import number_of, pair
+from ferrule.ops._fakes import fake
+from ferrule.ops._fallback import fallback
+from ferrule.ops._gating import ACTIVATIONS, activated
 from ferrule.ops._inference import call, call_with_grad, needs_grad, write, write_pair
+from ferrule.ops.norm import norm_of
 from ferrule.runtime.library import ops
 
 Per = Literal["tensor", "token", "group"]
@@ -21,6 +26,8 @@ _norm = ops.rms_norm_fp8.default, ops.rms_norm_fp8_into.default
 _add_norm = ops.add_rms_norm_fp8_.default, ops.add_rms_norm_fp8_into.default
 _concat = ops.concat_quantize_fp8.default
 _concat_into = ops.concat_quantize_fp8_into.default
+
+_LARGEST = 448.0
 
 
 def _scaling(
@@ -138,3 +145,85 @@ def concat_quantize_fp8(q_nope: Tensor, q_rope: Tensor, scale: Tensor, *, out: T
     if out is not None:
         return write(_concat_into, out, q_nope, q_rope, scale)
     return call(_concat, q_nope, q_rope, scale)
+
+
+@fake("quantize_fp8", "rms_norm_fp8", "add_rms_norm_fp8_")
+def _codes_and_scale_fake(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    scale, per, group_size, _, _ = arguments[-5:]
+    if scale is not None:
+        shape = [0]
+    elif PERS[per] == "tensor":
+        shape = [1]
+    else:
+        shape = [*x.shape[:-1], x.shape[-1] // group_size if PERS[per] == "group" and group_size > 0 else 1]
+    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(shape, dtype=torch.float32)
+
+
+@fake("concat_quantize_fp8")
+def _concat_quantize_fp8_fake(q_nope: Tensor, q_rope: Tensor, scale: Tensor) -> Tensor:
+    return q_nope.new_empty([*q_nope.shape[:-1], q_nope.shape[-1] + q_rope.shape[-1]], dtype=torch.float8_e4m3fn)
+
+
+def _spans(values: Tensor, scale: Tensor) -> Tensor:
+    """A row for each scale."""
+    return values.reshape(scale.numel(), values.numel() // max(scale.numel(), 1))
+
+
+def write_codes(q: Tensor, x: Tensor, scale: Tensor) -> None:
+    quotients = (_spans(x.float(), scale) / scale.reshape(-1, 1)).clamp(-_LARGEST, _LARGEST)
+    q.copy_(torch.where(quotients.isnan(), torch.nan, quotients).reshape(q.shape))
+
+
+def _measure(scale: Tensor, x: Tensor, bound: float, stored_bound: Tensor | None) -> None:
+    sizes = _spans(x.float().abs().nan_to_num(0, 0, 0), scale)
+    largest = sizes.amax(-1) if x.numel() else sizes.sum(-1)
+    largest = largest.clamp(max=bound) if stored_bound is None else largest.fmin(stored_bound.float().reshape(1))
+    # By a tensor, since a GPU divides by a number through its reciprocal.
+    scale.copy_((largest / torch.full_like(largest, _LARGEST)).clamp(min=1 / (_LARGEST * 512)).reshape(scale.shape))
+
+
+@fallback("quantize_fp8")
+def _quantize_fp8_fallback(
+    q: Tensor,
+    new_scale: Tensor | None,
+    x: Tensor,
+    scale: Tensor | None,
+    per: int,
+    group_size: int,
+    scale_ub: float,
+    stored_scale_ub: Tensor | None,
+) -> None:
+    if new_scale is not None:
+        _measure(new_scale, x, scale_ub, stored_scale_ub)
+        write_codes(q, x, new_scale)
+    elif scale is not None:
+        write_codes(q, x, scale)
+
+
+@fallback("rms_norm_fp8")
+def _rms_norm_fp8_fallback(
+    q: Tensor,
+    new_scale: Tensor | None,
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    *scaling: Any,
+) -> None:
+    values = norm_of(x, weight, eps, weight_offset)
+    if gate is not None:
+        values = values * activated(gate, ACTIVATIONS.index("silu"))
+    _quantize_fp8_fallback(q, new_scale, values.to(x.dtype), *scaling)
+
+
+@fallback("add_rms_norm_fp8_")
+def _add_rms_norm_fp8_in_place_fallback(
+    q: Tensor, new_scale: Tensor | None, x: Tensor, residual: Tensor, *options: Any
+) -> None:
+    _rms_norm_fp8_fallback(q, new_scale, residual.add_(x), None, *options)
+
+
+@fallback("concat_quantize_fp8")
+def _concat_quantize_fp8_fallback(q: Tensor, q_nope: Tensor, q_rope: Tensor, scale: Tensor) -> None:
+    write_codes(q, torch.cat((q_nope, q_rope), -1), scale)

@@ -1,10 +1,15 @@
 """Multi-head latent attention. An `lse` is a natural log, and a query that sees no key gives zeros and -inf."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
 from ferrule.ops._arguments import pair
+from ferrule.ops._fakes import derive_fakes, fake
+from ferrule.ops._fallback import fallback, refuse_on_cpu
 from ferrule.ops._inference import call, needs_grad, write, write_pair
+from ferrule.ops.fp8 import write_codes
 from ferrule.runtime.library import ops
 
 Attended = tuple[Tensor, Tensor]
@@ -20,6 +25,8 @@ _prefill = ops.mla_prefill.default
 _prefill_into = ops.mla_prefill_into.default
 _merge = ops.merge_attention.default
 _merge_into = ops.merge_attention_into.default
+
+_QUERIES_AT_ONCE = 256  # So that memory grows with the keys alone.
 
 
 def mla_write_cache(
@@ -111,3 +118,156 @@ def merge_attention(
     return (
         call(_merge, *arguments) if out is None else write_pair(_merge_into, pair("merge_attention", out), *arguments)
     )
+
+
+derive_fakes("mla_write_cache")
+
+
+@fake("mla_gather_cache")
+def _mla_gather_cache_fake(
+    cache: Tensor, table: Tensor, lengths: Tensor, scale: Tensor | None, total: int, dtype: torch.dtype
+) -> Tensor:
+    return cache.new_empty([total, cache.shape[-1]], dtype=dtype)
+
+
+@fake("mla_plan")
+def _mla_plan_fake(lengths: Tensor) -> Tensor:
+    return lengths.new_empty([lengths.shape[-1] + 2], dtype=torch.int64)
+
+
+def _attended(q: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    dtype = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+    return q.new_empty([*q.shape[:-1], width], dtype=dtype), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+fake("mla_decode")(lambda q, *others: _attended(q, others[-1]))
+fake("mla_prefill")(lambda q, k, v, *others: _attended(q, v.shape[-1]))
+fake("merge_attention")(lambda out, *others: _attended(out, out.shape[-1]))
+
+
+def _values(elements: Tensor, scale: Tensor | None) -> Tensor:
+    return elements.float() if scale is None else elements.float() * scale.reshape(())
+
+
+def _rows_of(cache: Tensor, pages: Tensor, length: int, scale: Tensor | None) -> Tensor | None:
+    """None if an index is past its table."""
+    capacity = len(pages) * cache.shape[1] if len(cache) else 0
+    if not 0 <= length <= capacity:
+        refuse_on_cpu(cache, f"seq_lens must be in [0, {capacity}], which block_table and cache hold, got {length}")
+        return None
+    pages = pages[: -(-length // max(cache.shape[1], 1))].long()
+    if len(outside := pages[(pages < 0) | (pages >= len(cache))]):
+        refuse_on_cpu(cache, f"block_table must be in [0, {len(cache)}), got {outside[0].item()}")
+        return None
+    return _values(cache[pages].flatten(0, 1)[:length], scale)
+
+
+def _attend(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> None:
+    """One sequence, with its tokens first. Keys may have one head for all."""
+    for first in range(0, len(q), _QUERIES_AT_ONCE):
+        block = slice(first, first + _QUERIES_AT_ONCE)
+        scores = torch.einsum("qhd,khd->qhk", q[block].float(), k.float()) * scale
+        later = len(q) - 1 - torch.arange(first, first + len(scores), device=q.device)
+        hidden = torch.arange(len(k), device=q.device) >= len(k) - causal * later[:, None, None]
+        scores.masked_fill_(hidden, -torch.inf)
+        lse[block] = scores.logsumexp(-1)
+        out[block] = torch.einsum("qhk,khd->qhd", scores.softmax(-1).masked_fill_(hidden, 0), v.float())
+
+
+@fallback("mla_write_cache")
+def _mla_write_cache_fallback(
+    cache: Tensor, latent: Tensor, k_rope: Tensor, slots: Tensor, scale: Tensor | None
+) -> None:
+    count = cache.shape[:2].numel()
+    if len(outside := slots[slots >= count]):
+        refuse_on_cpu(cache, f"slots must be below {count}, got {outside[0].item()}")
+    kept = (slots >= 0) & (slots < count)
+    values = torch.cat([latent.float(), k_rope.float()], 1)[kept]
+    rows = values.to(cache.dtype)
+    if scale is not None:
+        write_codes(rows, values, scale)
+    cache[slots[kept] // cache.shape[1], slots[kept] % cache.shape[1]] = rows
+
+
+@fallback("mla_gather_cache")
+def _mla_gather_cache_fallback(
+    out: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scale: Tensor | None
+) -> None:
+    counts = lengths.tolist()
+    sequences = [_rows_of(cache, pages, count, scale) for pages, count in zip(table, counts, strict=True)]
+    if sum(counts) > len(out):
+        refuse_on_cpu(cache, f"total must be at least the sum of seq_lens, {sum(counts)}, got {len(out)}")
+    for rows, count in zip(sequences, counts, strict=True):
+        part, out = out.tensor_split([max(count, 0)])
+        part[:] = torch.nan if rows is None else rows[: len(part)]
+    out.zero_()
+
+
+@fallback("mla_plan")
+def _mla_plan_fallback(out: Tensor, lengths: Tensor) -> None:
+    # As `PlanArgs` has it, since a kernel may be given this plan.
+    costs = torch.nn.functional.pad(2 + (lengths.long().clamp(1, 2**30) + 63) // 64, (1, 0))
+    out.copy_(torch.cat([costs.cumsum(0), costs.amax(0, keepdim=True)]))
+
+
+@fallback(  # Without the plan.
+    "mla_decode",
+    "Tensor(a!) out, Tensor(b!) lse, Tensor q, Tensor cache, Tensor table, Tensor lengths, float scale, "
+    "Tensor? cache_scale, Tensor? q_scale",
+)
+def _mla_decode_fallback(
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    cache: Tensor,
+    table: Tensor,
+    lengths: Tensor,
+    scale: float,
+    cache_scale: Tensor | None,
+    q_scale: Tensor | None,
+) -> None:
+    results = torch.full_like(out, torch.nan), torch.full_like(lse, torch.nan)
+    for i, length in enumerate(lengths.tolist()):
+        if (rows := _rows_of(cache, table[i], length, cache_scale)) is not None:
+            keys = rows[:, None]
+            _attend(results[0][i], results[1][i], _values(q[i], q_scale), keys, keys[..., : out.shape[-1]], scale, True)
+    out.copy_(results[0])
+    lse.copy_(results[1])
+
+
+def _runs(name: str, starts: Tensor, tokens: int) -> list[slice]:
+    ends = starts.tolist()
+    if ends[0] != 0 or ends != sorted(ends) or ends[-1] > tokens:
+        raise IndexError(f"{name} must rise from 0 to at most {tokens}, got {ends!r:.80}")
+    return [slice(*each) for each in pairwise(ends)]
+
+
+@fallback("mla_prefill")
+def _mla_prefill_fallback(
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_starts: Tensor,
+    k_starts: Tensor,
+    scale: float,
+    causal: bool,
+) -> None:
+    runs = zip(_runs("cu_seqlens_q", q_starts, len(q)), _runs("cu_seqlens_k", k_starts, len(k)), strict=True)
+    out.zero_()
+    lse.fill_(-torch.inf)
+    for queries, keys in runs:
+        _attend(out[queries], lse[queries], q[queries], k[keys], v[keys], scale, causal)
+
+
+@fallback("merge_attention")
+def _merge_attention_fallback(
+    out: Tensor, lse: Tensor, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> None:
+    lses = torch.stack([lse_a, lse_b])
+    is_empty = lses.isinf()
+    lses.masked_fill_(is_empty, -torch.inf)
+    parts = torch.stack([out_a, out_b]).float() * lses.softmax(0)[..., None]
+    out.copy_(parts.masked_fill_(is_empty[..., None], 0).sum(0))
+    lse.copy_(lses.logsumexp(0))

@@ -1,8 +1,13 @@
 """What comes before and after the products of a mixture of experts."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from ferrule.ops._arguments import pair
+from ferrule.ops._fakes import fake
+from ferrule.ops._fallback import fallback
 from ferrule.ops._inference import call, write, write_pair
 from ferrule.runtime.library import ops
 
@@ -43,3 +48,49 @@ def moe_route(
 def moe_combine(results: Tensor, weights: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`[..., N]`: the sum of `results [..., k, N]`, each times its one of `weights [..., k]`."""
     return call(_combine, results, weights) if out is None else write(_combine_into, out, results, weights)
+
+
+@fake("moe_route")
+def _moe_route_fake(logits: Tensor, top_k: int, *options: Any) -> tuple[Tensor, Tensor]:
+    shape = [*logits.shape[:-1], top_k]
+    return logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int64)
+
+
+@fake("moe_combine")
+def _moe_combine_fake(results: Tensor, weights: Tensor) -> Tensor:
+    return results.new_empty([*results.shape[:-2], results.shape[-1]])
+
+
+def _best(scores: Tensor) -> Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)
+
+
+@fallback("moe_route")
+def _moe_route_fallback(
+    weights: Tensor,
+    ids: Tensor,
+    logits: Tensor,
+    normalize: bool,
+    sigmoid: bool,
+    bias: Tensor | None,
+    groups: int,
+    top_groups: int,
+    scale: float,
+) -> None:
+    logits = logits.float()
+    ranked = (logits if bias is None else logits.sigmoid() + bias).unflatten(-1, (groups, logits.shape[-1] // groups))
+    merits = ranked.topk(min(1 if bias is None else 2, ranked.shape[-1])).values.sum(-1)
+    is_dropped = _best(merits).argsort(-1) >= top_groups
+    experts = _best(ranked.masked_fill(is_dropped[..., None], -torch.inf).flatten(-2))[..., : ids.shape[-1]]
+    if sigmoid:
+        scores = logits.gather(-1, experts).sigmoid()
+        scores = scores / (scores.sum(-1, keepdim=True) + 1e-20) if normalize else scores
+    else:
+        scores = logits.gather(-1, experts).softmax(-1) if normalize else logits.softmax(-1).gather(-1, experts)
+    weights.copy_(scores * scale)
+    ids.copy_(experts)
+
+
+@fallback("moe_combine")
+def _moe_combine_fallback(out: Tensor, results: Tensor, weights: Tensor) -> None:
+    out.copy_((results.float() * weights.float().unsqueeze(-1)).sum(-2))

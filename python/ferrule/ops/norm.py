@@ -2,15 +2,15 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from ferrule.ops._arguments import number_of, pair
+from ferrule.ops._fakes import derive_fakes
+from ferrule.ops._fallback import fallback
+from ferrule.ops._gating import ACTIVATIONS, ROUTES, activated, split_route
 from ferrule.ops._inference import call, call_with_grad, needs_grad, write, write_pair
 from ferrule.runtime.library import ops
-
-# In the order of ferrule::Activation and ferrule::Route.
-ACTIVATIONS = ("silu", "sigmoid")
-ROUTES = ("auto", "fused", "split")
 
 # Looking an overload up on each call would cost a microsecond.
 _rms_norm = ops.rms_norm.default
@@ -91,3 +91,61 @@ def gated_rms_norm(
     if needs_grad(x, gate, weight):
         return call_with_grad(_gated_rms_norm, x, gate, weight, *options)
     return _gated_rms_norm(x, gate, weight, *options)
+
+
+derive_fakes("rms_norm", "add_rms_norm", "add_rms_norm_", "gated_rms_norm")
+
+
+def _normalised(values: Tensor, eps: float) -> Tensor:
+    values = values.float().contiguous()
+    return values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
+
+
+def norm_of(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
+    """In fp32."""
+    return _normalised(x, eps) if weight is None else _normalised(x, eps) * (weight.float() + weight_offset)
+
+
+@fallback("rms_norm")
+def _rms_norm_fallback(out: Tensor, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> None:
+    out.copy_(norm_of(x, weight, eps, weight_offset))
+
+
+@fallback("add_rms_norm")
+def _add_rms_norm_fallback(
+    out: Tensor, total: Tensor, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
+) -> None:
+    total.copy_(x + residual)
+    _rms_norm_fallback(out, total, weight, eps, weight_offset)
+
+
+@fallback("add_rms_norm_")
+def _add_rms_norm_in_place_fallback(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
+) -> None:
+    _add_rms_norm_fallback(x, residual, x, residual, weight, eps, weight_offset)
+
+
+@fallback("gated_rms_norm")
+def _gated_rms_norm_fallback(
+    out: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    activation: int,
+    norm_before_gate: bool,
+    group_size: int | None,
+    route: int,
+) -> str | None:
+    if gate is not None and ROUTES[route] == "split":
+        split_route(out, gate, activation, lambda to: _rms_norm_fallback(to, x, weight, eps, 0))
+        return "split: pytorch"
+    values = x.float() if gate is None or norm_before_gate else x.float() * activated(gate, activation)
+    if group_size is not None:
+        values = values.reshape(x.numel() // group_size, group_size)
+    values = _normalised(values, eps).reshape(x.shape)
+    if weight is not None:
+        values = values * weight.float()
+    out.copy_(values * activated(gate, activation) if gate is not None and norm_before_gate else values)
+    return None

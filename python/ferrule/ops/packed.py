@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ferrule.ops._fakes import derive_fakes
+from ferrule.ops._fallback import fallback
 from ferrule.runtime.backends import runs_on_cpu_backend
 from ferrule.runtime.library import ops
 from ferrule.runtime.quant_type import QuantType, QuantTypeLike, type_id, width_of
@@ -81,6 +83,14 @@ def pack(weight: Tensor | PackedWeight, qtype: QuantTypeLike) -> PackedWeight:
     interleaves = data.device.type == "cpu" and QuantType(wanted).block_size > 1 and runs_on_cpu_backend()
     to_layout = INTERLEAVED if interleaves else GGUF_ORDER
     return PackedWeight(ops.pack.default(data.detach(), wanted, layout, to_layout).view(torch.uint8), wanted, to_layout)
+
+
+derive_fakes("pack")
+
+
+@fallback("pack", "Tensor(a!) out, Tensor weight")
+def _pack_fallback(out: Tensor, weight: Tensor) -> None:
+    out.copy_(weight)
 
 
 def join(matrices: Sequence[PackedWeight]) -> Sequence[PackedWeight]:

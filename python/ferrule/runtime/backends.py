@@ -1,4 +1,4 @@
-"""Choosing a back end, and seeing which one ran. Both hold for the calling thread, as `torch.no_grad` does."""
+"""Where ops go: to a back end or to a recorder. The choice holds for the calling thread, as `torch.no_grad` does."""
 
 import ctypes
 import threading
@@ -9,15 +9,7 @@ import torch
 
 from ferrule.runtime.library import functions, query
 from ferrule.runtime.scope import Scope
-
-
-@dataclass(frozen=True)
-class Call:
-    """One op that ran."""
-
-    op: str
-    backend: str
-    kernel: str
+from ferrule.runtime.torch_internals import constant_when_compiling
 
 
 @dataclass(frozen=True)
@@ -31,7 +23,6 @@ class BackendInfo:
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.backend = ""
-        self.traces: list[list[Call]] = []
         self.is_recording = False
 
 
@@ -112,46 +103,6 @@ def runs_on_cpu_backend() -> bool:
     return torch.compiler.is_compiling() or _state.backend.partition(":")[0] in ("", "cpu")
 
 
-def report(call: Call) -> None:
-    for calls in _state.traces:
-        calls.append(call)
-
-
-@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p)
-def _on_call(op: bytes, backend: bytes, kernel: bytes) -> None:
-    report(Call(op.decode(), backend.decode(), kernel.decode()))
-
-
-def _set_traces(traces: list[list[Call]]) -> None:
-    _state.traces = traces
-    functions.ferrule_py_set_tracer(_on_call if traces else None)
-
-
-class _Trace(Scope[list[Call]]):
-    def save(self) -> None:
-        self._outer = _state.traces
-
-    def enter(self) -> list[Call]:
-        _set_traces([*self._outer, []])
-        return _state.traces[-1]
-
-    def restore(self) -> None:
-        _set_traces(self._outer)
-
-
-def trace() -> AbstractContextManager[list[Call]]:
-    """Yields a list to which each op is appended as it runs."""
-    return _Trace()
-
-
-class Untraced(_Trace):
-    """Hides ops that are no part of the caller's work."""
-
-    def enter(self) -> list[Call]:
-        _set_traces([])
-        return []
-
-
 def is_recording() -> bool:
     return _state.is_recording
 
@@ -165,29 +116,10 @@ _BACKEND_OF_DEVICE = {"cpu": b"cpu", "cuda": b"cuda", "xpu": b"sycl"}
 _has_kernels: dict[str, bool] = {}
 
 
+@constant_when_compiling
 def has_kernels(device_type: str) -> bool:
     """Whether a compiled back end serves that kind of device."""
     if device_type not in _has_kernels:
         name = _BACKEND_OF_DEVICE.get(device_type)
         _has_kernels[device_type] = name is not None and bool(query("backend", name)["variants"])
     return _has_kernels[device_type]
-
-
-# What `torch.compiler.assume_constant_result` does, without its import of the compiler.
-has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def choose_device(device: torch.device | str | None) -> torch.device:
-    """The device that was asked for, if it can be used. By default, a GPU that has Ferrule's kernels, or the CPU."""
-    if device is None or device == "auto":
-        usable = (kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_available() and has_kernels(kind))
-        return torch.device(next(usable, "cpu"))
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:  # Which one depends on the build of PyTorch.
-        raise ValueError(f"the device {device!s} cannot be used: {str(error).splitlines()[0]}") from error
-
-
-def default_dtype(device: torch.device) -> torch.dtype:
-    """Of activations. PyTorch's 16-bit attention and matmul are several times slower than fp32 on most CPUs."""
-    return torch.float32 if device.type == "cpu" else torch.bfloat16

@@ -1,17 +1,17 @@
-"""The Ascend route, on the hardware where there is some and on a stand-in elsewhere. test_npu.py runs this file."""
+"""The Ascend route, on the hardware where there is some and on a mock elsewhere. test_npu.py runs this file."""
 
 import importlib.util
 import sys
 
+import mock_device
 import pytest
-import stand_in
 import torch
 
 import ferrule
 from oracles import FLOAT_DTYPES, assert_norm, assert_same, assert_split, fp8, gated_norm, norm
 
 if importlib.util.find_spec("torch_npu") is None:
-    stand_in.install()
+    mock_device.install()
 else:
     importlib.import_module("torch_npu")
 
@@ -41,7 +41,7 @@ def test_only_npu_tensors_import_the_route():
     assert "npu" in ferrule.backends()
     with ferrule.use_backend("npu"):
         ferrule.gated_rms_norm(torch.ones(4), torch.ones(4), None, route="split")
-    assert "ferrule.npu" not in sys.modules
+    assert "ferrule.ops.npu" not in sys.modules
 
 
 @each_dtype

@@ -9,7 +9,7 @@ import torch
 from ferrule.gguf.reader import GgufFile, read_gguf
 from ferrule.gguf.tokenizer import build_tokenizer, has_tokenizer
 from ferrule.progress import Progress
-from ferrule.runtime.backends import choose_device, default_dtype
+from ferrule.runtime.devices import choose_device, default_dtype
 from ferrule.runtime.quant_type import QuantTypeLike
 from ferrule.transformers.accelerate import fuse_modules
 from ferrule.transformers.loading.checkpoint import load_checkpoint

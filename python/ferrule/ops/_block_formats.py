@@ -1,4 +1,4 @@
-"""Decoding of the common block formats in PyTorch ops. src/formats describes their bytes."""
+"""Dequantises the common block formats in PyTorch ops. src/formats describes their bytes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -49,7 +49,7 @@ def _floats(blocks: Tensor, dtype: torch.dtype) -> Tensor:
     return blocks.flatten().clone().view(dtype).float()
 
 
-DECODERS: dict[QuantType, Callable[[Tensor], Tensor]] = {
+DEQUANTIZERS: dict[QuantType, Callable[[Tensor], Tensor]] = {
     QuantType.F32: partial(_floats, dtype=torch.float32),
     QuantType.F16: partial(_floats, dtype=torch.float16),
     QuantType.BF16: partial(_floats, dtype=torch.bfloat16),

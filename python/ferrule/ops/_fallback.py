@@ -1,4 +1,7 @@
-"""Registers a formula as an op's fallback."""
+"""Registers a formula in plain PyTorch as an op's fallback, for devices that have no kernel.
+
+The compiled op checks the arguments, allocates the outputs, and then calls `ferrule_native::<op>`.
+"""
 
 import os
 import warnings
@@ -9,7 +12,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ferrule.runtime.backends import Call, chosen_backend, is_recording, report
+from ferrule.ops._fakes import into_form
+from ferrule.runtime.backends import chosen_backend, is_recording
+from ferrule.runtime.library import ops
+from ferrule.runtime.torch_internals import schema_of
+from ferrule.runtime.tracing import Call, report
 
 Formula = TypeVar("Formula", bound=Callable[..., str | None])
 
@@ -33,7 +40,7 @@ def _full_precision(device: str) -> AbstractContextManager[Any]:
 def _run_on_npu(op: str, first: Tensor, *arguments: Any) -> Call | None:
     if first.device.type != "npu" or chosen_backend() == "native":
         return None
-    from ferrule.npu import ROUTINES
+    from ferrule.ops.npu import ROUTINES
 
     kernel = ROUTINES[op](first, *arguments) if op in ROUTINES else None
     return None if kernel is None else Call(op, "npu", kernel)
@@ -45,8 +52,16 @@ def refuse_on_cpu(tensor: Tensor, message: str) -> None:
         raise IndexError(message)
 
 
-def fallback(op: str, schema: str) -> Callable[[Formula], Formula]:
-    """The formula's first argument is a tensor that it writes. It may return a name for its kernel."""
+def _parameters_of(op: str) -> str:
+    schema = str(schema_of(getattr(ops, into_form(op) or op).default))
+    return schema[schema.index("(") + 1 : schema.rindex(") ->")]
+
+
+def fallback(op: str, parameters: str | None = None) -> Callable[[Formula], Formula]:
+    """The formula takes the arguments of the op's `_into` form, unless `parameters` gives others in a schema's syntax.
+
+    Its first argument is a tensor that it writes. It may return a name for its kernel.
+    """
 
     def register(formula: Formula) -> Formula:
         def run(reason: str, first: Tensor, *arguments: Any) -> str:
@@ -63,7 +78,7 @@ def fallback(op: str, schema: str) -> Callable[[Formula], Formula]:
             report(call)
             return ""
 
-        _library.define(f"{op}(str reason, {schema}) -> str")
+        _library.define(f"{op}(str reason, {parameters or _parameters_of(op)}) -> str")
         _library.impl(op, run, "CompositeExplicitAutograd")
         return formula
 

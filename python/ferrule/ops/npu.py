@@ -1,7 +1,7 @@
 """The norms on Ascend NPUs, through torch_npu's own ops. Only a call with `npu` tensors imports this.
 
-Each function takes the arguments of the op's native formula, and returns the name of what it ran, or None if the call
-is the formula's to serve.
+Each function takes the arguments of the op's fallback, and returns the name of what it ran, or None if the call
+is the fallback's to serve.
 """
 
 from collections.abc import Callable
@@ -10,8 +10,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from ferrule.native.norm import split_route
-from ferrule.ops.norm import ROUTES
+from ferrule.ops._gating import ROUTES, split_route
 
 _MAX_RANK = 8
 
