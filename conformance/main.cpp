@@ -4,7 +4,7 @@
 #include <span>
 
 #include "base/json.h"
-#include "conformance/rig.h"
+#include "conformance/fixture.h"
 #include "ferrule/backends.h"
 
 namespace ferrule::conformance {
@@ -77,12 +77,12 @@ std::vector<Target> find_targets(const Options& options) {
 
 // Returns why it failed, or nothing.
 std::string run_case(const Case& test, const Target& target, uint64_t seed) {
-  Rig rig(target.backend, target.device, seed);
+  Fixture fixture(target.backend, target.device, seed);
   try {
-    test.run(rig);
+    test.run(fixture);
     return {};
   } catch (const std::exception& failure) {
-    return text(rig.attempt_description(), " [", rig.kernel(), "]: ", failure.what());
+    return text(fixture.attempt_description(), " [", fixture.kernel(), "]: ", failure.what());
   }
 }
 

@@ -17,7 +17,7 @@ GPUS = {
     "Ponte Vecchio": ("pvc", ("sub_group_16", "xmx_16")),
 }
 # The instruction that each kind of kernel must contain.
-REQUIRED = {r"^Matvec<": "dp4a", r"XmxEngine": "dpas", r"XmxTile": "dpas"}
+REQUIRED = {r"^Matvec<": "dp4a", r"XmxMainloop": "dpas", r"XmxTile": "dpas"}
 
 
 @dataclass(frozen=True)

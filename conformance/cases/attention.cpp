@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "conformance/rig.h"
+#include "conformance/fixture.h"
 
 namespace ferrule::conformance {
 namespace {
@@ -35,10 +35,10 @@ struct Problem {
   }
 
   /// Slots that no query sees hold NaN.
-  Problem& fill(Rig& rig, double deviation = 1) {
-    q = rig.normal(count_of(query_shape()), dtype, deviation);
-    keys = rig.normal(count_of(cache_shape()), dtype);
-    values = rig.normal(count_of(cache_shape()), dtype);
+  Problem& fill(Fixture& fixture, double deviation = 1) {
+    q = fixture.normal(count_of(query_shape()), dtype, deviation);
+    keys = fixture.normal(count_of(cache_shape()), dtype);
+    values = fixture.normal(count_of(cache_shape()), dtype);
     for (int64_t slot = 0; slot < sequences() * key_heads * capacity; ++slot) {
       bool is_seen = false;
       for (int64_t i = 0; i < queries; ++i) is_seen |= sees(slot / capacity / key_heads * queries + i, slot % capacity);
@@ -68,21 +68,22 @@ struct Problem {
     return result;
   }
 
-  Status attempt(Rig& rig, const Tensor& out, Layout layout = Layout::kDense) const {
-    const std::array in{rig.input(dtype, query_shape(), q, layout), rig.input(dtype, cache_shape(), keys, layout),
-                        rig.input(dtype, cache_shape(), values, layout),
-                        rig.input(rig.pick(std::array{kInt32, kInt64}), {sequences()}, lengths, layout),
-                        rig.input(kBool, {sequences(), queries, mask.empty() ? 0 : capacity}, mask, layout)};
+  Status attempt(Fixture& fixture, const Tensor& out, Layout layout = Layout::kDense) const {
+    const std::array in{fixture.input(dtype, query_shape(), q, layout),
+                        fixture.input(dtype, cache_shape(), keys, layout),
+                        fixture.input(dtype, cache_shape(), values, layout),
+                        fixture.input(fixture.pick(std::array{kInt32, kInt64}), {sequences()}, lengths, layout),
+                        fixture.input(kBool, {sequences(), queries, mask.empty() ? 0 : capacity}, mask, layout)};
     AttentionOptions all = options;
     if (!mask.empty()) all.mask = in[4];
-    return rig.attempt(
+    return fixture.attempt(
         [&](const Context& context) { return attention(context, out, in[0], {in[1], in[2]}, in[3], all); });
   }
 
-  Values check(Rig& rig, Layout layout = Layout::kDense, double slack = 2e-5) const {
-    rig.trying(dtype, " ", name_of(layout), ", q ", query_shape(), ", cache ", cache_shape());
-    const Tensor out = rig.output(dtype, query_shape(), layout);
-    expect_ok(attempt(rig, out, layout));
+  Values check(Fixture& fixture, Layout layout = Layout::kDense, double slack = 2e-5) const {
+    fixture.trying(dtype, " ", name_of(layout), ", q ", query_shape(), ", cache ", cache_shape());
+    const Tensor out = fixture.output(dtype, query_shape(), layout);
+    expect_ok(attempt(fixture, out, layout));
     const Values wanted = expected();
     // One zero may be a sum that cancels, and a row of them has no key.
     expect_within(out.values(), wanted, [&](size_t i) {
@@ -92,70 +93,73 @@ struct Problem {
   }
 };
 
-const Case kSizes("attention: every head size, group and number of queries", [](Rig& rig) {
+const Case kSizes("attention: every head size, group and number of queries", [](Fixture& fixture) {
   for (const int64_t size : {1, 8, 13, 64, 72, 128, 136, 256, 300, 512}) {
     for (const auto& [queries, group] : {std::pair<int64_t, int64_t>{1, 1}, {1, 7}, {2, 3}, {19, 1}, {7, 5}}) {
-      Problem{rig.pick(kFloatTypes), queries, 1 + rig.below(2), group, size, 70, {70, 5, 0}}.fill(rig).check(rig);
+      Problem{fixture.pick(kFloatTypes), queries, 1 + fixture.below(2), group, size, 70, {70, 5, 0}}
+          .fill(fixture)
+          .check(fixture);
     }
   }
 });
 
-const Case kLengths("attention: lengths around each tile and part", [](Rig& rig) {
+const Case kLengths("attention: lengths around each tile and part", [](Fixture& fixture) {
   for (const double length : {1, 31, 32, 33, 48, 49, 64, 65, 129, 1537, 4100}) {
     for (const int64_t queries : {1, 9}) {
-      Problem{rig.pick(kFloatTypes), queries, 1, 4, 32, static_cast<int64_t>(length) + rig.below(3), {length}}
-          .fill(rig)
-          .check(rig);
+      Problem{fixture.pick(kFloatTypes), queries, 1, 4, 32, static_cast<int64_t>(length) + fixture.below(3), {length}}
+          .fill(fixture)
+          .check(fixture);
     }
   }
   for (const DType dtype : {kFloat16, kBFloat16}) {
-    for (const int64_t size : {64, 128, 256}) Problem{dtype, 1, 1, 11, size, 2200, {2200, 17}}.fill(rig).check(rig);
+    for (const int64_t size : {64, 128, 256})
+      Problem{dtype, 1, 1, 11, size, 2200, {2200, 17}}.fill(fixture).check(fixture);
   }
-  Problem{kBFloat16, 1, 8, 4, 128, 40, Values(24, 37)}.fill(rig).check(rig);
+  Problem{kBFloat16, 1, 8, 4, 128, 40, Values(24, 37)}.fill(fixture).check(fixture);
 });
 
-const Case kOptions("attention: windows, masks, caps and scales, in every layout", [](Rig& rig) {
+const Case kOptions("attention: windows, masks, caps and scales, in every layout", [](Fixture& fixture) {
   for (const Layout layout : kLayouts) {
     for (int flags = 0; flags < 16; ++flags) {
-      const int64_t size = rig.pick(std::array{16, 64});
-      Problem problem{rig.pick(kFloatTypes), flags % 2 == 0 ? 1 : 21, 2, 2, size, 150, {150, 77}};
-      if ((flags & 2) != 0) problem.options.window = rig.pick(std::array<int64_t, 4>{1, 5, 70, INT64_MAX});
-      if ((flags & 2) == 0) problem.options.causal = rig.below(2) == 0;
-      if ((flags & 4) != 0) problem.options.softcap = rig.pick(std::array{0.5F, 50.0F, 1e6F});
-      if (rig.below(2) == 0) problem.options.scale = rig.pick(std::array{0.0F, -0.3F, 0.5F});
+      const int64_t size = fixture.pick(std::array{16, 64});
+      Problem problem{fixture.pick(kFloatTypes), flags % 2 == 0 ? 1 : 21, 2, 2, size, 150, {150, 77}};
+      if ((flags & 2) != 0) problem.options.window = fixture.pick(std::array<int64_t, 4>{1, 5, 70, INT64_MAX});
+      if ((flags & 2) == 0) problem.options.causal = fixture.below(2) == 0;
+      if ((flags & 4) != 0) problem.options.softcap = fixture.pick(std::array{0.5F, 50.0F, 1e6F});
+      if (fixture.below(2) == 0) problem.options.scale = fixture.pick(std::array{0.0F, -0.3F, 0.5F});
       for (int64_t i = 0; (flags & 8) != 0 && i < 2 * problem.queries * 150; ++i)
-        problem.mask.push_back(i % 150 >= 70 && rig.below(3) > 0 ? 1 : 0);
-      problem.fill(rig).check(rig, layout);
+        problem.mask.push_back(i % 150 >= 70 && fixture.below(3) > 0 ? 1 : 0);
+      problem.fill(fixture).check(fixture, layout);
     }
   }
 });
 
-const Case kLarge("attention: large scores overflow nothing, and a NaN stays in its head", [](Rig& rig) {
+const Case kLarge("attention: large scores overflow nothing, and a NaN stays in its head", [](Fixture& fixture) {
   for (const int64_t queries : {1, 20}) {
     Problem problem{kFloat16, queries, 1, 3, 64, 200, {200}};
-    problem.fill(rig, 60).q[64] = NAN;
-    problem.check(rig, Layout::kDense, 1e-3);
+    problem.fill(fixture, 60).q[64] = NAN;
+    problem.check(fixture, Layout::kDense, 1e-3);
   }
 });
 
-const Case kGrowth("attention: the bits do not depend on the capacity", [](Rig& rig) {
+const Case kGrowth("attention: the bits do not depend on the capacity", [](Fixture& fixture) {
   Problem small{kFloat32, 1, 1, 2, 64, 300, {300}};
-  Problem large = small.fill(rig);
+  Problem large = small.fill(fixture);
   large.capacity = 5000;
   large.keys.resize(large.capacity * 64, NAN);
   large.values.resize(large.capacity * 64, NAN);
-  expect_equal(large.check(rig), small.check(rig));
+  expect_equal(large.check(fixture), small.check(fixture));
 });
 
-const Case kOutside("attention: a length outside the cache reads nothing", [](Rig& rig) {
+const Case kOutside("attention: a length outside the cache reads nothing", [](Fixture& fixture) {
   for (const double length : {-1.0, 9.0, 2e9}) {
     for (const int64_t queries : {1, 20}) {
       Problem problem{kFloat32, queries, 1, 2, 8, 8, {8, 0}};
-      Values expected = problem.fill(rig).expected();
+      Values expected = problem.fill(fixture).expected();
       problem.lengths[1] = length;
-      const Tensor out = rig.output(kFloat32, problem.query_shape());
-      const Status status = problem.attempt(rig, out);
-      if (rig.on_host()) {
+      const Tensor out = fixture.output(kFloat32, problem.query_shape());
+      const Status status = problem.attempt(fixture, out);
+      if (fixture.on_host()) {
         expect_error(status, StatusCode::kFailed, "seq_lens must be in [0, 8], got ");
         expect(out.untouched(), "a refused call wrote its output");
         continue;
@@ -167,14 +171,14 @@ const Case kOutside("attention: a length outside the cache reads nothing", [](Ri
   }
 });
 
-const Case kRefusals("attention: empty tensors and bad arguments", [](Rig& rig) {
-  Problem{kFloat32, 2, 1, 2, 8, 0, {0}}.fill(rig).check(rig);
-  Problem{kFloat32, 0, 1, 2, 8, 4, {3}}.fill(rig).check(rig);
+const Case kRefusals("attention: empty tensors and bad arguments", [](Fixture& fixture) {
+  Problem{kFloat32, 2, 1, 2, 8, 0, {0}}.fill(fixture).check(fixture);
+  Problem{kFloat32, 0, 1, 2, 8, 4, {3}}.fill(fixture).check(fixture);
   const auto refuses = [&](int64_t size, const AttentionOptions& options, const char* message) {
     Problem problem{kFloat32, 1, 1, 2, size, 4, {3}};
-    problem.fill(rig).options = options;
-    const Tensor out = rig.output(kFloat32, problem.query_shape());
-    expect_error(problem.attempt(rig, out), StatusCode::kInvalidArgument, message);
+    problem.fill(fixture).options = options;
+    const Tensor out = fixture.output(kFloat32, problem.query_shape());
+    expect_error(problem.attempt(fixture, out), StatusCode::kInvalidArgument, message);
     expect(out.untouched(), "a refused call wrote its output");
   };
   refuses(513, {}, "q must have heads of at most 512 values, got 513");

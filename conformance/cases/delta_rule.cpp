@@ -22,9 +22,9 @@ struct DeltaRule {
   int64_t head_size() const { return key_size * value_size; }
   int64_t tokens() const { return std::ssize(g) / heads; }
 
-  DeltaRule& fill(Rig& rig) {
+  DeltaRule& fill(Fixture& fixture) {
     const auto random = [&](int64_t size, DType type, double deviation) {
-      Values values = rig.normal(batch.start(batch.count()) * size, type, deviation);
+      Values values = fixture.normal(batch.start(batch.count()) * size, type, deviation);
       values.resize(batch.tokens() * size, NAN);
       return values;
     };
@@ -36,7 +36,7 @@ struct DeltaRule {
     beta = random(heads, kFloat32, 1);
     for (double& value : g) value = -std::abs(value);
     for (double& value : beta) value = rounded(1 / (1 + std::exp(value)), dtype);
-    state = rig.normal(batch.pool_size() * heads * head_size(), state_dtype);
+    state = fixture.normal(batch.pool_size() * heads * head_size(), state_dtype);
     for (int64_t i = 0; i < batch.count(); ++i) {
       if (batch.starts_from_zeros(i) && batch.slot(i, 0) >= 0 && batch.accepted.empty())
         std::fill_n(state.begin() + batch.slot(i, 0) * heads * head_size(), heads * head_size(), NAN);
@@ -99,25 +99,25 @@ struct DeltaRule {
     return both;
   }
 
-  std::array<Tensor, 2> outputs(Rig& rig, Layout layout = Layout::kDense) const {
-    return {rig.output(dtype, {tokens(), heads, value_size}, layout),
-            rig.input(state_dtype, {batch.pool_size(), heads, value_size, key_size}, state, layout)};
+  std::array<Tensor, 2> outputs(Fixture& fixture, Layout layout = Layout::kDense) const {
+    return {fixture.output(dtype, {tokens(), heads, value_size}, layout),
+            fixture.input(state_dtype, {batch.pool_size(), heads, value_size, key_size}, state, layout)};
   }
 
-  Status attempt(Rig& rig, const std::array<Tensor, 2>& outs, Layout layout = Layout::kDense) const {
-    rig.trying(dtype, " with a state of ", state_dtype, ", ", value_size, " x ", key_size, ", ", tokens(), " tokens, ",
-               name_of(layout));
-    const Dims gates = rig.below(2) == 0 ? Dims{tokens(), heads} : Dims{tokens(), key_heads, heads / key_heads};
-    const std::array in{rig.input(dtype, {tokens(), key_heads, key_size}, q, layout),
-                        rig.input(dtype, {tokens(), key_heads, key_size}, k, layout),
-                        rig.input(dtype, {tokens(), heads, value_size}, v, layout),
-                        rig.input(kFloat32, gates, g, layout),
-                        rig.input(dtype, gates, beta, layout),
-                        rig.input(kFloat32, {std::ssize(a_log)}, a_log, layout),
-                        rig.input(dtype, {std::ssize(dt_bias)}, dt_bias, layout)};
+  Status attempt(Fixture& fixture, const std::array<Tensor, 2>& outs, Layout layout = Layout::kDense) const {
+    fixture.trying(dtype, " with a state of ", state_dtype, ", ", value_size, " x ", key_size, ", ", tokens(),
+                   " tokens, ", name_of(layout));
+    const Dims gates = fixture.below(2) == 0 ? Dims{tokens(), heads} : Dims{tokens(), key_heads, heads / key_heads};
+    const std::array in{fixture.input(dtype, {tokens(), key_heads, key_size}, q, layout),
+                        fixture.input(dtype, {tokens(), key_heads, key_size}, k, layout),
+                        fixture.input(dtype, {tokens(), heads, value_size}, v, layout),
+                        fixture.input(kFloat32, gates, g, layout),
+                        fixture.input(dtype, gates, beta, layout),
+                        fixture.input(kFloat32, {std::ssize(a_log)}, a_log, layout),
+                        fixture.input(dtype, {std::ssize(dt_bias)}, dt_bias, layout)};
     DeltaRuleOptions options{scale, l2norm};
     if (!a_log.empty()) options = {scale, l2norm, in[5].view(), in[6].view()};
-    return batch.attempt(rig, layout, [&](const Context& context, const PooledSequences& sequences) {
+    return batch.attempt(fixture, layout, [&](const Context& context, const PooledSequences& sequences) {
       return gated_delta_rule(context, outs[0], {in[0], in[1], in[2], in[3], in[4]}, outs[1], sequences, options);
     });
   }
@@ -142,9 +142,9 @@ struct DeltaRule {
     compare_parts(outs[1].values(), right[1], state, heads * head_size(), state_dtype == kFloat32 ? bound : 1e-2);
   }
 
-  void check(Rig& rig, Layout layout = Layout::kDense) const {
-    const auto outs = outputs(rig, layout);
-    expect_ok(attempt(rig, outs, layout));
+  void check(Fixture& fixture, Layout layout = Layout::kDense) const {
+    const auto outs = outputs(fixture, layout);
+    expect_ok(attempt(fixture, outs, layout));
     compare(outs, expected());
   }
 };
@@ -152,48 +152,50 @@ struct DeltaRule {
 /// Each type, and the one with the size that have kernels of their own.
 constexpr std::pair<DType, int64_t> kForms[] = {{kFloat32, 32}, {kFloat16, 32}, {kBFloat16, 32}, {kBFloat16, 128}};
 
-const Case kTuned("gated_delta_rule: size 128, with lengths around each chunk", [](Rig& rig) {
+const Case kTuned("gated_delta_rule: size 128, with lengths around each chunk", [](Fixture& fixture) {
   for (const DType dtype : kFloatTypes) {
-    Batch batch = Batch::of(rig, {1, 0, 31, 32, 33, 2, 40, 97, 11, 12, 16, 17, 1, 35});
+    Batch batch = Batch::of(fixture, {1, 0, 31, 32, 33, 2, 40, 97, 11, 12, 16, 17, 1, 35});
     batch.slots[6] = -1;
     batch.pad_slot = static_cast<int64_t>(batch.slots[12]);
-    DeltaRule{batch, dtype, 128, 192, 2, 2, rig.pick(kFloatTypes), false, -2}.fill(rig).check(rig, rig.pick(kLayouts));
-    DeltaRule{batch, dtype, 128, 128, 1, 2}.fill(rig).check(rig);
-    expect(dtype == kFloat32 || rig.kernel().find("chunks") != std::string::npos || rig.kernel().starts_with("loops"),
-           "prefill ran ", rig.kernel());
+    DeltaRule{batch, dtype, 128, 192, 2, 2, fixture.pick(kFloatTypes), false, -2}.fill(fixture).check(
+        fixture, fixture.pick(kLayouts));
+    DeltaRule{batch, dtype, 128, 128, 1, 2}.fill(fixture).check(fixture);
+    expect(dtype == kFloat32 || fixture.kernel().find("chunks") != std::string::npos ||
+               fixture.kernel().starts_with("loops"),
+           "prefill ran ", fixture.kernel());
   }
 });
 
-const Case kCrowded("gated_delta_rule: size 128, with more heads than a device has cores", [](Rig& rig) {
-  DeltaRule{Batch::of(rig, {33, 200, 64, 1, 45, 32}), kBFloat16, 128, 128, 4, 16, rig.pick(kFloatTypes)}
-      .fill(rig)
-      .check(rig);
+const Case kCrowded("gated_delta_rule: size 128, with more heads than a device has cores", [](Fixture& fixture) {
+  DeltaRule{Batch::of(fixture, {33, 200, 64, 1, 45, 32}), kBFloat16, 128, 128, 4, 16, fixture.pick(kFloatTypes)}
+      .fill(fixture)
+      .check(fixture);
 });
 
-const Case kSizes("gated_delta_rule: other sizes, layouts and types of state", [](Rig& rig) {
+const Case kSizes("gated_delta_rule: other sizes, layouts and types of state", [](Fixture& fixture) {
   for (const auto& [key_size, value_size] :
        {std::pair<int64_t, int64_t>{16, 32}, {80, 64}, {3, 9}, {21, 35}, {136, 16}, {512, 40}}) {
     for (const Layout layout : kLayouts) {
-      DeltaRule{Batch::of(rig, {1, 45, 3}),
-                rig.pick(kFloatTypes),
+      DeltaRule{Batch::of(fixture, {1, 45, 3}),
+                fixture.pick(kFloatTypes),
                 key_size,
                 value_size,
                 2,
-                2 * (1 + rig.below(3)),
-                rig.pick(kFloatTypes),
-                rig.below(2) == 0,
-                rig.pick(std::array<std::optional<float>, 2>{std::nullopt, -2})}
-          .fill(rig)
-          .check(rig, layout);
+                2 * (1 + fixture.below(3)),
+                fixture.pick(kFloatTypes),
+                fixture.below(2) == 0,
+                fixture.pick(std::array<std::optional<float>, 2>{std::nullopt, -2})}
+          .fill(fixture)
+          .check(fixture, layout);
     }
   }
-  DeltaRule{Batch::of(rig, std::vector<int64_t>(70, 1))}.fill(rig).check(rig);
-  DeltaRule{{.starts = {0, 40, 41}}}.fill(rig).check(rig);
-  DeltaRule{{.starts = {0}, .padding = 40}}.fill(rig).check(rig);
-  DeltaRule{{.starts = {0, 0}}}.fill(rig).check(rig);
+  DeltaRule{Batch::of(fixture, std::vector<int64_t>(70, 1))}.fill(fixture).check(fixture);
+  DeltaRule{{.starts = {0, 40, 41}}}.fill(fixture).check(fixture);
+  DeltaRule{{.starts = {0}, .padding = 40}}.fill(fixture).check(fixture);
+  DeltaRule{{.starts = {0, 0}}}.fill(fixture).check(fixture);
 });
 
-const Case kTails("gated_delta_rule: every length from 1 to 200", [](Rig& rig) {
+const Case kTails("gated_delta_rule: every length from 1 to 200", [](Fixture& fixture) {
   Batch batch{{0}};
   for (int length = 1; length <= 200; ++length) batch.starts.push_back(batch.starts.back() + length);
   for (const auto& form : kForms) {
@@ -206,17 +208,17 @@ const Case kTails("gated_delta_rule: every length from 1 to 200", [](Rig& rig) {
       }
     }
     const DeltaRule rule = DeltaRule::toy(batch, dtype, form.second);
-    const auto outs = rule.outputs(rig);
-    expect_ok(rule.attempt(rig, outs));
+    const auto outs = rule.outputs(fixture);
+    expect_ok(rule.attempt(fixture, outs));
     expect_within(outs[0].values(), expected, [&](size_t i) { return expected[i] == 0 ? 0 : ulp(1.5, dtype); });
   }
 });
 
-const Case kPadding("gated_delta_rule: two conventions of padding", [](Rig& rig) {
+const Case kPadding("gated_delta_rule: two conventions of padding", [](Fixture& fixture) {
   const auto check = [&](const Values& slots, int64_t pad_slot, const Values& expected) {
     const DeltaRule rule = DeltaRule::toy({.starts = {0, 1, 2, 3}, .slots = slots, .pad_slot = pad_slot}, kFloat32);
-    const auto outs = rule.outputs(rig);
-    expect_ok(rule.attempt(rig, outs));
+    const auto outs = rule.outputs(fixture);
+    expect_ok(rule.attempt(fixture, outs));
     const Values state = outs[1].values();
     expect_equal({state[0], state[rule.head_size()], state[2 * rule.head_size()]}, expected);
   };
@@ -224,81 +226,82 @@ const Case kPadding("gated_delta_rule: two conventions of padding", [](Rig& rig)
   check({1, 0, 0}, 0, {0, 1, 0});
 });
 
-const Case kDecay("gated_delta_rule: strong decay does not overflow", [](Rig& rig) {
+const Case kDecay("gated_delta_rule: strong decay does not overflow", [](Fixture& fixture) {
   for (const auto& [dtype, size] : kForms) {
     for (const double strong : {-6.0, -90.0, -3e4, -1e38, -double{INFINITY}}) {
-      DeltaRule rule{Batch::of(rig, {100, 3}), dtype, size, size};
-      for (double& value : rule.fill(rig).g) value = rig.below(3) == 0 ? rounded(strong, kFloat32) : value;
+      DeltaRule rule{Batch::of(fixture, {100, 3}), dtype, size, size};
+      for (double& value : rule.fill(fixture).g) value = fixture.below(3) == 0 ? rounded(strong, kFloat32) : value;
       // After such a decay a result is v (k . q), whose relative error has no bound unless they are alike.
       rule.q = rule.k;
-      rule.check(rig);
+      rule.check(fixture);
     }
   }
 });
 
-const Case kAlike("gated_delta_rule: one key over and over, with no decay", [](Rig& rig) {
+const Case kAlike("gated_delta_rule: one key over and over, with no decay", [](Fixture& fixture) {
   for (const auto& [dtype, size] : kForms) {
     for (const double beta : {1.0, 0.875, 0.0625}) {
       DeltaRule rule{{.starts = {0, 300}}, dtype, size, size};
-      rule.fill(rig);
+      rule.fill(fixture);
       for (size_t i = 0; i < rule.k.size(); ++i) rule.q[i] = rule.k[i] = rule.k[i % rule.key_size];
       std::ranges::fill(rule.g, 0);
       std::ranges::fill(rule.beta, beta);
       // A small beta leaves results far below the state, whose rounding to bf16 shows in a chunk's first token.
       rule.tokens_a_part = beta < 0.5 ? 30 : 1;
-      rule.check(rig);
+      rule.check(fixture);
     }
   }
 });
 
-const Case kRawGates("gated_delta_rule: makes the gates from a layer's a and b", [](Rig& rig) {
+const Case kRawGates("gated_delta_rule: makes the gates from a layer's a and b", [](Fixture& fixture) {
   for (const auto& [dtype, size] : kForms) {
-    DeltaRule rule{Batch::of(rig, {1, 70, 5}), dtype, size, size, 2, 6};
-    rule.fill(rig).q = rule.k;
-    rule.g = rig.normal(std::ssize(rule.g), kFloat32, 2);
-    rule.beta = rig.normal(std::ssize(rule.g), dtype, 2);
+    DeltaRule rule{Batch::of(fixture, {1, 70, 5}), dtype, size, size, 2, 6};
+    rule.fill(fixture).q = rule.k;
+    rule.g = fixture.normal(std::ssize(rule.g), kFloat32, 2);
+    rule.beta = fixture.normal(std::ssize(rule.g), dtype, 2);
     rule.beta[6] = -200;
     rule.beta[7] = 200;
     rule.a_log = {0, 2.75, -4, 14, 1, -8};
     rule.dt_bias = {1, -4, 0, -18, -200, 200};
-    rule.check(rig);
+    rule.check(fixture);
   }
 });
 
-const Case kSpeculative("gated_delta_rule: rolls back to the accepted tokens", [](Rig& rig) {
+const Case kSpeculative("gated_delta_rule: rolls back to the accepted tokens", [](Fixture& fixture) {
   for (const Layout layout : kLayouts) {
-    Batch batch = Batch::of(rig, {4, 4, 4, 4, 1, 2, 0, 4}, 4);
+    Batch batch = Batch::of(fixture, {4, 4, 4, 4, 1, 2, 0, 4}, 4);
     batch.accepted = {1, 2, 3, 4, 4, 2, 0, 0};
     batch.slots[2] = batch.slots[7 * 4] = -1;
-    DeltaRule{batch, rig.pick(kFloatTypes), 128, 40, 1, 2, rig.pick(kFloatTypes)}.fill(rig).check(rig, layout);
+    DeltaRule{batch, fixture.pick(kFloatTypes), 128, 40, 1, 2, fixture.pick(kFloatTypes)}.fill(fixture).check(fixture,
+                                                                                                              layout);
   }
-  Batch usual = Batch::of(rig, {4, 3, 4}, 4);
+  Batch usual = Batch::of(fixture, {4, 3, 4}, 4);
   usual.accepted = {4, 1, 2};
   usual.slots[2] = -1;
-  DeltaRule{usual, kBFloat16, 128, 64}.fill(rig).check(rig);
-  DeltaRule{Batch::of(rig, {40}, 40)}.fill(rig).check(rig);
+  DeltaRule{usual, kBFloat16, 128, 64}.fill(fixture).check(fixture);
+  DeltaRule{Batch::of(fixture, {40}, 40)}.fill(fixture).check(fixture);
 });
 
-const Case kApart("gated_delta_rule: a NaN stays in its sequence", [](Rig& rig) {
+const Case kApart("gated_delta_rule: a NaN stays in its sequence", [](Fixture& fixture) {
   for (const auto& [dtype, size] : kForms) {
-    DeltaRule rule{Batch::of(rig, {40, 33, 35, 1, 2}), dtype, size, size, 1, 1};
-    rule.fill(rig).k[40 * size] = NAN;
+    DeltaRule rule{Batch::of(fixture, {40, 33, 35, 1, 2}), dtype, size, size, 1, 1};
+    rule.fill(fixture).k[40 * size] = NAN;
     rule.g[108] = NAN;
-    rule.check(rig);
+    rule.check(fixture);
   }
 });
 
-const Case kOutside("gated_delta_rule: an index past its table touches no state", [](Rig& rig) {
+const Case kOutside("gated_delta_rule: an index past its table touches no state", [](Fixture& fixture) {
   auto batches = SpoiltBatch::all();
   batches.push_back({{{0, 2, 4, 6}, {0, 1, 2, 7, 4, 5}, 2, {1, 1, 2}}, "slots must be below 7, got 7"});
   batches.push_back({{{0, 2, 50, 90}, {0, 4, 2}}, "slots must be below 4, got 4"});
-  for (const SpoiltBatch& spoilt : batches) spoilt.check<DeltaRule>(rig);
+  for (const SpoiltBatch& spoilt : batches) spoilt.check<DeltaRule>(fixture);
 });
 
-const Case kStarts("gated_delta_rule: starts outside the tokens read nothing", [](Rig& rig) {
+const Case kStarts("gated_delta_rule: starts outside the tokens read nothing", [](Fixture& fixture) {
   for (const double start : {121.0, 2e9, -1.0, 3.0}) {
     for (const int64_t size : {32, 128})
-      check_wrong_start(rig, DeltaRule{{{0, 40, 80, 120}}, kBFloat16, size, size}, start);
+      check_wrong_start(fixture, DeltaRule{{{0, 40, 80, 120}}, kBFloat16, size, size}, start);
   }
 });
 

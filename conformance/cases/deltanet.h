@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "conformance/rig.h"
+#include "conformance/fixture.h"
 #include "ferrule/deltanet.h"
 
 namespace ferrule::conformance {
@@ -20,13 +20,13 @@ struct Batch {
   int64_t padding = 0;  // Tokens after the last sequence.
 
   /// Shuffled slots, and some sequences that start from zeros.
-  static Batch of(Rig& rig, const std::vector<int64_t>& lengths, int64_t columns = 1) {
+  static Batch of(Fixture& fixture, const std::vector<int64_t>& lengths, int64_t columns = 1) {
     Batch batch{{0}, Values(lengths.size() * columns), columns};
     std::iota(batch.slots.begin(), batch.slots.end(), 1);
-    for (int64_t i = 1; i < std::ssize(batch.slots); ++i) std::swap(batch.slots[i], batch.slots[rig.below(i + 1)]);
+    for (int64_t i = 1; i < std::ssize(batch.slots); ++i) std::swap(batch.slots[i], batch.slots[fixture.below(i + 1)]);
     for (const int64_t length : lengths) {
       batch.starts.push_back(batch.starts.back() + static_cast<double>(length));
-      batch.has_state.push_back(rig.below(4) > 0 ? 1 : 0);
+      batch.has_state.push_back(fixture.below(4) > 0 ? 1 : 0);
     }
     batch.padding = 2;
     return batch;
@@ -49,18 +49,18 @@ struct Batch {
 
   /// Runs `op(context, sequences)`.
   template <class Op>
-  Status attempt(Rig& rig, Layout layout, const Op& op) const {
+  Status attempt(Fixture& fixture, Layout layout, const Op& op) const {
     std::vector<Tensor> tensors;
     tensors.reserve(4);
     const auto given = [&](const Values& values, const Dims& shape, DType dtype) -> std::optional<TensorView> {
       if (values.empty()) return {};
-      return tensors.emplace_back(rig.input(dtype, shape, values, layout)).view();
+      return tensors.emplace_back(fixture.input(dtype, shape, values, layout)).view();
     };
     const PooledSequences sequences{
-        given(starts, {count() + 1}, index_type(rig)).value_or(TensorView{}),
-        given(slots, columns == 1 ? Dims{count()} : Dims{count(), columns}, index_type(rig)), pad_slot,
-        given(has_state, {count()}, DType::kBool), given(accepted, {count()}, index_type(rig))};
-    return rig.attempt([&](const Context& context) { return op(context, sequences); });
+        given(starts, {count() + 1}, index_type(fixture)).value_or(TensorView{}),
+        given(slots, columns == 1 ? Dims{count()} : Dims{count(), columns}, index_type(fixture)), pad_slot,
+        given(has_state, {count()}, DType::kBool), given(accepted, {count()}, index_type(fixture))};
+    return fixture.attempt([&](const Context& context) { return op(context, sequences); });
   }
 };
 
@@ -80,11 +80,11 @@ struct SpoiltBatch {
 
   /// The host refuses the call. A device skips the sequence, and gives NaN for it.
   template <class Layer>
-  void check(Rig& rig) const {
+  void check(Fixture& fixture) const {
     Layer layer{batch};
-    const auto outs = layer.fill(rig).outputs(rig);
-    const Status status = layer.attempt(rig, outs);
-    if (rig.on_host()) {
+    const auto outs = layer.fill(fixture).outputs(fixture);
+    const Status status = layer.attempt(fixture, outs);
+    if (fixture.on_host()) {
       expect_error(status, StatusCode::kFailed, error);
       expect(outs[0].untouched(), "a refused call wrote its output");
       expect_equal(outs[1].values(), layer.state);
@@ -100,12 +100,12 @@ struct SpoiltBatch {
 
 /// Moves the third sequence's start, after the tensors have their sizes.
 template <class Layer>
-void check_wrong_start(Rig& rig, Layer layer, double start) {
-  const auto outs = layer.fill(rig).outputs(rig);
+void check_wrong_start(Fixture& fixture, Layer layer, double start) {
+  const auto outs = layer.fill(fixture).outputs(fixture);
   const std::string error = "cu_seqlens must rise from 0 to at most " + std::to_string(layer.batch.tokens());
   layer.batch.starts[2] = start;
-  const Status status = layer.attempt(rig, outs);
-  rig.on_host() ? expect_error(status, StatusCode::kFailed, error) : expect_ok(status);
+  const Status status = layer.attempt(fixture, outs);
+  fixture.on_host() ? expect_error(status, StatusCode::kFailed, error) : expect_ok(status);
   expect(!outs[0].values().empty() && !outs[1].values().empty(), "reading them checks the guards");
 }
 

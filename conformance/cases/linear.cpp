@@ -1,19 +1,19 @@
 #include "ferrule/linear.h"
 
-#include "conformance/rig.h"
+#include "conformance/fixture.h"
 
 namespace ferrule::conformance {
 namespace {
 
 using enum DType;
 
-void check_linear(Rig& rig, DType dtype, DType weight_type, int64_t tokens, int64_t rows, int64_t width,
+void check_linear(Fixture& fixture, DType dtype, DType weight_type, int64_t tokens, int64_t rows, int64_t width,
                   Layout layout) {
-  rig.trying(dtype, " by ", weight_type, " ", name_of(layout), ", ", tokens, " x ", rows, " x ", width);
-  const bool has_bias = rig.below(2) == 0;
-  const Values xs = rig.normal(tokens * width, dtype);
-  const Values weights = rig.normal(rows * width, weight_type);
-  const Values biases = rig.normal(rows, weight_type);
+  fixture.trying(dtype, " by ", weight_type, " ", name_of(layout), ", ", tokens, " x ", rows, " x ", width);
+  const bool has_bias = fixture.below(2) == 0;
+  const Values xs = fixture.normal(tokens * width, dtype);
+  const Values weights = fixture.normal(rows * width, weight_type);
+  const Values biases = fixture.normal(rows, weight_type);
   Values expected;
   Values bounds;
   for (int64_t i = 0; i < tokens * rows; ++i) {
@@ -27,38 +27,38 @@ void check_linear(Rig& rig, DType dtype, DType weight_type, int64_t tokens, int6
     expected.push_back(sum + (has_bias ? biases[i % rows] : 0));
     bounds.push_back(ulp(sum, dtype) + ulp(expected.back(), dtype) + 1e-6 * size);
   }
-  const Tensor x = rig.input(dtype, {tokens, width}, xs, layout);
-  const Tensor weight = rig.input(weight_type, {rows, width}, weights, layout);
-  const Tensor bias = rig.input(weight_type, {rows}, biases, layout);
-  const Tensor out = rig.output(dtype, {tokens, rows}, layout);
-  rig.run([&](const Context& context) {
+  const Tensor x = fixture.input(dtype, {tokens, width}, xs, layout);
+  const Tensor weight = fixture.input(weight_type, {rows, width}, weights, layout);
+  const Tensor bias = fixture.input(weight_type, {rows}, biases, layout);
+  const Tensor out = fixture.output(dtype, {tokens, rows}, layout);
+  fixture.run([&](const Context& context) {
     return linear(context, out, x, weight, has_bias ? std::optional(bias.view()) : std::nullopt);
   });
   expect_within(out.values(), expected, [&](size_t i) { return bounds[i]; });
 }
 
-const Case kSizes("linear: no operand is rounded, at any size", [](Rig& rig) {
+const Case kSizes("linear: no operand is rounded, at any size", [](Fixture& fixture) {
   constexpr int64_t kShapes[][3] = {{1, 37, 1288}, {1, 3, 5},   {3, 16, 2048},  {6, 50, 136},
                                     {9, 17, 64},   {31, 5, 33}, {32, 113, 258}, {65, 33, 520},
                                     {300, 20, 31}, {2, 3, 0},   {0, 3, 8}};
   for (const DType dtype : kFloatTypes) {
     for (const auto& [tokens, rows, width] : kShapes) {
-      check_linear(rig, dtype, dtype, tokens, rows, width, Layout::kDense);
-      check_linear(rig, dtype, rig.pick(kFloatTypes), tokens, rows, width, rig.pick(kLayouts));
+      check_linear(fixture, dtype, dtype, tokens, rows, width, Layout::kDense);
+      check_linear(fixture, dtype, fixture.pick(kFloatTypes), tokens, rows, width, fixture.pick(kLayouts));
     }
   }
 });
 
-const Case kRefusals("linear: bad arguments write nothing", [](Rig& rig) {
-  const Tensor out = rig.output(kFloat32, {2, 3});
-  const Tensor x = rig.output(kFloat32, {2, 8});
+const Case kRefusals("linear: bad arguments write nothing", [](Fixture& fixture) {
+  const Tensor out = fixture.output(kFloat32, {2, 3});
+  const Tensor x = fixture.output(kFloat32, {2, 8});
   const auto refuses = [&](const Tensor& weight, const Tensor& bias, const char* message) {
-    expect_error(rig.attempt([&](const Context& context) { return linear(context, out, x, weight, bias); }),
+    expect_error(fixture.attempt([&](const Context& context) { return linear(context, out, x, weight, bias); }),
                  StatusCode::kInvalidArgument, message);
   };
-  refuses(rig.output(kFloat32, {3, 9}), rig.output(kFloat32, {3}), "x must have shape [2, 9], got [2, 8]");
-  refuses(rig.output(kUInt8, {3, 8}), rig.output(kFloat32, {3}), "weight must be float32");
-  refuses(rig.output(kFloat32, {3, 8}), rig.output(kFloat32, {2}), "bias must have shape [3], got [2]");
+  refuses(fixture.output(kFloat32, {3, 9}), fixture.output(kFloat32, {3}), "x must have shape [2, 9], got [2, 8]");
+  refuses(fixture.output(kUInt8, {3, 8}), fixture.output(kFloat32, {3}), "weight must be float32");
+  refuses(fixture.output(kFloat32, {3, 8}), fixture.output(kFloat32, {2}), "bias must have shape [3], got [2]");
   expect(out.untouched(), "a refused call wrote its output");
 });
 

@@ -11,11 +11,11 @@ using enum DType;
 // At least one batch for each kernel.
 constexpr int64_t kBatches[] = {1, 3, 8, 9, 17, 64, 65};
 
-Tensor product(Rig& rig, const Tensor& x, const Weight& weight, Layout layout = Layout::kDense) {
+Tensor product(Fixture& fixture, const Tensor& x, const Weight& weight, Layout layout = Layout::kDense) {
   Dims shape = x.view().shape();
   shape[-1] = weight.data.size(0);
-  Tensor out = rig.output(x.view().dtype(), shape, layout);
-  rig.run([&](const Context& context) { return quantized_matmul(context, out, x, weight); });
+  Tensor out = fixture.output(x.view().dtype(), shape, layout);
+  fixture.run([&](const Context& context) { return quantized_matmul(context, out, x, weight); });
   return out;
 }
 
@@ -52,26 +52,26 @@ Values allowed_error(const Matrix& matrix, Values x) {
 }
 
 // Three values of one size in each token round exactly, to int8 and to bf16. A wrong index then shows in full.
-void check_sparse(Rig& rig, const Matrix& matrix, const Weight& weight, int64_t tokens, Layout layout) {
+void check_sparse(Fixture& fixture, const Matrix& matrix, const Weight& weight, int64_t tokens, Layout layout) {
   Values x(tokens * matrix.width, 0);
   for (int64_t token = 0; token < tokens; ++token) {
     for (const int64_t k :
-         {rig.below(matrix.width), rig.below(matrix.width), matrix.width - 1 - token % matrix.width}) {
-      x[token * matrix.width + k] = rig.pick(std::array{-0.75, 0.75});
+         {fixture.below(matrix.width), fixture.below(matrix.width), matrix.width - 1 - token % matrix.width}) {
+      x[token * matrix.width + k] = fixture.pick(std::array{-0.75, 0.75});
     }
   }
-  const DType dtype = rig.pick(kFloatTypes);
+  const DType dtype = fixture.pick(kFloatTypes);
   const Values expected = exact_product(matrix, x);
   const Values terms = size_of_terms(matrix, x);
-  const Tensor out = product(rig, rig.input(dtype, {tokens, matrix.width}, x, layout), weight, layout);
+  const Tensor out = product(fixture, fixture.input(dtype, {tokens, matrix.width}, x, layout), weight, layout);
   // A weight may be rounded to bf16, and the scale and the offset of one near zero nearly cancel in fp32.
   expect_within(out.values(), expected, [&](size_t i) { return terms[i] / 256 + ulp(expected[i], dtype) + 4e-6; });
 }
 
-void check_dense(Rig& rig, const Matrix& matrix, const Weight& weight, int64_t tokens, DType dtype) {
-  const Values x = rig.normal(tokens * matrix.width, dtype);
+void check_dense(Fixture& fixture, const Matrix& matrix, const Weight& weight, int64_t tokens, DType dtype) {
+  const Values x = fixture.normal(tokens * matrix.width, dtype);
   const Values bound = allowed_error(matrix, x);
-  const Tensor out = product(rig, rig.input(dtype, {tokens, matrix.width}, x), weight);
+  const Tensor out = product(fixture, fixture.input(dtype, {tokens, matrix.width}, x), weight);
   expect_within(out.values(), exact_product(matrix, x), [&](size_t i) { return bound[i] + ulp(0, dtype); });
 }
 
@@ -86,68 +86,69 @@ constexpr Size kSizes[] = {{1, 1, 1},     {1, 15, 95},   {1, 16, 512},   {1, 17,
                            {2, 33, 257},  {3, 8, 1024},  {4, 16, 2080},  {5, 47, 96},   {7, 3, 17000}, {16, 20, 480},
                            {17, 31, 160}, {33, 65, 513}, {65, 129, 200}, {257, 18, 32}, {40, 81, 5600}};
 
-const Case kEverySize("quantized_matmul: every type and size, plain and packed", [](Rig& rig) {
+const Case kEverySize("quantized_matmul: every type and size, plain and packed", [](Fixture& fixture) {
   for (const QuantTypeInfo& type : weight_types()) {
     for (const Size& size : kSizes) {
       const int64_t width = (size.width + type.block_size - 1) / type.block_size * type.block_size;
-      const Matrix matrix = random_blocks(rig, type, size.rows, width);
-      const Placed plain = place(rig, matrix);
-      const Placed fast = packed(rig, plain);
-      rig.trying(type.name, " ", Dims{size.tokens, size.rows, width});
-      check_sparse(rig, matrix, plain.weight, size.tokens, Layout::kDense);
-      check_sparse(rig, matrix, fast.weight, size.tokens, Layout::kDenseFirst);
-      check_dense(rig, matrix, rig.pick(std::array{plain.weight, fast.weight}), size.tokens, rig.pick(kFloatTypes));
+      const Matrix matrix = random_blocks(fixture, type, size.rows, width);
+      const Placed plain = place(fixture, matrix);
+      const Placed fast = packed(fixture, plain);
+      fixture.trying(type.name, " ", Dims{size.tokens, size.rows, width});
+      check_sparse(fixture, matrix, plain.weight, size.tokens, Layout::kDense);
+      check_sparse(fixture, matrix, fast.weight, size.tokens, Layout::kDenseFirst);
+      check_dense(fixture, matrix, fixture.pick(std::array{plain.weight, fast.weight}), size.tokens,
+                  fixture.pick(kFloatTypes));
     }
   }
 });
 
-const Case kLarge("quantized_matmul: enough rows to fill a GPU", [](Rig& rig) {
+const Case kLarge("quantized_matmul: enough rows to fill a GPU", [](Fixture& fixture) {
   for (const Size& size :
        {Size{1, 80001, 32}, Size{2, 9001, 288}, Size{130, 4500, 96}, Size{16, 700, 2080}, Size{1030, 264, 64}}) {
-    rig.trying(Dims{size.tokens, size.rows, size.width});
-    const Matrix matrix = random_blocks(rig, *info_of(QuantType::kQ4_0), size.rows, size.width);
+    fixture.trying(Dims{size.tokens, size.rows, size.width});
+    const Matrix matrix = random_blocks(fixture, *info_of(QuantType::kQ4_0), size.rows, size.width);
     for (const DType dtype : {kBFloat16, kFloat32})
-      check_dense(rig, matrix, place(rig, matrix).weight, size.tokens, dtype);
+      check_dense(fixture, matrix, place(fixture, matrix).weight, size.tokens, dtype);
   }
 });
 
-const Case kEveryLayout("quantized_matmul: strides", [](Rig& rig) {
+const Case kEveryLayout("quantized_matmul: strides", [](Fixture& fixture) {
   for (const QuantTypeInfo& type : weight_types()) {
-    const Matrix matrix = random_blocks(rig, type, 19, 5 * type.block_size);
+    const Matrix matrix = random_blocks(fixture, type, 19, 5 * type.block_size);
     for (const Layout layout : kLayouts) {
-      const Placed weight = place(rig, matrix, layout);
+      const Placed weight = place(fixture, matrix, layout);
       for (const int64_t tokens : {1, 6, 20}) {
-        rig.trying(type.name, " ", name_of(layout), ", ", tokens, " tokens");
-        check_sparse(rig, matrix, weight.weight, tokens, layout);
+        fixture.trying(type.name, " ", name_of(layout), ", ", tokens, " tokens");
+        check_sparse(fixture, matrix, weight.weight, tokens, layout);
       }
     }
   }
 });
 
-const Case kAccuracy("quantized_matmul: 1% on normal values, with the same bits twice", [](Rig& rig) {
+const Case kAccuracy("quantized_matmul: 1% on normal values, with the same bits twice", [](Fixture& fixture) {
   for (const QuantTypeInfo& type : weight_types()) {
     if (!can_quantize(type.type)) continue;
-    const Matrix matrix = quantized(type, 128, 768, rig.normal(int64_t{128} * 768, kFloat32));
-    const Placed weight = place(rig, matrix);
+    const Matrix matrix = quantized(type, 128, 768, fixture.normal(int64_t{128} * 768, kFloat32));
+    const Placed weight = place(fixture, matrix);
     for (const int64_t tokens : {1, 4, 24}) {
-      rig.trying(type.name, ", ", tokens, " tokens");
-      const Values x = rig.normal(tokens * 768, kBFloat16);
-      const Tensor input = rig.input(kBFloat16, {1, tokens, 768}, x);
-      const Tensor out = product(rig, input, weight.weight);
+      fixture.trying(type.name, ", ", tokens, " tokens");
+      const Values x = fixture.normal(tokens * 768, kBFloat16);
+      const Tensor input = fixture.input(kBFloat16, {1, tokens, 768}, x);
+      const Tensor out = product(fixture, input, weight.weight);
       const double error = relative_error(out.values(), exact_product(matrix, x));
       expect(error <= 0.01, "the relative error is ", error);
-      expect(out.bits() == product(rig, input, weight.weight).bits(), "a second call gave other bits");
+      expect(out.bits() == product(fixture, input, weight.weight).bits(), "a second call gave other bits");
     }
   }
 });
 
 // The largest codes against the largest activations: any 16-bit partial sum that can overflow does.
-const Case kExtremes("quantized_matmul: extreme codes", [](Rig& rig) {
+const Case kExtremes("quantized_matmul: extreme codes", [](Fixture& fixture) {
   for (const QuantTypeInfo& type : weight_types()) {
     if (type.block_size == 1) continue;
     for (const double fill : {0x00, 0x7f, 0x80, 0xff}) {
       // Most bytes of a block are codes. Each of the others keeps a random byte if the fill would ruin the scale.
-      Values block = random_blocks(rig, type, 1, type.block_size).bytes;
+      Values block = random_blocks(fixture, type, 1, type.block_size).bytes;
       for (double& byte : block) {
         const double kept = std::exchange(byte, fill);
         const Values values = from_bytes(type, 1, type.block_size, block).values;
@@ -156,13 +157,13 @@ const Case kExtremes("quantized_matmul: extreme codes", [](Rig& rig) {
         if (!std::ranges::all_of(values, is_usual) || std::ranges::none_of(values, is_large)) byte = kept;
       }
       const Matrix matrix = from_bytes(type, 1, type.block_size, block);
-      const Placed weight = place(rig, matrix);
+      const Placed weight = place(fixture, matrix);
       for (const int64_t tokens : {1, 2}) {
-        rig.trying(type.name, " filled with ", fill, ", ", tokens, " tokens");
+        fixture.trying(type.name, " filled with ", fill, ", ", tokens, " tokens");
         Values x(matrix.width, -1);
         x.resize(tokens * matrix.width, 1);
         const double terms = size_of_terms(matrix, x)[0];
-        expect_within(product(rig, rig.input(kFloat32, {tokens, matrix.width}, x), weight.weight).values(),
+        expect_within(product(fixture, fixture.input(kFloat32, {tokens, matrix.width}, x), weight.weight).values(),
                       exact_product(matrix, x), [&](size_t /*i*/) { return terms / 256; });
       }
     }
@@ -179,72 +180,77 @@ Matrix repeated_block(QuantType type, int64_t rows, int64_t width, Values header
 
 Matrix unit_q8(int64_t rows, int64_t width) { return repeated_block(QuantType::kQ8_0, rows, width, {0x00, 0x3c}, 1); }
 
-const Case kKnownValues("quantized_matmul: known values", [](Rig& rig) {
-  const Placed ones = place(rig, unit_q8(5, 128));
-  const Placed small = place(rig, repeated_block(QuantType::kQ4_1, 4, 256, {0x00, 0x20, 0x00, 0x20}, 0x11));
+const Case kKnownValues("quantized_matmul: known values", [](Fixture& fixture) {
+  const Placed ones = place(fixture, unit_q8(5, 128));
+  const Placed small = place(fixture, repeated_block(QuantType::kQ4_1, 4, 256, {0x00, 0x20, 0x00, 0x20}, 0x11));
   for (const int64_t tokens : kBatches) {
-    rig.trying("weights that end at the guard, ", tokens, " tokens");
-    const Tensor x = rig.input(kFloat16, {tokens, 128}, Values(tokens * 128, 1));
-    expect_equal(product(rig, x, ones.weight).values(), Values(tokens * 5, 128));
+    fixture.trying("weights that end at the guard, ", tokens, " tokens");
+    const Tensor x = fixture.input(kFloat16, {tokens, 128}, Values(tokens * 128, 1));
+    expect_equal(product(fixture, x, ones.weight).values(), Values(tokens * 5, 128));
 
-    rig.trying("block sums past the range of fp16, ", tokens, " tokens");
-    const Tensor large = rig.input(kBFloat16, {tokens, 256}, Values(tokens * 256, 4096));
-    expect_equal(product(rig, large, small.weight).values(), Values(tokens * 4, 16384));
+    fixture.trying("block sums past the range of fp16, ", tokens, " tokens");
+    const Tensor large = fixture.input(kBFloat16, {tokens, 256}, Values(tokens * 256, 4096));
+    expect_equal(product(fixture, large, small.weight).values(), Values(tokens * 4, 16384));
 
-    rig.trying("activations at the top of fp32, ", tokens, " tokens");
-    const Tensor huge = rig.input(kFloat32, {tokens, 256}, [&] {
+    fixture.trying("activations at the top of fp32, ", tokens, " tokens");
+    const Tensor huge = fixture.input(kFloat32, {tokens, 256}, [&] {
       Values values(tokens * 256, 0);
       for (int64_t token = 0; token < tokens; ++token) std::fill_n(&values[token * 256], 32, 3.4e38);
       return values;
     }());
-    expect_within(product(rig, huge, small.weight).values(), Values(tokens * 4, 1.7e38), [](size_t) { return 1e36; });
+    expect_within(product(fixture, huge, small.weight).values(), Values(tokens * 4, 1.7e38),
+                  [](size_t) { return 1e36; });
   }
 });
 
-const Case kNan("quantized_matmul: a NaN stays in its row", [](Rig& rig) {
+const Case kNan("quantized_matmul: a NaN stays in its row", [](Fixture& fixture) {
   for (const QuantTypeInfo& type : weight_types()) {
-    const Matrix matrix = random_blocks(rig, type, 18, 512);
-    const Placed placed = place(rig, matrix);
+    const Matrix matrix = random_blocks(fixture, type, 18, 512);
+    const Placed placed = place(fixture, matrix);
     for (const int64_t tokens : kBatches) {
-      rig.trying(type.name, ", ", tokens, " tokens");
+      fixture.trying(type.name, ", ", tokens, " tokens");
       Values x(tokens * 512, 0);
-      x[tokens / 2 * 512 + rig.below(512)] = NAN;
-      const Tensor input = rig.input(rig.pick(kFloatTypes), {tokens, 512}, x);
-      expect_equal(product(rig, input, placed.weight).values(), exact_product(matrix, x));
+      x[tokens / 2 * 512 + fixture.below(512)] = NAN;
+      const Tensor input = fixture.input(fixture.pick(kFloatTypes), {tokens, 512}, x);
+      expect_equal(product(fixture, input, placed.weight).values(), exact_product(matrix, x));
     }
   }
 });
 
-const Case kNoWorkspace("quantized_matmul: a GPU needs no workspace for 16 tokens", [](Rig& rig) {
-  const Placed ones = place(rig, unit_q8(4096, 256));
-  const Tensor x = rig.input(kFloat16, {16, 256}, Values(int64_t{16} * 256, 1));
-  const Tensor out = rig.output(kFloat16, {16, 4096});
-  const Rig::Op multiply = [&](const Context& context) { return quantized_matmul(context, out, x, ones.weight); };
-  expect_ok(rig.on_host() ? rig.attempt(multiply) : multiply(rig.context()));
+const Case kNoWorkspace("quantized_matmul: a GPU needs no workspace for 16 tokens", [](Fixture& fixture) {
+  const Placed ones = place(fixture, unit_q8(4096, 256));
+  const Tensor x = fixture.input(kFloat16, {16, 256}, Values(int64_t{16} * 256, 1));
+  const Tensor out = fixture.output(kFloat16, {16, 4096});
+  const Fixture::Op multiply = [&](const Context& context) { return quantized_matmul(context, out, x, ones.weight); };
+  expect_ok(fixture.on_host() ? fixture.attempt(multiply) : multiply(fixture.context()));
   expect_equal(out.values(), Values(int64_t{16} * 4096, 256));
 });
 
-const Case kEmpty("quantized_matmul: empty tensors", [](Rig& rig) {
-  expect_equal(product(rig, rig.output(kFloat32, {0, 128}), place(rig, unit_q8(5, 128)).weight).values(), {});
-  expect_equal(product(rig, rig.output(kFloat32, {2, 128}), place(rig, unit_q8(0, 128)).weight).values(), {});
+const Case kEmpty("quantized_matmul: empty tensors", [](Fixture& fixture) {
+  expect_equal(product(fixture, fixture.output(kFloat32, {0, 128}), place(fixture, unit_q8(5, 128)).weight).values(),
+               {});
+  expect_equal(product(fixture, fixture.output(kFloat32, {2, 128}), place(fixture, unit_q8(0, 128)).weight).values(),
+               {});
   for (const Layout layout : kLayouts) {
-    rig.trying("sums of no terms, ", name_of(layout));
-    expect_equal(product(rig, rig.output(kFloat16, {2, 0}), place(rig, unit_q8(21, 0)).weight, layout).values(),
-                 Values(42, 0));
+    fixture.trying("sums of no terms, ", name_of(layout));
+    expect_equal(
+        product(fixture, fixture.output(kFloat16, {2, 0}), place(fixture, unit_q8(21, 0)).weight, layout).values(),
+        Values(42, 0));
   }
 });
 
-const Case kRefusals("quantized_matmul: bad arguments write nothing", [](Rig& rig) {
-  const Placed weight = place(rig, unit_q8(5, 64));
-  const Tensor out = rig.output(kFloat32, {2, 5});
+const Case kRefusals("quantized_matmul: bad arguments write nothing", [](Fixture& fixture) {
+  const Placed weight = place(fixture, unit_q8(5, 64));
+  const Tensor out = fixture.output(kFloat32, {2, 5});
   const auto refuses = [&](const Tensor& x, const Weight& matrix, std::string_view message) {
-    expect_error(quantized_matmul(rig.context(), out, x, matrix), StatusCode::kInvalidArgument, message);
+    expect_error(quantized_matmul(fixture.context(), out, x, matrix), StatusCode::kInvalidArgument, message);
     expect(out.untouched(), "out was written");
   };
-  refuses(rig.output(kFloat32, {2, 32}), weight.weight, "x must have rows of 64 values");
-  refuses(rig.output(kFloat32, {3, 64}), weight.weight, "out must have shape [3, 5], got [2, 5]");
-  refuses(rig.output(kFloat16, {2, 64}), weight.weight, "out must be float16, got float32");
-  refuses(rig.output(kFloat32, {2, 64}), {rig.output(kUInt8, {68}), QuantType::kQ8_0}, "must have 2 dimensions");
+  refuses(fixture.output(kFloat32, {2, 32}), weight.weight, "x must have rows of 64 values");
+  refuses(fixture.output(kFloat32, {3, 64}), weight.weight, "out must have shape [3, 5], got [2, 5]");
+  refuses(fixture.output(kFloat16, {2, 64}), weight.weight, "out must be float16, got float32");
+  refuses(fixture.output(kFloat32, {2, 64}), {fixture.output(kUInt8, {68}), QuantType::kQ8_0},
+          "must have 2 dimensions");
 });
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "conformance/rig.h"
+#include "conformance/fixture.h"
 #include "ferrule/mla.h"
 
 namespace ferrule::conformance {
@@ -12,10 +12,10 @@ namespace ferrule::conformance {
 inline constexpr double kNanCode = 0x7f;
 
 /// Random elements as a tensor takes them. For FP8 they are codes, of values up to 240.
-inline Values random_elements(Rig& rig, int64_t count, DType dtype, double deviation = 1) {
-  if (dtype != DType::kFloat8E4M3) return rig.normal(count, dtype, deviation);
+inline Values random_elements(Fixture& fixture, int64_t count, DType dtype, double deviation = 1) {
+  if (dtype != DType::kFloat8E4M3) return fixture.normal(count, dtype, deviation);
   Values codes(count);
-  for (double& code : codes) code = static_cast<double>(rig.below(0x78) + 0x80 * rig.below(2));
+  for (double& code : codes) code = static_cast<double>(fixture.below(0x78) + 0x80 * fixture.below(2));
   return codes;
 }
 
@@ -49,10 +49,10 @@ struct Paged {
 
   int64_t sequences() const { return static_cast<int64_t>(lengths.size()); }
 
-  void fill(Rig& rig) {
+  void fill(Fixture& fixture) {
     for (const double length : lengths) {
       const auto count = static_cast<int64_t>(length);
-      if (rows.size() < lengths.size()) rows.push_back(random_elements(rig, count * width, dtype));
+      if (rows.size() < lengths.size()) rows.push_back(random_elements(fixture, count * width, dtype));
       pages += (count + page_size - 1) / page_size;
       columns = std::max(columns, (count + page_size - 1) / page_size);
     }
@@ -63,7 +63,7 @@ struct Paged {
     for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
       const int64_t count = std::ssize(rows[sequence]);
       for (int64_t at = 0, column = 0; at < count; at += page_size * width, ++column) {
-        std::swap(free[rig.below(std::ssize(free))], free.back());
+        std::swap(free[fixture.below(std::ssize(free))], free.back());
         table[sequence * columns + column] = static_cast<double>(free.back());
         std::copy_n(&rows[sequence][at], std::min(page_size * width, count - at),
                     &cache[free.back() * page_size * width]);
@@ -79,11 +79,11 @@ struct Paged {
     PagedSequences sequences() const { return {table, lengths}; }
   };
 
-  Tensors place(Rig& rig, Layout layout = Layout::kDense) const {
-    return {rig.input(dtype, {pages, page_size, width}, cache, layout),
-            rig.input(DType::kFloat32, {1}, {fp8_scale_for_tests()}),
-            rig.input(index_type(rig), {sequences(), columns}, table, layout),
-            rig.input(index_type(rig), {sequences()}, lengths, layout)};
+  Tensors place(Fixture& fixture, Layout layout = Layout::kDense) const {
+    return {fixture.input(dtype, {pages, page_size, width}, cache, layout),
+            fixture.input(DType::kFloat32, {1}, {fp8_scale_for_tests()}),
+            fixture.input(index_type(fixture), {sequences(), columns}, table, layout),
+            fixture.input(index_type(fixture), {sequences()}, lengths, layout)};
   }
 };
 

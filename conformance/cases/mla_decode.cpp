@@ -19,9 +19,9 @@ struct Decode {
 
   Dims shape(int64_t width) const { return {paged.sequences(), queries, heads, width}; }
 
-  Decode& fill(Rig& rig, double deviation = 1) {
-    paged.fill(rig);
-    q = random_elements(rig, count_of(shape(paged.width)), dtype, deviation);
+  Decode& fill(Fixture& fixture, double deviation = 1) {
+    paged.fill(fixture);
+    q = random_elements(fixture, count_of(shape(paged.width)), dtype, deviation);
     return *this;
   }
 
@@ -43,101 +43,106 @@ struct Decode {
     Status status;
   };
 
-  Results attempt(Rig& rig, Layout layout = Layout::kDense) const {
-    rig.trying(dtype, " q ", shape(paged.width), ", ", paged.dtype, " pages of ", paged.page_size, ", ",
-               name_of(layout));
-    Results results{rig.output(dtype == kFloat8E4M3 ? kBFloat16 : dtype, shape(latent), layout),
-                    rig.output(kFloat32, {paged.sequences(), queries, heads}, layout),
+  Results attempt(Fixture& fixture, Layout layout = Layout::kDense) const {
+    fixture.trying(dtype, " q ", shape(paged.width), ", ", paged.dtype, " pages of ", paged.page_size, ", ",
+                   name_of(layout));
+    Results results{fixture.output(dtype == kFloat8E4M3 ? kBFloat16 : dtype, shape(latent), layout),
+                    fixture.output(kFloat32, {paged.sequences(), queries, heads}, layout),
                     {}};
-    const Paged::Tensors in = paged.place(rig, layout);
-    const Tensor query = rig.input(dtype, shape(paged.width), q, layout);
-    const Tensor plan = rig.output(kInt64, {mla_plan_size(paged.sequences())}, layout);
+    const Paged::Tensors in = paged.place(fixture, layout);
+    const Tensor query = fixture.input(dtype, shape(paged.width), q, layout);
+    const Tensor plan = fixture.output(kInt64, {mla_plan_size(paged.sequences())}, layout);
     MlaDecodeOptions options{if_fp8(dtype, in.scale)};
     if (!planned_lengths.empty()) {
-      const Tensor lengths = rig.input(kInt32, {paged.sequences()}, planned_lengths);
-      rig.run([&](const Context& context) { return mla_plan(context, plan, lengths); });
+      const Tensor lengths = fixture.input(kInt32, {paged.sequences()}, planned_lengths);
+      fixture.run([&](const Context& context) { return mla_plan(context, plan, lengths); });
       options.plan = plan;
     }
-    results.status = rig.attempt([&](const Context& context) {
+    results.status = fixture.attempt([&](const Context& context) {
       return mla_decode(context, {results.out, results.lse}, query, in.cache(), in.sequences(), scale, options);
     });
     return results;
   }
 
-  Values check(Rig& rig, Layout layout = Layout::kDense) const {
-    const Results results = attempt(rig, layout);
+  Values check(Fixture& fixture, Layout layout = Layout::kDense) const {
+    const Results results = attempt(fixture, layout);
     expect_ok(results.status);
     expected().compare(results.out, results.lse);
     return results.out.values();
   }
 };
 
-const Case kTuned("mla_decode: 512 + 64 with any heads, queries and pages", [](Rig& rig) {
+const Case kTuned("mla_decode: 512 + 64 with any heads, queries and pages", [](Fixture& fixture) {
   for (const auto& [queries, heads] : {std::pair<int64_t, int64_t>{1, 1}, {1, 16}, {3, 5}, {2, 16}, {8, 9}, {1, 128}}) {
     for (const DType dtype : {kBFloat16, kFloat16}) {
-      const int64_t page_size = rig.pick(std::array{1, 3, 16, 64, 100});
+      const int64_t page_size = fixture.pick(std::array{1, 3, 16, 64, 100});
       Decode{{dtype, 576, page_size, {queries * heads > 32 ? 70.0 : 290.0, 0, 1, 33}}, dtype, queries, heads}
-          .fill(rig)
-          .check(rig);
+          .fill(fixture)
+          .check(fixture);
     }
   }
 });
 
-const Case kFp8("mla_decode: FP8 caches and queries, and other mixed dtypes", [](Rig& rig) {
+const Case kFp8("mla_decode: FP8 caches and queries, and other mixed dtypes", [](Fixture& fixture) {
   for (const DType dtype : {kBFloat16, kFloat16, kFloat32, kFloat8E4M3}) {
     for (const DType cache_type : {kFloat8E4M3, kBFloat16}) {
-      Decode{{cache_type, 576, 16, {200, 31}}, dtype, 2, 10, 512, 0.03F}.fill(rig).check(rig);
-      Decode{{cache_type, 48, 7, {200, 31}}, dtype, 2, 10, 32}.fill(rig).check(rig);
+      Decode{{cache_type, 576, 16, {200, 31}}, dtype, 2, 10, 512, 0.03F}.fill(fixture).check(fixture);
+      Decode{{cache_type, 48, 7, {200, 31}}, dtype, 2, 10, 32}.fill(fixture).check(fixture);
     }
   }
-  Decode{{kFloat8E4M3, 576, 16, {200, 31}}, kFloat16, 1, 16, 512, -0.03F}.fill(rig).check(rig);
-  Decode{{kFloat16, 576, 16, {200, 31}}, kFloat16, 2, 16, 512, -0.03F}.fill(rig).check(rig);
+  Decode{{kFloat8E4M3, 576, 16, {200, 31}}, kFloat16, 1, 16, 512, -0.03F}.fill(fixture).check(fixture);
+  Decode{{kFloat16, 576, 16, {200, 31}}, kFloat16, 2, 16, 512, -0.03F}.fill(fixture).check(fixture);
   for (const float size : {1e-20F, 1e20F})  // Queries outside fp16's range.
-    Decode{{kFloat8E4M3, 576, 16, {40}}, kBFloat16, 1, 16, 512, 0.05F / size}.fill(rig, size).check(rig);
+    Decode{{kFloat8E4M3, 576, 16, {40}}, kBFloat16, 1, 16, 512, 0.05F / size}.fill(fixture, size).check(fixture);
 });
 
-const Case kSizes("mla_decode: other sizes, scales and layouts", [](Rig& rig) {
+const Case kSizes("mla_decode: other sizes, scales and layouts", [](Fixture& fixture) {
   for (const auto& [width, latent] :
        {std::pair<int64_t, int64_t>{288, 256}, {1, 1}, {13, 9}, {48, 48}, {1280, 1024}, {576, 512}}) {
     for (const Layout layout : kLayouts) {
-      const DType dtype = rig.pick(kFloatTypes);
-      const float scale = rig.pick(std::array{0.05F, 0.1F, -0.1F, 0.0F});
-      Decode{
-          {dtype, width, 1 + rig.below(20), {width > 100 ? 40.0 : 700.0, 2}}, dtype, 1 + rig.below(3), 7, latent, scale}
-          .fill(rig)
-          .check(rig, layout);
+      const DType dtype = fixture.pick(kFloatTypes);
+      const float scale = fixture.pick(std::array{0.05F, 0.1F, -0.1F, 0.0F});
+      Decode{{dtype, width, 1 + fixture.below(20), {width > 100 ? 40.0 : 700.0, 2}},
+             dtype,
+             1 + fixture.below(3),
+             7,
+             latent,
+             scale}
+          .fill(fixture)
+          .check(fixture, layout);
     }
   }
 });
 
-const Case kShares("mla_decode: long, ragged and many sequences, with any plan", [](Rig& rig) {
+const Case kShares("mla_decode: long, ragged and many sequences, with any plan", [](Fixture& fixture) {
   Values many(300, 5);
-  for (double& length : many) length = static_cast<double>(rig.below(4) == 0 ? rig.below(300) : rig.below(9));
+  for (double& length : many)
+    length = static_cast<double>(fixture.below(4) == 0 ? fixture.below(300) : fixture.below(9));
   for (const Values& lengths :
        {Values{20000}, Values{3, 5000, 0, 64, 65, 900}, Values{2000, 1900, 1990}, Values(130, 70), many}) {
     Decode decode{{kBFloat16, 32, 64, lengths}, kBFloat16, 2, 2, 16, 0.3F};
-    const Values unplanned = decode.fill(rig).check(rig);
+    const Values unplanned = decode.fill(fixture).check(fixture);
     decode.planned_lengths = lengths;
-    expect_equal(decode.check(rig), unplanned);
-    for (double& length : decode.planned_lengths) length = static_cast<double>(rig.below(3000));
-    decode.check(rig);
+    expect_equal(decode.check(fixture), unplanned);
+    for (double& length : decode.planned_lengths) length = static_cast<double>(fixture.below(3000));
+    decode.check(fixture);
   }
 });
 
-const Case kRings("mla_decode: workers with many tiles and sequences each", [](Rig& rig) {
+const Case kRings("mla_decode: workers with many tiles and sequences each", [](Fixture& fixture) {
   // A plan for short sequences keeps each with one worker, and one for a long last sequence gives the others to the
   // first.
   for (const Values& planned : {Values{1, 1, 1, 1}, Values{1, 1, 1, 1e6}}) {
     for (const auto& [cache_type, heads] :
          {std::pair<DType, int64_t>{kBFloat16, 4}, {kFloat8E4M3, 4}, {kBFloat16, 33}}) {
       Decode decode{{cache_type, 576, 16, {300, 0, 95, 10}}, kBFloat16, 1, heads};
-      decode.fill(rig).planned_lengths = planned;
-      decode.check(rig);
+      decode.fill(fixture).planned_lengths = planned;
+      decode.check(fixture);
     }
   }
 });
 
-const Case kToy("mla_decode: NaN in unused slots, and padding rows", [](Rig& rig) {
+const Case kToy("mla_decode: NaN in unused slots, and padding rows", [](Fixture& fixture) {
   for (const int64_t page_size : {4, 16, 64}) {
     for (const DType dtype : kFloatTypes) {
       Decode toy{{dtype, 576, page_size, {13, 3, 5, 1, 0}}, dtype};
@@ -145,7 +150,7 @@ const Case kToy("mla_decode: NaN in unused slots, and padding rows", [](Rig& rig
         Values& rows = toy.paged.rows.emplace_back();
         for (int key = 0; key < length; ++key) rows.resize(rows.size() + 576, key);
       }
-      const auto results = toy.fill(rig, 0).attempt(rig);
+      const auto results = toy.fill(fixture, 0).attempt(fixture);
       const Values out = results.out.values();
       const Values lse = results.lse.values();
       const auto close = [](size_t /*i*/) { return 1e-4; };
@@ -155,28 +160,28 @@ const Case kToy("mla_decode: NaN in unused slots, and padding rows", [](Rig& rig
   }
 });
 
-const Case kLarge("mla_decode: large scores overflow nothing, and a NaN stays in its head", [](Rig& rig) {
+const Case kLarge("mla_decode: large scores overflow nothing, and a NaN stays in its head", [](Fixture& fixture) {
   for (const int64_t heads : {16, 40}) {
     Decode decode{{kFloat16, 576, 64, {150}}, kFloat16, 1, heads};
-    decode.fill(rig, 60).q[576] = NAN;
-    decode.check(rig);
+    decode.fill(fixture, 60).q[576] = NAN;
+    decode.check(fixture);
   }
 });
 
-const Case kOutside("mla_decode: a length past the table or a page past the cache reads nothing", [](Rig& rig) {
+const Case kOutside("mla_decode: a length past the table or a page past the cache reads nothing", [](Fixture& fixture) {
   for (const auto& [dtype, width, heads] : {std::tuple<DType, int64_t, int64_t>{kBFloat16, 576, 2},
                                             {kBFloat16, 576, 33},
                                             {kFloat16, 32, 2},
                                             {kFloat32, 20, 2}}) {
     Decode good{{dtype, width, 16, {20, 140}}, dtype, 1, heads, width == 576 ? 512 : 16};
-    Oracle expected = good.fill(rig).expected();
+    Oracle expected = good.fill(fixture).expected();
     expected.spoil(heads, heads);
     for (const auto& [is_length, value] :
          {std::pair{true, 145.0}, {true, -1.0}, {true, 2e9}, {false, -1.0}, {false, 12.0}}) {
       Decode bad = good;
-      (is_length ? bad.paged.lengths[1] : bad.paged.table[9 + rig.below(9)]) = value;
-      const auto results = bad.attempt(rig);
-      if (rig.on_host()) {
+      (is_length ? bad.paged.lengths[1] : bad.paged.table[9 + fixture.below(9)]) = value;
+      const auto results = bad.attempt(fixture);
+      if (fixture.on_host()) {
         expect_error(results.status, StatusCode::kFailed,
                      is_length ? "seq_lens must be in [0, 144]" : "block_table must be in [0, 12)");
         expect(results.out.untouched(), "a refused call wrote its output");
@@ -188,11 +193,12 @@ const Case kOutside("mla_decode: a length past the table or a page past the cach
   }
 });
 
-const Case kRefusals("mla_decode: empty batches and bad arguments", [](Rig& rig) {
-  Decode{{kBFloat16, 576, 16, {}}, kBFloat16}.fill(rig).check(rig);
-  Decode{{kBFloat16, 576, 16, {0, 0}}, kBFloat16}.fill(rig).check(rig);
+const Case kRefusals("mla_decode: empty batches and bad arguments", [](Fixture& fixture) {
+  Decode{{kBFloat16, 576, 16, {}}, kBFloat16}.fill(fixture).check(fixture);
+  Decode{{kBFloat16, 576, 16, {0, 0}}, kBFloat16}.fill(fixture).check(fixture);
   const auto refuses = [&](int64_t width, int64_t latent, float scale, const char* message) {
-    const auto results = Decode{{kFloat32, width, 4, {3}}, kFloat32, 1, 1, latent, scale}.fill(rig).attempt(rig);
+    const auto results =
+        Decode{{kFloat32, width, 4, {3}}, kFloat32, 1, 1, latent, scale}.fill(fixture).attempt(fixture);
     expect_error(results.status, StatusCode::kInvalidArgument, message);
     expect(results.out.untouched(), "a refused call wrote its output");
   };

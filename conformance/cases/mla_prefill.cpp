@@ -19,9 +19,9 @@ struct Prefill {
   Values v = {};
 
   /// Three tokens of NaN follow as padding.
-  Prefill& fill(Rig& rig) {
+  Prefill& fill(Fixture& fixture) {
     const auto random = [&](double tokens, int64_t size) {
-      Values values = rig.normal(static_cast<int64_t>(tokens) * heads * size, dtype);
+      Values values = fixture.normal(static_cast<int64_t>(tokens) * heads * size, dtype);
       values.resize(values.size() + 3 * heads * size, NAN);
       return values;
     };
@@ -50,74 +50,76 @@ struct Prefill {
     return oracle;
   }
 
-  Status attempt(Rig& rig, const Attended& result, Layout layout = Layout::kDense) const {
-    rig.trying(dtype, " ", depth, " / ", width, ", ", tokens(), " tokens, ", name_of(layout));
+  Status attempt(Fixture& fixture, const Attended& result, Layout layout = Layout::kDense) const {
+    fixture.trying(dtype, " ", depth, " / ", width, ", ", tokens(), " tokens, ", name_of(layout));
     const int64_t keys = std::ssize(k) / heads / depth;
-    const std::array in{rig.input(dtype, {tokens(), heads, depth}, q, layout),
-                        rig.input(dtype, {keys, heads, depth}, k, layout),
-                        rig.input(dtype, {keys, heads, width}, v, layout),
-                        rig.input(index_type(rig), {std::ssize(q_starts)}, q_starts, layout),
-                        rig.input(index_type(rig), {std::ssize(k_starts)}, k_starts, layout)};
-    return rig.attempt([&](const Context& context) {
+    const std::array in{fixture.input(dtype, {tokens(), heads, depth}, q, layout),
+                        fixture.input(dtype, {keys, heads, depth}, k, layout),
+                        fixture.input(dtype, {keys, heads, width}, v, layout),
+                        fixture.input(index_type(fixture), {std::ssize(q_starts)}, q_starts, layout),
+                        fixture.input(index_type(fixture), {std::ssize(k_starts)}, k_starts, layout)};
+    return fixture.attempt([&](const Context& context) {
       return mla_prefill(context, result, in[0], in[1], in[2], in[3], in[4], scale, causal);
     });
   }
 
-  std::array<Tensor, 2> outputs(Rig& rig, Layout layout = Layout::kDense) const {
-    return {rig.output(dtype, {tokens(), heads, width}, layout), rig.output(kFloat32, {tokens(), heads}, layout)};
+  std::array<Tensor, 2> outputs(Fixture& fixture, Layout layout = Layout::kDense) const {
+    return {fixture.output(dtype, {tokens(), heads, width}, layout),
+            fixture.output(kFloat32, {tokens(), heads}, layout)};
   }
 
-  void check(Rig& rig, Layout layout = Layout::kDense) const {
-    const auto results = outputs(rig, layout);
-    expect_ok(attempt(rig, {results[0], results[1]}, layout));
+  void check(Fixture& fixture, Layout layout = Layout::kDense) const {
+    const auto results = outputs(fixture, layout);
+    expect_ok(attempt(fixture, {results[0], results[1]}, layout));
     expected().compare(results[0], results[1]);
   }
 };
 
-const Case kTuned("mla_prefill: 192 / 128 with lengths around each tile", [](Rig& rig) {
+const Case kTuned("mla_prefill: 192 / 128 with lengths around each tile", [](Fixture& fixture) {
   // On Hopper a negative scale takes the kernel of the older chips.
   for (const float scale : {0.1F, -0.1F}) {
     const Values starts{0, 1, 1, 129, 194, 455};
-    Prefill{kBFloat16, starts, starts, 1, 192, 128, true, scale}.fill(rig).check(rig);
+    Prefill{kBFloat16, starts, starts, 1, 192, 128, true, scale}.fill(fixture).check(fixture);
     for (const bool causal : {true, false})
-      Prefill{kFloat16, {0, 17, 157, 160, 160}, {0, 650, 680, 680, 685}, 2, 192, 128, causal, scale}.fill(rig).check(
-          rig);
+      Prefill{kFloat16, {0, 17, 157, 160, 160}, {0, 650, 680, 680, 685}, 2, 192, 128, causal, scale}
+          .fill(fixture)
+          .check(fixture);
   }
 });
 
-const Case kSizes("mla_prefill: other sizes and layouts", [](Rig& rig) {
+const Case kSizes("mla_prefill: other sizes and layouts", [](Fixture& fixture) {
   for (const auto& [depth, width] :
        {std::pair<int64_t, int64_t>{96, 64}, {1, 1}, {7, 21}, {32, 16}, {192, 128}, {576, 512}}) {
     for (const Layout layout : kLayouts) {
       const double queries = depth > 200 ? 5 : 70;
-      Prefill{rig.pick(kFloatTypes), {0, queries, queries + 9}, {0, 75, 80}, 1 + rig.below(3), depth, width,
-              rig.below(3) > 0}
-          .fill(rig)
-          .check(rig, layout);
+      Prefill{fixture.pick(kFloatTypes), {0, queries, queries + 9}, {0, 75, 80}, 1 + fixture.below(3), depth, width,
+              fixture.below(3) > 0}
+          .fill(fixture)
+          .check(fixture, layout);
     }
   }
   Values many{0};
-  while (many.size() < 70) many.push_back(many.back() + static_cast<double>(rig.below(4)));
-  Prefill{kBFloat16, many, many, 2, 32, 16}.fill(rig).check(rig);
-  Prefill{kBFloat16, {0}, {0}}.fill(rig).check(rig);
+  while (many.size() < 70) many.push_back(many.back() + static_cast<double>(fixture.below(4)));
+  Prefill{kBFloat16, many, many, 2, 32, 16}.fill(fixture).check(fixture);
+  Prefill{kBFloat16, {0}, {0}}.fill(fixture).check(fixture);
 });
 
-const Case kApart("mla_prefill: a NaN stays in its sequence", [](Rig& rig) {
+const Case kApart("mla_prefill: a NaN stays in its sequence", [](Fixture& fixture) {
   Prefill prefill{kBFloat16, {0, 20, 22, 40}, {0, 20, 22, 40}, 1};
-  prefill.fill(rig);
+  prefill.fill(fixture);
   prefill.k[20 * 192] = prefill.v[20 * 128] = NAN;
-  prefill.check(rig);
+  prefill.check(fixture);
 });
 
-const Case kOutside("mla_prefill: starts outside the tokens read nothing", [](Rig& rig) {
+const Case kOutside("mla_prefill: starts outside the tokens read nothing", [](Fixture& fixture) {
   for (const DType dtype : {kBFloat16, kFloat32}) {
     for (const double start : {34.0, 2e9, -1.0, 9.0}) {
       Prefill prefill{dtype, {0, 10, 30}, {0, 10, 30}, 1};
-      Oracle expected = prefill.fill(rig).expected();
+      Oracle expected = prefill.fill(fixture).expected();
       prefill.k_starts[2] = start;
-      const auto results = prefill.outputs(rig);
-      const Status status = prefill.attempt(rig, {results[0], results[1]});
-      if (rig.on_host()) {
+      const auto results = prefill.outputs(fixture);
+      const Status status = prefill.attempt(fixture, {results[0], results[1]});
+      if (fixture.on_host()) {
         expect_error(status, StatusCode::kFailed, "cu_seqlens_k must rise from 0 to at most 33, got ");
         expect(results[0].untouched(), "a refused call wrote its output");
         continue;
@@ -125,43 +127,43 @@ const Case kOutside("mla_prefill: starts outside the tokens read nothing", [](Ri
       expected.spoil(10, 20);
       expected.compare(results[0], results[1]);
       prefill.q_starts[1] = start;
-      expect_ok(prefill.attempt(rig, {results[0], results[1]}));
+      expect_ok(prefill.attempt(fixture, {results[0], results[1]}));
       expect(!results[0].values().empty(), "reading them checks the guards");
     }
   }
 });
 
-const Case kChunks("merge_attention: a chunk after a cached prefix", [](Rig& rig) {
+const Case kChunks("merge_attention: a chunk after a cached prefix", [](Fixture& fixture) {
   for (const DType dtype : kFloatTypes) {
     for (const Layout layout : kLayouts) {
-      Prefill whole{dtype, {0, 9}, {0, 50}, 3, 32, rig.pick(std::array{16, 21, 300})};
-      Prefill prefix = whole.fill(rig);
+      Prefill whole{dtype, {0, 9}, {0, 50}, 3, 32, fixture.pick(std::array{16, 21, 300})};
+      Prefill prefix = whole.fill(fixture);
       prefix.causal = false;
       prefix.k_starts[1] = 41;
       Prefill chunk = whole;
       chunk.k_starts[1] = 9;
       chunk.k.erase(chunk.k.begin(), chunk.k.begin() + 41 * whole.heads * whole.depth);
       chunk.v.erase(chunk.v.begin(), chunk.v.begin() + 41 * whole.heads * whole.width);
-      const auto a = whole.outputs(rig, layout);
-      const auto b = whole.outputs(rig);
-      expect_ok(prefix.attempt(rig, {a[0], a[1]}));
-      expect_ok(chunk.attempt(rig, {b[0], b[1]}));
-      rig.run(
+      const auto a = whole.outputs(fixture, layout);
+      const auto b = whole.outputs(fixture);
+      expect_ok(prefix.attempt(fixture, {a[0], a[1]}));
+      expect_ok(chunk.attempt(fixture, {b[0], b[1]}));
+      fixture.run(
           [&](const Context& context) { return merge_attention(context, {a[0], a[1]}, {a[0], a[1]}, {b[0], b[1]}); });
       whole.expected().compare(a[0], a[1]);
     }
   }
 });
 
-const Case kEmptyParts("merge_attention: empty parts, whatever they hold", [](Rig& rig) {
+const Case kEmptyParts("merge_attention: empty parts, whatever they hold", [](Fixture& fixture) {
   for (const DType dtype : kFloatTypes) {
-    const std::array in{rig.input(dtype, {5, 1}, {0, NAN, NAN, 1, 1}),
-                        rig.input(kFloat32, {5}, {-INFINITY, INFINITY, -INFINITY, 0, 1e30}),
-                        rig.input(dtype, {5, 1}, {0, 5, 5, 3, 3}, Layout::kOddRows),
-                        rig.input(kFloat32, {5}, {-INFINITY, 0, 0, 0, -1e30})};
-    const Tensor out = rig.output(dtype, {5, 1});
-    const Tensor lse = rig.output(kFloat32, {5});
-    rig.run(
+    const std::array in{fixture.input(dtype, {5, 1}, {0, NAN, NAN, 1, 1}),
+                        fixture.input(kFloat32, {5}, {-INFINITY, INFINITY, -INFINITY, 0, 1e30}),
+                        fixture.input(dtype, {5, 1}, {0, 5, 5, 3, 3}, Layout::kOddRows),
+                        fixture.input(kFloat32, {5}, {-INFINITY, 0, 0, 0, -1e30})};
+    const Tensor out = fixture.output(dtype, {5, 1});
+    const Tensor lse = fixture.output(kFloat32, {5});
+    fixture.run(
         [&](const Context& context) { return merge_attention(context, {out, lse}, {in[0], in[1]}, {in[2], in[3]}); });
     expect_equal(out.values(), {0, 5, 5, 2, 1});
     expect_within(lse.values(), {-INFINITY, 0, 0, std::log(2), 1e30F}, [](size_t /*i*/) { return 1e-6; });

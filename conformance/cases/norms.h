@@ -1,7 +1,7 @@
 // What the cases of the norms and of their FP8 forms share.
 #pragma once
 
-#include "conformance/rig.h"
+#include "conformance/fixture.h"
 #include "ferrule/norm.h"
 
 namespace ferrule::conformance {
@@ -29,26 +29,27 @@ inline void expect_norm(const Tensor& out, const Values& expected) {
   });
 }
 
-inline Tensor norm_of(Rig& rig, const TensorView& x, const std::optional<TensorView>& weight,
+inline Tensor norm_of(Fixture& fixture, const TensorView& x, const std::optional<TensorView>& weight,
                       const NormOptions& options = {}, Layout layout = Layout::kDense) {
-  Tensor out = rig.output(x.dtype(), x.shape(), layout);
-  rig.run([&](const Context& context) { return rms_norm(context, out, x, weight, options); });
+  Tensor out = fixture.output(x.dtype(), x.shape(), layout);
+  fixture.run([&](const Context& context) { return rms_norm(context, out, x, weight, options); });
   return out;
 }
 
-inline Tensor gated_norm_of(Rig& rig, const TensorView& x, const std::optional<TensorView>& gate,
+inline Tensor gated_norm_of(Fixture& fixture, const TensorView& x, const std::optional<TensorView>& gate,
                             const std::optional<TensorView>& weight, const GatedNormOptions& options = {},
                             Layout layout = Layout::kDense) {
-  Tensor out = rig.output(x.dtype(), x.shape(), layout);
-  rig.run([&](const Context& context) { return gated_rms_norm(context, out, x, gate, weight, options); });
+  Tensor out = fixture.output(x.dtype(), x.shape(), layout);
+  fixture.run([&](const Context& context) { return gated_rms_norm(context, out, x, gate, weight, options); });
   return out;
 }
 
 /// The last op ran as one kernel that reads each byte once, with no workspace.
-inline void expect_fast_path(const Rig& rig) {
-  const std::string& kernel = rig.kernel();
+inline void expect_fast_path(const Fixture& fixture) {
+  const std::string& kernel = fixture.kernel();
   expect(kernel.find(" + ") == std::string::npos, "it ran as ", kernel);
-  expect(kernel.find("streaming") == std::string::npos && rig.workspace_used() == 0, "it left the fast path: ", kernel);
+  expect(kernel.find("streaming") == std::string::npos && fixture.workspace_used() == 0,
+         "it left the fast path: ", kernel);
 }
 
 }  // namespace ferrule::conformance

@@ -6,51 +6,52 @@ namespace {
 
 using enum DType;
 
-Tensor decoded(Rig& rig, const Weight& weight, DType dtype, const Dims& shape, Layout layout = Layout::kDense) {
-  Tensor out = rig.output(dtype, shape, layout);
-  rig.run([&](const Context& context) { return dequantize(context, out, weight); });
+Tensor dequantized(Fixture& fixture, const Weight& weight, DType dtype, const Dims& shape,
+                   Layout layout = Layout::kDense) {
+  Tensor out = fixture.output(dtype, shape, layout);
+  fixture.run([&](const Context& context) { return dequantize(context, out, weight); });
   return out;
 }
 
-const Case kDequantize("dequantize: every type, dtype and layout", [](Rig& rig) {
+const Case kDequantize("dequantize: every type, dtype and layout", [](Fixture& fixture) {
   for (const QuantTypeInfo& type : weight_types()) {
     for (const int64_t blocks : {1, 3, 5, 33}) {
-      const Matrix matrix = random_blocks(rig, type, 5, blocks * type.block_size);
+      const Matrix matrix = random_blocks(fixture, type, 5, blocks * type.block_size);
       for (const Layout layout : kLayouts) {
-        const DType dtype = rig.pick(kFloatTypes);
-        rig.trying(type.name, " width ", matrix.width, " ", name_of(layout), " to ", dtype);
-        const Tensor out =
-            decoded(rig, place(rig, matrix, layout).weight, dtype, {5, matrix.width}, rig.pick(kLayouts));
+        const DType dtype = fixture.pick(kFloatTypes);
+        fixture.trying(type.name, " width ", matrix.width, " ", name_of(layout), " to ", dtype);
+        const Tensor out = dequantized(fixture, place(fixture, matrix, layout).weight, dtype, {5, matrix.width},
+                                       fixture.pick(kLayouts));
         expect_equal(out.values(), rounded(matrix.values, dtype));
       }
     }
   }
 });
 
-const Case kEveryHalf("dequantize: every fp16 and bf16 value converts exactly", [](Rig& rig) {
+const Case kEveryHalf("dequantize: every fp16 and bf16 value converts exactly", [](Fixture& fixture) {
   for (const QuantType type : {QuantType::kF16, QuantType::kBF16}) {
     Values values(1 << 16);
     for (size_t bits = 0; bits < values.size(); ++bits) values[bits] = decode(bits, info_of(type)->dtype);
-    const Tensor weight = rig.input(info_of(type)->dtype, {256, 256}, values);
+    const Tensor weight = fixture.input(info_of(type)->dtype, {256, 256}, values);
     for (const DType dtype : kFloatTypes) {
-      rig.trying(info_of(type)->name, " to ", dtype);
-      expect_equal(decoded(rig, {weight, type}, dtype, {256, 256}).values(), rounded(values, dtype));
+      fixture.trying(info_of(type)->name, " to ", dtype);
+      expect_equal(dequantized(fixture, {weight, type}, dtype, {256, 256}).values(), rounded(values, dtype));
     }
   }
 });
 
-const Case kQuantize("quantize: the reference's bytes, close to the values", [](Rig& rig) {
+const Case kQuantize("quantize: the reference's bytes, close to the values", [](Fixture& fixture) {
   for (const QuantTypeInfo& type : weight_types()) {
     if (!can_quantize(type.type)) continue;
     for (const Layout layout : kLayouts) {
-      const DType dtype = rig.pick(kFloatTypes);
-      rig.trying(type.name, " from ", dtype, " ", name_of(layout));
-      Values values = rig.normal(int64_t{7} * 768, dtype);
+      const DType dtype = fixture.pick(kFloatTypes);
+      fixture.trying(type.name, " from ", dtype, " ", name_of(layout));
+      Values values = fixture.normal(int64_t{7} * 768, dtype);
       std::fill_n(values.begin(), 256, 0);
       const Matrix expected = quantized(type, 7, 768, values);
-      const Tensor input = rig.input(dtype, {7, 768}, values, layout);
-      const Tensor out = rig.output(kUInt8, expected.byte_shape(), rig.pick(kLayouts));
-      rig.run([&](const Context& context) { return quantize(context, out, input, type.type); });
+      const Tensor input = fixture.input(dtype, {7, 768}, values, layout);
+      const Tensor out = fixture.output(kUInt8, expected.byte_shape(), fixture.pick(kLayouts));
+      fixture.run([&](const Context& context) { return quantize(context, out, input, type.type); });
       expect_equal(out.values(), expected.bytes);
 
       // Codes of b bits over about 5 deviations give an error of 5 / 2^b / sqrt(12).
@@ -63,8 +64,8 @@ const Case kQuantize("quantize: the reference's bytes, close to the values", [](
   }
 });
 
-Status embed(Rig& rig, const Tensor& out, const Tensor& ids, const Weight& weight) {
-  return rig.attempt([&](const Context& context) { return quantized_embedding(context, out, ids, weight); });
+Status embed(Fixture& fixture, const Tensor& out, const Tensor& ids, const Weight& weight) {
+  return fixture.attempt([&](const Context& context) { return quantized_embedding(context, out, ids, weight); });
 }
 
 Values rows_at(const Matrix& matrix, const Values& ids) {
@@ -78,32 +79,33 @@ Values rows_at(const Matrix& matrix, const Values& ids) {
   return rows;
 }
 
-const Case kEmbedding("quantized_embedding: every type, plain and packed", [](Rig& rig) {
+const Case kEmbedding("quantized_embedding: every type, plain and packed", [](Fixture& fixture) {
   for (const QuantTypeInfo& type : weight_types()) {
-    const Matrix matrix = random_blocks(rig, type, 37, 5 * type.block_size);
-    const Placed plain = place(rig, matrix);
+    const Matrix matrix = random_blocks(fixture, type, 37, 5 * type.block_size);
+    const Placed plain = place(fixture, matrix);
     const Values ids = {36, 0, 17, 17, 31, 32};
-    for (const Placed& table : {plain, packed(rig, plain)}) {
+    for (const Placed& table : {plain, packed(fixture, plain)}) {
       for (const Layout layout : kLayouts) {
-        rig.trying(type.name, " ", name_of(layout));
-        const DType dtype = rig.pick(kFloatTypes);
-        const Tensor out = rig.output(dtype, {2, 3, matrix.width}, layout);
-        expect_ok(embed(rig, out, rig.input(rig.pick(std::array{kInt32, kInt64}), {2, 3}, ids, layout), table.weight));
+        fixture.trying(type.name, " ", name_of(layout));
+        const DType dtype = fixture.pick(kFloatTypes);
+        const Tensor out = fixture.output(dtype, {2, 3, matrix.width}, layout);
+        expect_ok(embed(fixture, out, fixture.input(fixture.pick(std::array{kInt32, kInt64}), {2, 3}, ids, layout),
+                        table.weight));
         expect_equal(out.values(), rounded(rows_at(matrix, ids), dtype));
       }
     }
   }
 });
 
-const Case kBadIds("quantized_embedding: ids outside the table", [](Rig& rig) {
+const Case kBadIds("quantized_embedding: ids outside the table", [](Fixture& fixture) {
   for (const QuantType type : {QuantType::kQ8_0, QuantType::kF16}) {
-    const Matrix matrix = random_blocks(rig, *info_of(type), 4, 64);
-    const Placed table = place(rig, matrix);
+    const Matrix matrix = random_blocks(fixture, *info_of(type), 4, 64);
+    const Placed table = place(fixture, matrix);
     for (const double bad : {4.0, -1.0, 0x1p32}) {
-      rig.trying(info_of(type)->name, " id ", bad);
-      const Tensor out = rig.output(kFloat32, {3, 64});
-      const Status status = embed(rig, out, rig.input(kInt64, {3}, {1, bad, 3}), table.weight);
-      if (rig.on_host()) {
+      fixture.trying(info_of(type)->name, " id ", bad);
+      const Tensor out = fixture.output(kFloat32, {3, 64});
+      const Status status = embed(fixture, out, fixture.input(kInt64, {3}, {1, bad, 3}), table.weight);
+      if (fixture.on_host()) {
         expect_error(status, StatusCode::kFailed, "quantized_embedding: ids must be in [0, 4)");
         expect(out.untouched(), "out was written");
       } else {
@@ -115,39 +117,39 @@ const Case kBadIds("quantized_embedding: ids outside the table", [](Rig& rig) {
   }
 });
 
-const Case kPack("pack: the same values, and the same bytes back", [](Rig& rig) {
+const Case kPack("pack: the same values, and the same bytes back", [](Fixture& fixture) {
   for (const QuantTypeInfo& type : weight_types()) {
     for (const int64_t rows : {1, 15, 16, 17, 48}) {
-      rig.trying(type.name, " 3 matrices of ", rows, " rows");
-      const Matrix matrix = random_blocks(rig, type, 3 * rows, 3 * type.block_size);
+      fixture.trying(type.name, " 3 matrices of ", rows, " rows");
+      const Matrix matrix = random_blocks(fixture, type, 3 * rows, 3 * type.block_size);
       const Dims shape{3, rows, matrix.byte_shape()[1]};
-      const Tensor bytes = rig.input(kUInt8, shape, matrix.bytes, rig.pick(kLayouts));
-      const Placed fast = packed(rig, {bytes, {bytes, type.type}});
-      expect_equal(decoded(rig, fast.weight, kFloat32, {3, rows, matrix.width}).values(), matrix.values);
-      const Tensor back = rig.output(kUInt8, shape, rig.pick(kLayouts));
-      rig.run([&](const Context& context) { return pack(context, back, WeightLayout::kGguf, fast.weight); });
+      const Tensor bytes = fixture.input(kUInt8, shape, matrix.bytes, fixture.pick(kLayouts));
+      const Placed fast = packed(fixture, {bytes, {bytes, type.type}});
+      expect_equal(dequantized(fixture, fast.weight, kFloat32, {3, rows, matrix.width}).values(), matrix.values);
+      const Tensor back = fixture.output(kUInt8, shape, fixture.pick(kLayouts));
+      fixture.run([&](const Context& context) { return pack(context, back, WeightLayout::kGguf, fast.weight); });
       expect_equal(back.values(), matrix.bytes);
     }
   }
 });
 
-const Case kEmpty("dequantize: empty tensors", [](Rig& rig) {
-  const Tensor none = rig.output(kUInt8, {0, 34});
-  const Tensor floats = decoded(rig, {none, QuantType::kQ8_0}, kFloat32, {0, 32});
-  rig.run([&](const Context& context) { return quantize(context, none, floats, QuantType::kQ8_0); });
-  const Tensor table = rig.output(kUInt8, {4, 34});
-  expect_ok(embed(rig, floats, rig.output(kInt64, {0}), {table, QuantType::kQ8_0}));
+const Case kEmpty("dequantize: empty tensors", [](Fixture& fixture) {
+  const Tensor none = fixture.output(kUInt8, {0, 34});
+  const Tensor floats = dequantized(fixture, {none, QuantType::kQ8_0}, kFloat32, {0, 32});
+  fixture.run([&](const Context& context) { return quantize(context, none, floats, QuantType::kQ8_0); });
+  const Tensor table = fixture.output(kUInt8, {4, 34});
+  expect_ok(embed(fixture, floats, fixture.output(kInt64, {0}), {table, QuantType::kQ8_0}));
   expect(none.untouched() && floats.untouched(), "something was written");
 });
 
-const Case kRefusals("dequantize: bad arguments write nothing", [](Rig& rig) {
-  const Tensor out = rig.output(kFloat32, {2, 32});
-  const Tensor bytes = rig.output(kUInt8, {2, 34});
+const Case kRefusals("dequantize: bad arguments write nothing", [](Fixture& fixture) {
+  const Tensor out = fixture.output(kFloat32, {2, 32});
+  const Tensor bytes = fixture.output(kUInt8, {2, 34});
   const auto refuses = [&](const Status& status, std::string_view message) {
     expect_error(status, StatusCode::kInvalidArgument, message);
     expect(out.untouched() && bytes.untouched(), "an output was written");
   };
-  const Context context = rig.context();
+  const Context context = fixture.context();
   refuses(dequantize(context, out, {bytes, QuantType::kQ4_0}), "whole Q4_0 blocks (18 bytes each), got rows of 34");
   refuses(dequantize(context, out, {bytes, QuantType::kI32}), "dequantize: qtype must be one of");
   refuses(dequantize(context, out, {out, QuantType::kQ8_0}), "weight must be uint8, got float32");

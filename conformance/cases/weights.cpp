@@ -35,14 +35,14 @@ Matrix quantized(const QuantTypeInfo& type, int64_t rows, int64_t width, const V
   return from_bytes(type, rows, width, {raw.begin(), raw.end()});
 }
 
-Matrix random_blocks(Rig& rig, const QuantTypeInfo& type, int64_t rows, int64_t width) {
-  if (type.block_size == 1) return quantized(type, rows, width, rig.normal(rows * width, DType::kFloat32));
+Matrix random_blocks(Fixture& fixture, const QuantTypeInfo& type, int64_t rows, int64_t width) {
+  if (type.block_size == 1) return quantized(type, rows, width, fixture.normal(rows * width, DType::kFloat32));
   // Drawing blocks until one has values of a usual size needs no knowledge of the format.
   constexpr size_t kPoolSize = 61;
   std::vector<Values> pool;
   while (pool.size() < kPoolSize) {
     Values bytes(type.block_bytes);
-    for (double& byte : bytes) byte = static_cast<double>(rig.below(256));
+    for (double& byte : bytes) byte = static_cast<double>(fixture.below(256));
     const Values values = from_bytes(type, 1, type.block_size, bytes).values;
     if (std::ranges::all_of(values, [](double value) { return std::abs(value) < 4; }) &&
         std::ranges::any_of(values, [](double value) { return std::abs(value) > 0.25; })) {
@@ -51,20 +51,20 @@ Matrix random_blocks(Rig& rig, const QuantTypeInfo& type, int64_t rows, int64_t 
   }
   Values bytes;
   for (int64_t block = 0; block < rows * width / type.block_size; ++block) {
-    std::ranges::copy(pool[rig.below(kPoolSize)], std::back_inserter(bytes));
+    std::ranges::copy(pool[fixture.below(kPoolSize)], std::back_inserter(bytes));
   }
   return from_bytes(type, rows, width, bytes);
 }
 
-Placed place(Rig& rig, const Matrix& matrix, Layout layout) {
-  const Tensor tensor = rig.input(DType::kUInt8, matrix.byte_shape(), matrix.bytes, layout);
+Placed place(Fixture& fixture, const Matrix& matrix, Layout layout) {
+  const Tensor tensor = fixture.input(DType::kUInt8, matrix.byte_shape(), matrix.bytes, layout);
   return {tensor, {tensor, matrix.type.type}};
 }
 
-Placed packed(Rig& rig, const Placed& plain) {
-  const WeightLayout layout = packed_layout(rig.context(), plain.weight);
-  const Tensor tensor = rig.output(DType::kUInt8, plain.weight.data.shape());
-  rig.run([&](const Context& context) { return pack(context, tensor, layout, plain.weight); });
+Placed packed(Fixture& fixture, const Placed& plain) {
+  const WeightLayout layout = packed_layout(fixture.context(), plain.weight);
+  const Tensor tensor = fixture.output(DType::kUInt8, plain.weight.data.shape());
+  fixture.run([&](const Context& context) { return pack(context, tensor, layout, plain.weight); });
   return {tensor, {tensor, plain.weight.type, layout}};
 }
 

@@ -1,7 +1,7 @@
 // Weights for the cases. Their values come from the reference back end, which the Python tests hold to `gguf`.
 #pragma once
 
-#include "conformance/rig.h"
+#include "conformance/fixture.h"
 #include "ferrule/quant.h"
 
 namespace ferrule::conformance {
@@ -20,7 +20,7 @@ struct Matrix {
 std::vector<QuantTypeInfo> weight_types();
 
 /// Random bits in every field, with scales of a usual size.
-Matrix random_blocks(Rig& rig, const QuantTypeInfo& type, std::int64_t rows, std::int64_t width);
+Matrix random_blocks(Fixture& fixture, const QuantTypeInfo& type, std::int64_t rows, std::int64_t width);
 Matrix quantized(const QuantTypeInfo& type, std::int64_t rows, std::int64_t width, const Values& values);
 Matrix from_bytes(const QuantTypeInfo& type, std::int64_t rows, std::int64_t width, const Values& bytes);
 
@@ -30,7 +30,7 @@ struct Placed {
   Weight weight;
 };
 
-Placed place(Rig& rig, const Matrix& matrix, Layout layout = Layout::kDense);
-Placed packed(Rig& rig, const Placed& plain);
+Placed place(Fixture& fixture, const Matrix& matrix, Layout layout = Layout::kDense);
+Placed packed(Fixture& fixture, const Placed& plain);
 
 }  // namespace ferrule::conformance

@@ -61,8 +61,8 @@ struct Format {
   /// Words i and i + 4 of `codes` need only word i of each `words`, and `block.first_word()`. So four threads can share
   /// a slice, each through a block that gives its own word as word 0.
   static constexpr bool kSplitsByWords = false;
-  /// There is an `encode(values, bytes)`, which reads `values[i]` and writes one block.
-  static constexpr bool kCanEncode = false;
+  /// There is an `quantize_block(values, bytes)`, which reads `values[i]` and writes one block.
+  static constexpr bool kCanQuantize = false;
 };
 
 /// Moves bits 0 to 3 to bit `kBit` of bytes 0 to 3.

@@ -14,7 +14,7 @@ struct NibbleBlock : Format<kId, 32, (kOffset ? 4 : 2) + kBits * 4> {
   static constexpr int kMaxCode = (1 << kBits) - 1;
   static constexpr int kCodeBias = kOffset ? 0 : 1 << (kBits - 1);
   static constexpr bool kHasOffset = kOffset;
-  static constexpr bool kCanEncode = true;
+  static constexpr bool kCanQuantize = true;
   static constexpr bool kSplitsByWords = true;
   static constexpr int kFifthBitsAt = kOffset ? 4 : 2;
   static constexpr int kNibblesAt = kFifthBitsAt + (kBits == 5 ? 4 : 0);
@@ -47,7 +47,7 @@ struct NibbleBlock : Format<kId, 32, (kOffset ? 4 : 2) + kBits * 4> {
   }
 
   template <class Values>
-  static FERRULE_INLINE void encode(const Values& values, uint8_t* bytes) {
+  static FERRULE_INLINE void quantize_block(const Values& values, uint8_t* bytes) {
     float scale = 0.0F;
     float low = 0.0F;
     if constexpr (kOffset) {

@@ -12,7 +12,7 @@ namespace ferrule::formats {
 struct Q4_K : Format<QuantType::kQ4_K, 256, 144> {
   static constexpr int kMaxCode = 15;
   static constexpr bool kHasOffset = true;
-  static constexpr bool kCanEncode = true;
+  static constexpr bool kCanQuantize = true;
   static constexpr bool kSplitsByWords = true;
   static constexpr int kNibblesAt = 16;
 
@@ -35,7 +35,7 @@ struct Q4_K : Format<QuantType::kQ4_K, 256, 144> {
 
   /// Rounds to the nearest code over each group's range. ggml searches further, so its bytes differ.
   template <class Values>
-  static FERRULE_INLINE void encode(const Values& values, uint8_t* bytes) {
+  static FERRULE_INLINE void quantize_block(const Values& values, uint8_t* bytes) {
     float scales[8];
     float minimums[8];
     for (int group = 0; group < 8; ++group) {

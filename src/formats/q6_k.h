@@ -14,7 +14,7 @@ struct Q6_K : Format<QuantType::kQ6_K, 256, 210> {
   static constexpr int kGroupSize = 16;
   static constexpr int kMaxCode = 63;
   static constexpr int kCodeBias = 32;
-  static constexpr bool kCanEncode = true;
+  static constexpr bool kCanQuantize = true;
   static constexpr bool kSplitsByWords = true;
   static constexpr int kScalesAt = 192;
   static constexpr int kShortFieldAt = 208;
@@ -34,7 +34,7 @@ struct Q6_K : Format<QuantType::kQ6_K, 256, 210> {
 
   /// Rounds to the nearest code, with each group's extreme at -32. ggml searches further, so its bytes differ.
   template <class Values>
-  static FERRULE_INLINE void encode(const Values& values, uint8_t* bytes) {
+  static FERRULE_INLINE void quantize_block(const Values& values, uint8_t* bytes) {
     float scales[16];
     for (int group = 0; group < 16; ++group) scales[group] = extreme_of(values, 16 * group, 16) / -kCodeBias;
     const float unit = store_half(bytes + kShortFieldAt, extreme_of(scales, 0, 16) / -128);

@@ -63,7 +63,7 @@ bool can_dequantize(QuantType type) {
 
 bool can_quantize(QuantType type) {
   return formats::is_float_type(type) ||
-         formats::visit_format(type, []<class Format>(Format) { return Format::kCanEncode; });
+         formats::visit_format(type, []<class Format>(Format) { return Format::kCanQuantize; });
 }
 
 }  // namespace ferrule

@@ -65,7 +65,7 @@ struct ScalarBlock : ScalarWords {
 
 /// The values of one slice. Products of a scale and a code are exact in fp32, so these are ggml's bits.
 template <class Format, class Block>
-FERRULE_INLINE Array<float, kSliceSize> decode_slice(const Block& block, int slice) {
+FERRULE_INLINE Array<float, kSliceSize> dequantize_slice(const Block& block, int slice) {
   constexpr int kGroups = kSliceSize / Format::kGroupSize;
   const Codes<Block> codes = Format::codes(block, slice);
   Array<float, kSliceSize> values;

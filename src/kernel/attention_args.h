@@ -25,8 +25,8 @@ struct RopeArgs {
 
   struct Head {
     const uint8_t* from;
-    uint8_t* to;     // Null if it has no slot.
-    int64_t turned;  // The channels that turn.
+    uint8_t* to;      // Null if it has no slot.
+    int64_t rotated;  // The channels that turn.
   };
 
   /// Those of q, k and v.

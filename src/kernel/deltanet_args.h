@@ -121,7 +121,7 @@ struct ConvArgs {
   Taps state;
   StatePool pool;
   int width;
-  Curve curve;
+  ActivationFn activation;
 
   /// Of at most `length` channels.
   int run_count(int length) const { return x[0].run_count(length) + x[1].run_count(length) + x[2].run_count(length); }

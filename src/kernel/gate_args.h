@@ -6,22 +6,22 @@
 
 namespace ferrule {
 
-enum class Curve : uint8_t { kNone, kSilu, kSigmoid, kGelu };
+enum class ActivationFn : uint8_t { kNone, kSilu, kSigmoid, kGelu };
 
-constexpr Curve curve_of(Activation activation) {
-  return activation == Activation::kSilu ? Curve::kSilu : Curve::kSigmoid;
+constexpr ActivationFn activation_fn_of(Activation activation) {
+  return activation == Activation::kSilu ? ActivationFn::kSilu : ActivationFn::kSigmoid;
 }
 
 /// out = curve(gate) * factor + addend
 struct GateArgs {
   Rows out;
   Rows gate;
-  Curve curve;
+  ActivationFn activation;
   Rows factor;
   Rows addend = {};
 
   const char* name() const {
-    if (curve != Curve::kNone) return factor.exists() ? "glu" : "activation";
+    if (activation != ActivationFn::kNone) return factor.exists() ? "glu" : "activation";
     return addend.exists() ? "multiply_add" : "multiply";
   }
 };

@@ -25,12 +25,12 @@ Check check_rope(const char* op, const TensorView& q, const TensorView& k, const
   check.tensor("sin", angles.sin).like("sin", angles.sin, angles.cos);
   if (!check) return check;
   check.dtype("k", k, {q.dtype()}).shape("k", k, {q.size(0), q.size(1), k.size(2), q.size(3)});
-  const int64_t turned = angles.cos.size(-1);
-  check.that(turned > 0 && turned % 2 == 0 && turned <= q.size(3), "cos must have rows of an even size from 2 to ",
-             q.size(3), ", got ", turned);
+  const int64_t rotated = angles.cos.size(-1);
+  check.that(rotated > 0 && rotated % 2 == 0 && rotated <= q.size(3), "cos must have rows of an even size from 2 to ",
+             q.size(3), ", got ", rotated);
   check.that(angles.pairs <= RopePairs::kAdjacentToHalves, "pairs must be one of RopePairs, got ",
              static_cast<int>(angles.pairs));
-  check.broadcasts("cos", angles.cos, {q.size(0), q.size(1), turned});
+  check.broadcasts("cos", angles.cos, {q.size(0), q.size(1), rotated});
   return check;
 }
 

@@ -109,7 +109,7 @@ Status causal_conv1d(const Context& context, const TensorView& out, std::span<co
                 .state = taps_of(state),
                 .pool = pool_of(call, sequences, state, out.size(0)),
                 .width = static_cast<int>(width),
-                .curve = options.activation ? curve_of(*options.activation) : Curve::kNone};
+                .activation = options.activation ? activation_fn_of(*options.activation) : ActivationFn::kNone};
   for (size_t part = 0; part < x.size(); ++part) {
     const Rows rows = input_beside(call, x[part], out);
     const int64_t pitch = rows.data == x[part].data() ? x[part].stride(0) : token_size(x[part]);

@@ -12,7 +12,7 @@ struct Operand {
   std::optional<TensorView> tensor;
 };
 
-Status run(const Context& context, const char* op, Curve curve, const TensorView& out, const char* x_name,
+Status run(const Context& context, const char* op, ActivationFn activation, const TensorView& out, const char* x_name,
            const TensorView& x, const Operand& factor, const Operand& addend) {
   Check check(op);
   check.floats(x_name, x).output("out", out).like("out", out, x);
@@ -32,26 +32,26 @@ Status run(const Context& context, const char* op, Curve curve, const TensorView
     return Rows::repeated(row, tensor->dtype(), x.element_count() / shape[-1], shape[-1]);
   };
   return call.run(
-      GateArgs{call.output(broadcast(out, shape)), rows(x), curve, rows(factor.tensor), rows(addend.tensor)});
+      GateArgs{call.output(broadcast(out, shape)), rows(x), activation, rows(factor.tensor), rows(addend.tensor)});
 }
 
 }  // namespace
 
 Status swiglu(const Context& context, const TensorView& out, const TensorView& gate, const TensorView& up) {
-  return run(context, "swiglu", Curve::kSilu, out, "gate", gate, {"up", up}, {});
+  return run(context, "swiglu", ActivationFn::kSilu, out, "gate", gate, {"up", up}, {});
 }
 
 Status geglu(const Context& context, const TensorView& out, const TensorView& gate, const TensorView& up) {
-  return run(context, "geglu", Curve::kGelu, out, "gate", gate, {"up", up}, {});
+  return run(context, "geglu", ActivationFn::kGelu, out, "gate", gate, {"up", up}, {});
 }
 
 Status sigmoid_glu(const Context& context, const TensorView& out, const TensorView& gate, const TensorView& up) {
-  return run(context, "sigmoid_glu", Curve::kSigmoid, out, "gate", gate, {"up", up}, {});
+  return run(context, "sigmoid_glu", ActivationFn::kSigmoid, out, "gate", gate, {"up", up}, {});
 }
 
 Status multiply_add(const Context& context, const TensorView& out, const TensorView& x,
                     const std::optional<TensorView>& factor, const std::optional<TensorView>& addend) {
-  return run(context, "multiply_add", Curve::kNone, out, "x", x, {"factor", factor}, {"addend", addend});
+  return run(context, "multiply_add", ActivationFn::kNone, out, "x", x, {"factor", factor}, {"addend", addend});
 }
 
 }  // namespace ferrule

@@ -32,9 +32,9 @@ void check_options(Check& check, const GatedNormOptions& options, int64_t width)
 Status run_split(Call& call, const NormArgs& norm, const Rows& gate, Activation activation) {
   const Rows activated = call.temporary(norm.x.dtype, gate.count, gate.width);
   call.set_route("split");
-  call.run_first(GateArgs{activated, gate, curve_of(activation), {}});
+  call.run_first(GateArgs{activated, gate, activation_fn_of(activation), {}});
   call.run_first(norm);
-  return call.run(GateArgs{norm.out, activated, Curve::kNone, norm.out});
+  return call.run(GateArgs{norm.out, activated, ActivationFn::kNone, norm.out});
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ Status linear(const Context& context, const TensorView& out, const TensorView& x
     if (!bias) return call.run(args);
     const Rows addend = Rows::repeated(call.contiguous_input(*bias), bias->dtype(), product.count, product.width);
     call.run_first(args);
-    return call.run(GateArgs{product, product, Curve::kNone, {}, addend});
+    return call.run(GateArgs{product, product, ActivationFn::kNone, {}, addend});
   };
   if (x.size(-1) == 0) return finish(FillArgs{product.as_bytes(), 0});
   MatmulArgs args{product, call.input(x), stored_rows(call, as_weight(weight))};

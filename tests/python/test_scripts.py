@@ -16,10 +16,10 @@ def test_the_support_table_is_current():
 
 def test_the_isa_check_finds_each_fault():
     matvec = Kernel("Matvec<Q4_0, 1>", "//.instCount 1\n  dp4a (16|M0) r1.0<1>:d")
-    matrix = Kernel("TileProduct<XmxEngine<16> >", "//.instCount 1\n  dpas.8x8 (16|M0) r1:f")
+    matrix = Kernel("TiledGemm<XmxMainloop<16> >", "//.instCount 1\n  dpas.8x8 (16|M0) r1:f")
     flash = Kernel("FlashTiles<XmxTile<16>, MlaDecodeArgs>", matrix.assembly)
     assert faults_of([matvec, matrix, flash]) == []
-    assert faults_of([matvec, flash]) == ["no kernel matches XmxEngine"]
+    assert faults_of([matvec, flash]) == ["no kernel matches XmxMainloop"]
     assert faults_of([flash, Kernel(matvec.name, "// dp4a"), Kernel(matrix.name, "//.spill size 64\n  mad")]) == [
         f"{matvec.name} has no dp4a",
         f"{matrix.name} spills 64 bytes",

@@ -1,4 +1,4 @@
-#include "backends/cpu/amx_matmul.h"
+#include "backends/cpu/gemm/amx_gemm.h"
 #include "backends/cpu/instruction_sets.h"
 #include "formats/all.h"
 
@@ -13,7 +13,7 @@ Kernel choose_amx(int args_kind, const void* args, const Queue& queue) {
     return choose_avx512(args_kind, args, queue);
   }
   return formats::visit_format(product->weight.type, [&]<class Format>(Format) {
-    return product_kernel<AmxMatmul<Format>>("amx_matmul", *product);
+    return gemm_kernel<AmxMatmul<Format>>("amx_matmul", *product);
   });
 }
 

@@ -1,20 +1,20 @@
 // The choice of kernel. Each instruction set compiles this once, in a file of its own.
 #pragma once
 
-#include "backends/cpu/conv.h"
-#include "backends/cpu/decode_attention.h"
-#include "backends/cpu/delta_rule.h"
-#include "backends/cpu/dequantize.h"
-#include "backends/cpu/float_matmul.h"
-#include "backends/cpu/fp8.h"
-#include "backends/cpu/matmul.h"
+#include "backends/cpu/attention/decode.h"
+#include "backends/cpu/attention/prefill.h"
+#include "backends/cpu/attention/rope.h"
+#include "backends/cpu/deltanet/conv.h"
+#include "backends/cpu/deltanet/delta_rule.h"
+#include "backends/cpu/gemm/float_gemm.h"
+#include "backends/cpu/gemm/int8_gemm.h"
 #include "backends/cpu/memory.h"
-#include "backends/cpu/mla.h"
-#include "backends/cpu/moe.h"
-#include "backends/cpu/prefill_attention.h"
-#include "backends/cpu/quantize.h"
-#include "backends/cpu/repack.h"
-#include "backends/cpu/rope.h"
+#include "backends/cpu/mla/mla.h"
+#include "backends/cpu/moe/moe.h"
+#include "backends/cpu/norm/fp8.h"
+#include "backends/cpu/quant/dequantize.h"
+#include "backends/cpu/quant/quantize.h"
+#include "backends/cpu/quant/repack.h"
 #include "kernel/define.h"
 
 namespace ferrule::cpu {
@@ -56,7 +56,7 @@ struct Kernels {
 
   static Kernel choose(const QuantizeArgs& args, const Queue& /*queue*/) {
     return formats::visit_format(args.type, []<class Format>(Format) {
-      if constexpr (Format::kCanEncode) return make_kernel<quantize<Simd, Format>>("encode");
+      if constexpr (Format::kCanQuantize) return make_kernel<quantize<Simd, Format>>("encode");
       return Kernel{};
     });
   }
@@ -129,10 +129,10 @@ struct Kernels {
   static Kernel choose(const MatmulArgs& args, const Queue& /*queue*/) {
     if (formats::is_float_type(args.weight.type)) {
       return visit_float_type(formats::float_dtype(args.weight.type),
-                              [&]<class W>(W) { return product_kernel<FloatMatmul<Simd, W>>("float_matmul", args); });
+                              [&]<class W>(W) { return gemm_kernel<FloatMatmul<Simd, W>>("float_matmul", args); });
     }
     return formats::visit_format(args.weight.type, [&]<class Format>(Format) {
-      return product_kernel<Matmul<Simd, Format>>(args.x.count == 1 ? "matvec" : "matmul", args);
+      return gemm_kernel<Matmul<Simd, Format>>(args.x.count == 1 ? "matvec" : "matmul", args);
     });
   }
 };

@@ -1,7 +1,7 @@
-#include "backends/cuda/attention.h"
-#include "backends/cuda/deltanet.h"
+#include "backends/cuda/attention/kernels.h"
+#include "backends/cuda/deltanet/deltanet.h"
+#include "backends/cuda/dispatch.cuh"
 #include "backends/cuda/graphs.h"
-#include "backends/cuda/matrix_kernels.cuh"
 #include "backends/simt/kernels.h"
 
 namespace ferrule::cuda {

@@ -149,8 +149,8 @@ inline constexpr bool kAwaitsFirst = [] {
 
 /// Such a kernel may start while the one before it on the stream still runs.
 template <class Body>
-inline constexpr bool kStartsEarly = [] {
-  if constexpr (requires { Body::kStartsEarly; }) return Body::kStartsEarly;
+inline constexpr bool kDependentLaunch = [] {
+  if constexpr (requires { Body::kDependentLaunch; }) return Body::kDependentLaunch;
   return kAwaitsFirst<Body>;
 }();
 
@@ -220,7 +220,7 @@ void Simt::launch(const Queue& queue, const simt::Grid& grid, const Body& body) 
   config.dynamicSmemBytes = grid.local_bytes;
   config.stream = static_cast<cudaStream_t>(queue.stream);
   config.attrs = &early_start;
-  config.numAttrs = kStartsEarly<Body> && facts(queue.device).is_hopper_or_later ? 1 : 0;
+  config.numAttrs = kDependentLaunch<Body> && facts(queue.device).is_hopper_or_later ? 1 : 0;
   for (int64_t first = 0; first < grid.groups; first += kMaxGroups) {
     config.gridDim = dim3(static_cast<unsigned>(min_of(grid.groups - first, kMaxGroups)));
     check(cudaLaunchKernelEx(&config, entry_of<Body>(), body, first));

@@ -15,15 +15,15 @@ void run(const RopeArgs& args, const Queue& /*queue*/) {
       if (head.to == nullptr) continue;
       std::vector<double> x(args.q.width);
       for (int64_t i = 0; i < args.q.width; ++i) x[i] = load_float(head.from, args.q.dtype, i);
-      const int64_t half = head.turned / 2;
+      const int64_t half = head.rotated / 2;
       const auto place = [&](int64_t i, bool is_adjacent) { return is_adjacent ? i % half * 2 + i / half : i; };
       const auto at = [&](int64_t i) { return x[place(i, args.reads_adjacent)]; };
-      for (int64_t i = 0; i < head.turned; ++i) {
+      for (int64_t i = 0; i < head.rotated; ++i) {
         const double value = at(i) * element(args.cos, token, i) +
                              (i < half ? -at(i + half) : at(i - half)) * element(args.sin, token, i);
         store_float(head.to, args.q.dtype, place(i, args.writes_adjacent), static_cast<float>(value));
       }
-      for (int64_t i = head.turned; i < args.q.width; ++i)
+      for (int64_t i = head.rotated; i < args.q.width; ++i)
         store_float(head.to, args.q.dtype, i, static_cast<float>(x[i]));
     }
   }

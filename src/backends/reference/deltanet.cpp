@@ -23,7 +23,7 @@ void convolve(const ConvArgs& args, const Sequence& sequence, const ConvArgs::Ru
     for (int tap = 0; tap < args.width; ++tap)
       sum += history[token - sequence.begin + tap] *
              load_float(args.weight.data, args.weight.dtype, args.weight.index(0, run.channel, tap));
-    if (args.curve != Curve::kNone) sum = sigmoid(sum) * (args.curve == Curve::kSilu ? sum : 1);
+    if (args.activation != ActivationFn::kNone) sum = sigmoid(sum) * (args.activation == ActivationFn::kSilu ? sum : 1);
     set_element(args.out, token, run.channel, sum);
   }
   const int kept = args.kept(sequence);

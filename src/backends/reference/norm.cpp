@@ -12,9 +12,10 @@ double activated(Activation activation, double gate) {
   return (activation == Activation::kSilu ? gate : 1) / (1 + std::exp(-gate));
 }
 
-double on_curve(Curve curve, double x) {
-  if (curve == Curve::kNone) return x;
-  if (curve != Curve::kGelu) return activated(curve == Curve::kSilu ? Activation::kSilu : Activation::kSigmoid, x);
+double apply_activation(ActivationFn activation, double x) {
+  if (activation == ActivationFn::kNone) return x;
+  if (activation != ActivationFn::kGelu)
+    return activated(activation == ActivationFn::kSilu ? Activation::kSilu : Activation::kSigmoid, x);
   return x * activated(Activation::kSigmoid, 2 * std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x));
 }
 
@@ -68,7 +69,7 @@ void run(const GateArgs& args, const Queue& /*queue*/) {
     for (int64_t i = 0; i < args.out.width; ++i) {
       const double gate = element(args.gate, row, i);
       const double factor = args.factor.exists() ? element(args.factor, row, i) : 1;
-      const double product = on_curve(args.curve, gate) * factor;
+      const double product = apply_activation(args.activation, gate) * factor;
       set_element(args.out, row, i, args.addend.exists() ? product + element(args.addend, row, i) : product);
     }
   }

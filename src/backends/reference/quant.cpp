@@ -25,8 +25,8 @@ std::vector<float> weight_row(const WeightRows& weight, int64_t row) {
     std::vector<float> values(weight.width);
     for (int64_t slice = 0; slice < weight.width / kSliceSize; ++slice) {
       const formats::ScalarBlock block{{}, bytes + slice / Format::kSlices * Format::kBlockBytes};
-      const auto decoded = formats::decode_slice<Format>(block, static_cast<int>(slice % Format::kSlices));
-      std::ranges::copy(decoded.items, &values[slice * kSliceSize]);
+      const auto dequantized = formats::dequantize_slice<Format>(block, static_cast<int>(slice % Format::kSlices));
+      std::ranges::copy(dequantized.items, &values[slice * kSliceSize]);
     }
     return values;
   });
@@ -46,9 +46,9 @@ void run(const QuantizeArgs& args, const Queue& /*queue*/) {
   for (int64_t row = 0; row < args.values.count; ++row) {
     const std::vector<float> values = float_row(args.values.row(row), args.values.dtype, args.values.width);
     formats::visit_format(args.type, [&]<class Format>(Format) {
-      if constexpr (Format::kCanEncode) {
+      if constexpr (Format::kCanQuantize) {
         for (int64_t block = 0; block < args.values.width / Format::kBlockSize; ++block) {
-          Format::encode(&values[block * Format::kBlockSize], args.out.row(row) + block * Format::kBlockBytes);
+          Format::quantize_block(&values[block * Format::kBlockSize], args.out.row(row) + block * Format::kBlockBytes);
         }
       }
       return true;

@@ -3,20 +3,20 @@
 
 #include <concepts>
 
-#include "backends/simt/attention.h"
-#include "backends/simt/conv.h"
-#include "backends/simt/flash_rows.h"
-#include "backends/simt/float_matvec.h"
-#include "backends/simt/matmul.h"
-#include "backends/simt/matvec.h"
+#include "backends/simt/attention/decode.h"
+#include "backends/simt/attention/merge.h"
+#include "backends/simt/attention/rope.h"
+#include "backends/simt/deltanet/conv.h"
+#include "backends/simt/gemm/dequantize_then_gemm.h"
+#include "backends/simt/gemm/float_gemv.h"
+#include "backends/simt/gemm/int8_gemv.h"
 #include "backends/simt/memory.h"
-#include "backends/simt/merge_attention.h"
-#include "backends/simt/mla_cache.h"
-#include "backends/simt/mla_plan.h"
-#include "backends/simt/moe.h"
-#include "backends/simt/norm.h"
-#include "backends/simt/quantize.h"
-#include "backends/simt/rope.h"
+#include "backends/simt/mla/cache.h"
+#include "backends/simt/mla/flash_rows.h"
+#include "backends/simt/mla/plan.h"
+#include "backends/simt/moe/moe.h"
+#include "backends/simt/norm/norm.h"
+#include "backends/simt/quant/quantize.h"
 
 namespace ferrule::simt {
 
@@ -62,7 +62,7 @@ struct Kernels {
 
   static Kernel choose(const QuantizeArgs& args, const Queue& /*queue*/) {
     return formats::visit_format(args.type, []<class Format>(Format) {
-      if constexpr (Format::kCanEncode) {
+      if constexpr (Format::kCanQuantize) {
         return make_kernel<Quantize<Simt, Format>::run>("encode");
       } else {
         return Kernel{};

@@ -1,7 +1,7 @@
 // Kernels that only move bytes.
 #pragma once
 
-#include "backends/simt/floats.h"
+#include "backends/simt/primitives/floats.h"
 
 namespace ferrule::simt {
 
@@ -35,7 +35,7 @@ struct Copy {
 template <class Simt>
 struct FillRows {
   static constexpr int kMaxThreads = kUsualThreads;
-  static constexpr bool kStartsEarly = true;
+  static constexpr bool kDependentLaunch = true;
   Rows out;
   Rows source;
   uint32_t word;

@@ -1,9 +1,9 @@
 // All the kernels of one sub-group width.
 #pragma once
 
-#include "backends/simt/delta_rule.h"
+#include "backends/simt/deltanet/delta_rule.h"
 #include "backends/simt/kernels.h"
-#include "backends/sycl/sub_group_tile.h"
+#include "backends/sycl/primitives/sub_group_tile.h"
 #include "backends/sycl/xmx_check.h"
 
 namespace ferrule::intel {
@@ -16,9 +16,9 @@ struct MatrixKernels {
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {
     using Matmul = simt::Matmul<Simt<kLanes>>;
     const int columns = xmx_verdict(queue).columns;
-    if (columns == 16) return Matmul::template kernel<xmx_product<16>>("xmx_matmul", args);
-    if (columns == 8) return Matmul::template kernel<xmx_product<8>>("xmx_matmul", args);
-    return Matmul::template kernel<sub_group_product<kLanes>>("sub_group_matmul", args);
+    if (columns == 16) return Matmul::template kernel<xmx_gemm<16>>("xmx_matmul", args);
+    if (columns == 8) return Matmul::template kernel<xmx_gemm<8>>("xmx_matmul", args);
+    return Matmul::template kernel<sub_group_gemm<kLanes>>("sub_group_matmul", args);
   }
 
   template <class Args>

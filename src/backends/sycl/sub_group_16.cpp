@@ -1,10 +1,10 @@
+#include "backends/sycl/gemm/sub_group_mainloop.h"
 #include "backends/sycl/kernels.h"
-#include "backends/sycl/sub_group_engine.h"
 
 namespace ferrule::intel {
 
 template Kernel choose<16>(int args_kind, const void* args, const Queue& queue);
-template void sub_group_product<16>(const simt::TileProductArgs& args, const Queue& queue);
+template void sub_group_gemm<16>(const simt::TiledGemmArgs& args, const Queue& queue);
 template void sub_group_flash<16, BFloat16>(const simt::FlashWork<MlaPrefillArgs>& work, const Queue& queue);
 
 }  // namespace ferrule::intel

@@ -1,8 +1,8 @@
-#include "backends/sycl/xmx_tile.h"
+#include "backends/sycl/primitives/xmx_tile.h"
 
 namespace ferrule::intel {
 
-template void xmx_product<16>(const simt::TileProductArgs& args, const Queue& queue);
+template void xmx_gemm<16>(const simt::TiledGemmArgs& args, const Queue& queue);
 template void xmx_flash<16>(const simt::FlashWork<MlaDecodeArgs>& work, const Queue& queue);
 template void xmx_flash<16>(const simt::FlashWork<MlaPrefillArgs>& work, const Queue& queue);
 template void xmx_chunks<16>(const simt::DeltaChunks& chunks, const Queue& queue);

@@ -1,8 +1,8 @@
-#include "backends/sycl/xmx_tile.h"
+#include "backends/sycl/primitives/xmx_tile.h"
 
 namespace ferrule::intel {
 
-template void xmx_product<8>(const simt::TileProductArgs& args, const Queue& queue);
+template void xmx_gemm<8>(const simt::TiledGemmArgs& args, const Queue& queue);
 template void xmx_flash<8>(const simt::FlashWork<MlaDecodeArgs>& work, const Queue& queue);
 template void xmx_flash<8>(const simt::FlashWork<MlaPrefillArgs>& work, const Queue& queue);
 template void xmx_chunks<8>(const simt::DeltaChunks& chunks, const Queue& queue);

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <unordered_map>
 
-#include "backends/simt/flash_tiles.h"
+#include "backends/simt/mla/flash_tiles.h"
 #include "backends/sycl/devices.h"
 #include "base/text.h"
 #include "kernel/define.h"
@@ -106,7 +106,7 @@ XmxVerdict check_xmx(sycl::queue& queue) {
   int columns = 0;
   // The query throws for a GPU that is newer than the runtime.
   if (catch_error([&] { columns = xmx_columns(queue.get_device()); }) != nullptr || columns == 0) return {0, "no XMX"};
-  std::string failure = compare_with_sub_groups(columns == 16 ? xmx_product<16> : xmx_product<8>, queue);
+  std::string failure = compare_with_sub_groups(columns == 16 ? xmx_gemm<16> : xmx_gemm<8>, queue);
   if (failure.empty())
     failure =
         compare_with_sub_groups(columns == 16 ? xmx_flash<16, MlaPrefillArgs> : xmx_flash<8, MlaPrefillArgs>, queue);
@@ -117,8 +117,7 @@ XmxVerdict check_xmx(sycl::queue& queue) {
 }  // namespace
 
 std::string compare_with_sub_groups(Product candidate, sycl::queue& queue) {
-  return compare(candidate, has_sub_groups(queue.get_device(), 16) ? sub_group_product<16> : sub_group_product<32>, 0,
-                 queue);
+  return compare(candidate, has_sub_groups(queue.get_device(), 16) ? sub_group_gemm<16> : sub_group_gemm<32>, 0, queue);
 }
 
 std::string compare_with_sub_groups(Flash<MlaPrefillArgs> candidate, sycl::queue& queue) {

@@ -4,7 +4,7 @@
 #include <string>
 #include <sycl/sycl.hpp>
 
-#include "backends/sycl/products.h"
+#include "backends/sycl/matrix_kernels.h"
 
 namespace ferrule::intel {
 

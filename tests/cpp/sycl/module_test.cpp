@@ -13,16 +13,16 @@ namespace {
 
 using conformance::expect;
 
-void skips_the_last_row(const simt::TileProductArgs& args, const Queue& queue) {
-  simt::TileProductArgs shorter = args;
+void skips_the_last_row(const simt::TiledGemmArgs& args, const Queue& queue) {
+  simt::TiledGemmArgs shorter = args;
   --shorter.weight.rows;
-  sub_group_product<16>(shorter, queue);
+  sub_group_gemm<16>(shorter, queue);
 }
 
-void shifts_an_operand(const simt::TileProductArgs& args, const Queue& queue) {
-  simt::TileProductArgs shifted = args;
+void shifts_an_operand(const simt::TiledGemmArgs& args, const Queue& queue) {
+  simt::TiledGemmArgs shifted = args;
   shifted.x.values += 8;
-  sub_group_product<16>(shifted, queue);
+  sub_group_gemm<16>(shifted, queue);
 }
 
 void swaps_keys_and_values(const simt::FlashWork<MlaPrefillArgs>& work, const Queue& queue) {
@@ -31,12 +31,12 @@ void swaps_keys_and_values(const simt::FlashWork<MlaPrefillArgs>& work, const Qu
   sub_group_flash<16, BFloat16>(swapped, queue);
 }
 
-void cannot_run(const simt::TileProductArgs& /*args*/, const Queue& /*queue*/) {
+void cannot_run(const simt::TiledGemmArgs& /*args*/, const Queue& /*queue*/) {
   throw std::runtime_error("no such unit");
 }
 
 void the_self_check_accepts_only_a_right_product(sycl::queue& queue) {
-  const std::string refusal = compare_with_sub_groups(sub_group_product<32>, queue);
+  const std::string refusal = compare_with_sub_groups(sub_group_gemm<32>, queue);
   expect(refusal.empty(), "a right product was refused: ", refusal);
   expect(compare_with_sub_groups(skips_the_last_row, queue) == "its results were wrong", "a gap passed");
   expect(compare_with_sub_groups(shifts_an_operand, queue) == "its results were wrong", "wrong values passed");

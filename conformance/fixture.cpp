@@ -1,0 +1,49 @@
+#include "conformance/fixture.h"
+
+namespace ferrule::conformance {
+namespace {
+
+const Case* first_case = nullptr;
+const Case** last_link = &first_case;
+
+}  // namespace
+
+Case::Case(const char* name, void (*run)(Fixture& fixture)) noexcept : name(name), run(run) {
+  *last_link = this;
+  last_link = &next;
+}
+
+const Case* Case::first() { return first_case; }
+
+Status Fixture::attempt(const Op& op) {
+  Context call = context();
+  size_t bytes = 0;
+  if (Status status = workspace_bytes(call, bytes, op); !status) return status;
+  workspace_used_ = bytes;
+  if (bytes > 0) {
+    const Memory& workspace = workspaces_.emplace_back(device_, bytes);
+    workspace.write(0, Bytes(bytes, kCanary));
+    call.workspace = {workspace.address(), bytes};
+  }
+  return op(call);
+}
+
+void Fixture::on_call(const char* /*op*/, const char* backend, const char* kernel) {
+  expect(backend_.starts_with(backend), "the call ran on ", backend);
+  kernel_ = kernel;
+}
+
+Tensor Fixture::input(DType dtype, const Dims& shape, const Values& values, Layout layout) const {
+  Tensor tensor = output(dtype, shape, layout);
+  tensor.set(values);
+  return tensor;
+}
+
+Values Fixture::normal(int64_t count, DType dtype, double deviation) {
+  std::normal_distribution<double> distribution(0, deviation);
+  Values values(count);
+  for (double& value : values) value = rounded(distribution(random_), dtype);
+  return values;
+}
+
+}  // namespace ferrule::conformance

@@ -1,0 +1,68 @@
+// What every CPU product shares: tokens are prepared once, sorted by expert, and multiplied in batches, by panels.
+#pragma once
+
+#include "backends/cpu/parallel.h"
+#include "backends/cpu/simd/vectors.h"
+#include "kernel/define.h"
+
+namespace ferrule::cpu {
+
+/// The rows of a weight that are multiplied together.
+inline constexpr int kPanelRows = 16;
+
+/// The tokens of one pass, in a product's own form.
+struct Prepared {
+  uint8_t* data;
+  int64_t tokens;
+  int64_t width;
+};
+
+struct Pairing {
+  int64_t token;  // Among the prepared ones.
+  int64_t out_row;
+};
+
+/// Tokens that share a matrix.
+struct Batch {
+  WeightRows weight;
+  const Rows& out;
+  Prepared prepared;
+  const Pairing* pairs;
+  int64_t count;
+};
+
+/// One chunk of this many tokens takes about 200 KiB, and stays in L2 while a band of panels uses it.
+inline constexpr int64_t kMaxBatch = 256;
+
+struct Product {
+  size_t (*prepared_bytes)(int64_t tokens, int64_t width);
+  void (*prepare)(const Prepared& prepared, int64_t token, const void* values, DType dtype);
+  void (*multiply)(const Batch& batch, int64_t first_panel, int64_t end_panel);
+};
+
+size_t gemm_scratch_bytes(const Product& product, const MatmulArgs& args);
+void run_gemm(const Product& product, const MatmulArgs& args, const Queue& queue);
+
+/// For a class with the members of a `Product`, as static ones.
+template <class Steps>
+inline constexpr Product kProductOf{Steps::prepared_bytes, Steps::prepare, Steps::multiply};
+
+template <class Steps>
+void run_steps(const MatmulArgs& args, const Queue& queue) {
+  run_gemm(kProductOf<Steps>, args, queue);
+}
+template <class Steps>
+Kernel gemm_kernel(const char* name, const MatmulArgs& args) {
+  return make_kernel<run_steps<Steps>>(name, gemm_scratch_bytes(kProductOf<Steps>, args));
+}
+
+/// Stores one pair's results for the panel that starts at `first_row`.
+template <class Simd>
+void store_panel(const Rows& out, int64_t out_row, int64_t first_row, const void* totals) {
+  on_float_type(out.dtype, [&]<class T>(T) FERRULE_INLINE_LAMBDA {
+    convert<Simd>(out.row<T>(out_row) + first_row, static_cast<const float*>(totals),
+                  min_of<int64_t>(kPanelRows, out.width - first_row));
+  });
+}
+
+}  // namespace ferrule::cpu

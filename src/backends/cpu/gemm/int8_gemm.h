@@ -1,0 +1,134 @@
+// Several tokens: a chunk of a panel is decoded once into a tile in L1, and multiplied with every token.
+#pragma once
+
+#include "backends/cpu/gemm/int8_gemv.h"
+
+namespace ferrule::cpu {
+
+/// The bytes of the next tile, as 16 runs. They are fetched while the current tile is multiplied.
+struct NextTile {
+  const uint8_t* first = nullptr;
+  int64_t pitch = 0;
+  int run_bytes = 0;
+};
+
+template <class Simd, class Coding>
+struct Tile {
+  using Floats = typename Simd::Floats;
+  static constexpr int kVectors = kPanelRows / Simd::kLanes;
+
+  WeightSlice<Simd, Coding, kVectors> slices[kChunkSlices];
+  int count;
+
+  /// totals[pair] += tile . the pair's token, of those whose slices start at `chunk`.
+  template <int kTokens = Simd::kTileTokens>
+  void multiply(Floats* totals, const TokenSlice<Coding>* chunk, const Pairing* pairs, int64_t pair_count,
+                NextTile next) const {
+    for (; pair_count >= kTokens; pair_count -= kTokens) {
+      multiply_group<kTokens>(totals, chunk, pairs, next);
+      totals += kTokens * kVectors;
+      pairs += kTokens;
+      next = {};
+    }
+    if constexpr (kTokens > 1) {
+      if (pair_count > 0) multiply<kTokens - 1>(totals, chunk, pairs, pair_count, next);
+    }
+  }
+
+ private:
+  template <int kTokens>
+  __attribute__((noinline)) void multiply_group(Floats* totals, const TokenSlice<Coding>* chunk, const Pairing* pairs,
+                                                const NextTile& next) const {
+    static_assert(kChunkSlices == kPanelRows, "each slice fetches one run of the next tile");
+    Array<const TokenSlice<Coding>*, kTokens> tokens;
+    FERRULE_UNROLL
+    for (int i = 0; i < kTokens; ++i) tokens[i] = chunk + pairs[i].token * kChunkSlices;
+    for (int slice = 0; slice < count; ++slice) {
+      for (int line = 0; line < next.run_bytes; line += kCacheLine) prefetch(next.first, slice * next.pitch + line);
+      add_slice_product<kTokens>(totals, slices[slice], tokens, slice);
+    }
+  }
+};
+
+/// The `Product` for a block format.
+template <class Simd, class Format>
+class Matmul {
+ public:
+  using Coding = CodingOf<Simd, Format>;
+
+  static size_t prepared_bytes(int64_t tokens, int64_t width) {
+    return tokens * round_up(width / kSliceSize, kChunkSlices) * sizeof(TokenSlice<Coding>);
+  }
+
+  static void prepare(const Prepared& prepared, int64_t token, const void* values, DType dtype) {
+    round_token<Simd, Coding>(prepared, token, values, dtype, kCentreOf<Format>);
+  }
+
+  static void multiply(const Batch& batch, int64_t begin, int64_t end) {
+    if (batch.count == 1) return Matvec<Simd, Format>::multiply(batch, begin, end);
+    // With few tokens, all of them stay in L2, and one panel at a time reads memory in order.
+    const int64_t band = prepared_bytes(batch.count, batch.weight.width) > kL2Bytes ? kBandPanels : 1;
+    for (int64_t panel = begin; panel < end; panel += band) multiply_band(batch, panel, min_of(band, end - panel));
+  }
+
+ private:
+  using Floats = typename Simd::Floats;
+  static constexpr int kVectors = kPanelRows / Simd::kLanes;
+  static constexpr int kChunkBlocks = kChunkSlices / Format::kSlices;
+  static constexpr int kChunkBytes = kChunkBlocks * Format::kBlockBytes;
+  static constexpr int64_t kBandPanels = 4;
+  static constexpr size_t kL2Bytes = 256 << 10;
+
+  static void multiply_band(const Batch& batch, int64_t first_panel, int64_t panels) {
+    const int64_t tokens = batch.count;
+    const int64_t chunks = ceil_div(batch.weight.width / kSliceSize, kChunkSlices);
+    Floats totals[kBandPanels * kMaxBatch * kVectors];
+    memset(static_cast<void*>(totals), 0, panels * tokens * kVectors * sizeof(Floats));
+
+    Tile<Simd, Coding> tile;
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      for (int64_t i = 0; i < panels; ++i) {
+        dequantize(tile, batch.weight, first_panel + i, chunk);
+        const bool ends_chunk = i + 1 == panels;
+        const bool ends_band = ends_chunk && chunk + 1 == chunks;
+        const NextTile next = ends_chunk && !ends_band
+                                  ? locate(batch.weight, first_panel, chunk + 1)
+                                  : locate(batch.weight, first_panel + i + 1, ends_band ? 0 : chunk);
+        tile.multiply(totals + i * tokens * kVectors, slice_of<Coding>(batch.prepared, 0, chunk * kChunkSlices),
+                      batch.pairs, tokens, next);
+      }
+    }
+    for (int64_t token = 0; token < tokens; ++token) {
+      for (int64_t i = 0; i < panels; ++i) {
+        store_panel<Simd>(batch.out, batch.pairs[token].out_row, (first_panel + i) * kPanelRows,
+                          totals + (i * tokens + token) * kVectors);
+      }
+    }
+  }
+
+  static NextTile locate(const WeightRows& weight, int64_t panel, int64_t chunk) {
+    if (panel * kPanelRows >= weight.bytes.count) return {};
+    const uint8_t* first_row = weight.bytes.row(panel * kPanelRows);
+    if (weight.layout == WeightLayout::kGguf)
+      return {first_row + chunk * kChunkBytes, weight.bytes.pitches[0], kChunkBytes};
+    return {first_row + chunk * kPanelRows * kChunkBytes, kChunkBytes, kChunkBytes};
+  }
+
+  static void dequantize(Tile<Simd, Coding>& tile, const WeightRows& weight, int64_t panel, int64_t chunk) {
+    alignas(kCacheLine) uint8_t buffer[kPanelRows * kChunkBytes];
+    const int64_t blocks = min_of<int64_t>(kChunkBlocks, weight.width / Format::kBlockSize - chunk * kChunkBlocks);
+    const uint8_t* bytes = Panel<Simd, Format>(weight, panel * kPanelRows).blocks(chunk * kChunkBlocks, blocks, buffer);
+    tile.count = static_cast<int>(blocks) * Format::kSlices;
+    for (int first = 0; first < tile.count; first += Format::kSlices, bytes += kPanelRows * Format::kBlockBytes) {
+      FERRULE_NO_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
+        FERRULE_UNROLL
+        for (int slice = 0; slice < Format::kSlices; ++slice) {
+          tile.slices[first + slice].template dequantize<Format>({bytes, vector * Simd::kLanes}, slice, vector);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace ferrule::cpu

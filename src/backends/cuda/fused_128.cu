@@ -1,3 +1,0 @@
-#include "backends/cuda/fused_kernel.cuh"
-
-template ferrule::cuda::FusedKernel ferrule::cuda::fused_kernel<128>(QuantType type);

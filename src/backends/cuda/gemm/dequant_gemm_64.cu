@@ -1,0 +1,3 @@
+#include "backends/cuda/gemm/dequant_gemm_kernel.cuh"
+
+template ferrule::cuda::DequantGemmKernel ferrule::cuda::dequant_gemm_kernel<64>(QuantType type);

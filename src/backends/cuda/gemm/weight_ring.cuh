@@ -1,0 +1,143 @@
+// A warp's weight rows, and any bytes that go with them, on their way through local memory.
+#pragma once
+
+#include "backends/cuda/gemm/token_tiles.h"
+#include "backends/cuda/primitives/tma.cuh"
+#include "backends/simt/quant/staging.h"
+
+namespace ferrule::cuda {
+
+template <class Format, int kStages, int kRows>
+class WeightRing {
+  static constexpr int kCopiers = 16;  // For each of two rows.
+  static constexpr int kGroups = formats::kSliceSize / Format::kGroupSize;
+  static constexpr int bytes_of(int values) { return values / Format::kBlockSize * Format::kBlockBytes; }
+  using Block = simt::LocalBlock<Simt, Format>;
+
+ public:
+  /// The values of a row in a stage, whose bytes the copiers take in one go.
+  static constexpr int kChunk = bytes_of(kSplitValues) + 16 <= 16 * kCopiers ? kSplitValues : kStepValues;
+  static constexpr int kChunkBytes = bytes_of(kChunk);
+  static constexpr int kPieces = ceil_div(kChunkBytes + 16 - Format::kAlignment, 16);
+  static constexpr int kPitch = 16 * (kPieces | 1);  // An odd number of pieces puts 8 rows on different banks.
+  static constexpr int kStageBytes = kRows * kPitch;
+
+  /// `LocalBlock` may read a little past the stages.
+  struct alignas(128) Buffers {
+    uint8_t stages[kStages][kStageBytes];
+    Mbarrier arrivals[kStages];
+  };
+
+  FERRULE_INLINE WeightRing(const TileWork& work, const WeightSource& source, Buffers& buffers, int expert,
+                            int64_t first_row, int end_step)
+      : work_(work),
+        source_(source),
+        buffers_(buffers),
+        matrix_(max_of(expert, 0)),
+        first_row_(first_row),
+        end_chunk_(end_step / (kChunk / kStepValues)) {
+    if (Simt::lane() < kStages) buffers.arrivals[Simt::lane()].reset();
+    Simt::sub_group_barrier();
+  }
+
+  /// `kExtraBytes` more come with the chunk.
+  template <int kExtraBytes = 0>
+  FERRULE_INLINE void start(const Simt& simt, int stage, int chunk, uint8_t* extra_to = nullptr,
+                            const uint8_t* extra = nullptr) const {
+    if (source_.has_map) {
+      if (chunk >= end_chunk_ || Simt::lane() != 0) return;
+      Mbarrier& arrival = buffers_.arrivals[stage];
+      arrival.expect(kStageBytes + kExtraBytes);
+      arrival.copy_box(buffers_.stages[stage], source_.map, chunk * kChunkBytes & ~15, static_cast<int>(first_row_),
+                       matrix_);
+      if constexpr (kExtraBytes > 0) arrival.copy(extra_to, extra, kExtraBytes);
+      return;
+    }
+    if (chunk < end_chunk_) {
+      FERRULE_NO_UNROLL
+      for (int at = 16 * Simt::lane(); at < kExtraBytes; at += 16 * Simt::kLanes)
+        Simt::copy_async(extra_to + at, extra + at);
+      copy_rows(simt, buffers_.stages[stage], chunk * kChunkBytes);
+    }
+    Simt::commit_copies();
+  }
+
+  /// Waits for the oldest stage, when every stage has been started. `parity` is that of its earlier uses.
+  FERRULE_INLINE void await(int stage, int parity) const {
+    if (source_.has_map) return buffers_.arrivals[stage].await(parity);
+    Simt::await_copies<kStages - 1>();
+    Simt::sub_group_barrier();
+  }
+
+  /// The block that has a chunk's slice, in row `8 * octet + lane / 4`.
+  FERRULE_INLINE Block block(int stage, int chunk, int slice, int octet) const {
+    // Rows of an even length have the same skew 8 rows on, and saying so saves registers.
+    constexpr int kRowsDiffer = Format::kAlignment == 1 ? 8 : 0;
+    const uint32_t address = low_address_ +
+                             (kRowsDiffer * (octet % 2) + Simt::lane() / 4) * static_cast<uint32_t>(pitch()) +
+                             chunk * (kChunkBytes % 16);
+    return {{},
+            buffers_.stages[stage] + (8 * octet + Simt::lane() / 4) * kPitch,
+            simt::skew_of<Format>(address) + slice / Format::kSlices * Format::kBlockBytes};
+  }
+
+  /// Zeros past the row's end, where stale bytes might hold an infinite scale.
+  FERRULE_INLINE Array<formats::Scaling<Block>, kGroups> scalings(const Block& block, int chunk, int slice) const {
+    const bool in_row =
+        Format::kBlockSize == kSplitValues || chunk * kChunk + slice * formats::kSliceSize < work_.width;
+    Array<formats::Scaling<Block>, kGroups> all;
+    FERRULE_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      const auto scaling = Format::scaling(block, slice % Format::kSlices * kGroups + group);
+      all[group] = {in_row ? scaling.scale : 0.0F, in_row ? scaling.offset : 0.0F};
+    }
+    return all;
+  }
+
+ private:
+  FERRULE_INLINE int64_t pitch() const { return work_.weight.pitches[0]; }
+  FERRULE_INLINE int row_bytes() const { return static_cast<int>(work_.weight.width); }
+  FERRULE_INLINE const uint8_t* first_bytes() const {
+    return work_.weight.row(matrix_ * work_.rows) + first_row_ * pitch();
+  }
+
+  /// Half of the warp takes each row.
+  FERRULE_INLINE void copy_rows(const Simt& simt, uint8_t* to, int at) const {
+    const int size = min_of(row_bytes() - at, kChunkBytes);
+    if (size <= 0) return;
+    const int copier = Simt::lane() % kCopiers;
+    const int odd = Simt::lane() / kCopiers;
+    const uint8_t* from = first_bytes() + odd * pitch() + at;
+    to += odd * kPitch;
+    // In a dense matrix, the bytes around a row are the matrix's own, but for those before the first and after the
+    // last.
+    const bool dense = pitch() == row_bytes();
+    const int64_t rows_left = work_.rows - first_row_;
+    const bool inside =
+        dense && (first_row_ > 0 || at >= 16) && (rows_left > kRows + 1 || at + size + 32 <= row_bytes());
+    if (rows_left >= kRows && (work_.whole_pieces || inside)) {
+      if (16 * copier >= size + (work_.whole_pieces ? at % 16 : 16 - Format::kAlignment)) return;
+      from += 16 * copier;
+      FERRULE_UNROLL
+      for (int row = 0; row < kRows; row += 2, from += 2 * pitch()) {
+        Simt::copy_async(to + row * kPitch + 16 * copier, from - simt::skew_of<Format>(simt::low_bits(from)));
+      }
+      return;
+    }
+    FERRULE_NO_UNROLL
+    for (int row = odd; row < min_of<int64_t>(rows_left, kRows); row += 2, from += 2 * pitch(), to += 2 * kPitch) {
+      const bool is_inner = dense && first_row_ + row > 0 && row + 1 < rows_left;
+      simt::stage<Format, kCopiers, kPieces>(simt, copier, to, from, size, work_.whole_pieces || is_inner);
+    }
+  }
+
+  const TileWork& work_;
+  const WeightSource& source_;
+  Buffers& buffers_;
+  int matrix_;
+  int64_t first_row_;
+  int end_chunk_;
+  uint32_t low_address_ = simt::low_bits(first_bytes());
+};
+
+}  // namespace ferrule::cuda

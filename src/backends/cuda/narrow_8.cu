@@ -1,3 +1,0 @@
-#include "backends/cuda/narrow_kernel.cuh"
-
-template ferrule::cuda::NarrowKernel ferrule::cuda::narrow_kernel<8>(QuantType type);

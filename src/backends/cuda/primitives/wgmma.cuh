@@ -1,0 +1,174 @@
+// Hopper's products of a warp group, 64 rows high and 16 deep. They run on after their start.
+//
+// Operands in local memory lie in bands of 64 channels. A band's rows are 128 bytes, whose pieces are swizzled.
+#pragma once
+
+#include "backends/cuda/primitives/mma.cuh"
+
+namespace ferrule::cuda {
+
+inline constexpr int kWarpGroup = 128;
+inline constexpr int kBandRowBytes = 128;
+inline constexpr int kBandAlignment = 8 * kBandRowBytes;
+
+FERRULE_INLINE uint8_t* aligned_local() {
+  extern __shared__ __align__(kBandAlignment) uint8_t bands[];
+  return bands;
+}
+
+FERRULE_INLINE int swizzled(int row, int piece) { return row * kBandRowBytes + ((piece ^ row) & 7) * 16; }
+
+FERRULE_INLINE int warp_group() { return uniform(Simt::thread() / kWarpGroup); }
+
+/// Describes bands of `kRows` rows.
+template <int kRows>
+class Bands {
+ public:
+  static constexpr int kBandBytes = kRows * kBandRowBytes;
+
+  FERRULE_INLINE explicit Bands(const uint8_t* local)
+      : low_((local_address(local) & 0x3ffff) >> 4 | kBandBytes / 16 << 16) {}
+
+  /// For a sum over 16 channels.
+  FERRULE_INLINE uint64_t channels(int step) const { return at(step / 4 * kBandBytes + step % 4 * 32); }
+  /// For a sum over 16 rows.
+  FERRULE_INLINE uint64_t rows(int step, int first_band = 0) const {
+    return at(first_band * kBandBytes + 16 * step * kBandRowBytes);
+  }
+
+ private:
+  static constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+
+  FERRULE_INLINE uint64_t at(int offset) const {
+    return kSwizzle128 | uint64_t{kBandAlignment / 16} << 32 | (low_ + offset / 16);
+  }
+
+  uint32_t low_;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define FERRULE_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define FERRULE_HOPPER_ASM(...) __trap()
+#endif
+
+#define FERRULE_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
+#define FERRULE_SUMS_16(i) FERRULE_SUMS_4(i), FERRULE_SUMS_4((i) + 4), FERRULE_SUMS_4((i) + 8), FERRULE_SUMS_4((i) + 12)
+#define FERRULE_SUMS_64(i) \
+  FERRULE_SUMS_16(i), FERRULE_SUMS_16((i) + 16), FERRULE_SUMS_16((i) + 32), FERRULE_SUMS_16((i) + 48)
+#define FERRULE_TEN(n) \
+  "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
+#define FERRULE_SIXTY FERRULE_TEN() FERRULE_TEN(1) FERRULE_TEN(2) FERRULE_TEN(3) FERRULE_TEN(4) FERRULE_TEN(5)
+#define FERRULE_WORDS(left) "r"((left)[0]), "r"((left)[1]), "r"((left)[2]), "r"((left)[3])
+#define FERRULE_WGMMA(width, operands, ...)                                                                     \
+  if constexpr (std::is_same_v<T, Half>) {                                                                      \
+    FERRULE_HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.f16.f16 " operands : __VA_ARGS__);   \
+  } else {                                                                                                      \
+    FERRULE_HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 " operands : __VA_ARGS__); \
+  }
+
+/// Queries times keys. Unless it `kAdds`, what the sums held is dropped.
+template <class T, bool kAdds>
+FERRULE_INLINE void start_scores(Array<float, 16>& sums, const Words4& queries, uint64_t keys) {
+  FERRULE_WGMMA(32, "{" FERRULE_TEN() "%10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20, %21, 1, 1, 0;",
+                FERRULE_SUMS_16(0) : FERRULE_WORDS(queries), "l"(keys), "n"(int{kAdds}))
+}
+
+template <class T, bool kAdds>
+FERRULE_INLINE void start_scores(Array<float, 16>& sums, uint64_t queries, uint64_t keys) {
+  FERRULE_WGMMA(32, "{" FERRULE_TEN() "%10, %11, %12, %13, %14, %15}, %16, %17, %18, 1, 1, 0, 0;",
+                FERRULE_SUMS_16(0) : "l"(queries), "l"(keys), "n"(int{kAdds}))
+}
+
+template <class T, bool kAdds>
+FERRULE_INLINE void start_scores(Array<float, 64>& sums, uint64_t queries, uint64_t keys) {
+  FERRULE_WGMMA(128, "{" FERRULE_SIXTY "%60, %61, %62, %63}, %64, %65, %66, 1, 1, 0, 0;",
+                FERRULE_SUMS_64(0) : "l"(queries), "l"(keys), "n"(int{kAdds}))
+}
+
+/// Decoded rows of a weight times tokens.
+template <class T>
+FERRULE_INLINE void start_tokens(Array<float, 32>& sums, const Words4& rows, uint64_t tokens) {
+  FERRULE_WGMMA(64, "{" FERRULE_TEN() FERRULE_TEN(1) FERRULE_TEN(2) "%30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;",
+                FERRULE_SUMS_16(0), FERRULE_SUMS_16(16) : FERRULE_WORDS(rows), "l"(tokens))
+}
+
+template <class T>
+FERRULE_INLINE void start_tokens(Array<float, 64>& sums, const Words4& rows, uint64_t tokens) {
+  FERRULE_WGMMA(128, "{" FERRULE_SIXTY "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;",
+                FERRULE_SUMS_64(0) : FERRULE_WORDS(rows), "l"(tokens))
+}
+
+/// Weights times values.
+template <class T>
+FERRULE_INLINE void start_values(Array<float, 16>& sums, const Words4& weights, uint64_t values) {
+  FERRULE_WGMMA(32, "{" FERRULE_TEN() "%10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20, 1, 1, 1, 1;",
+                FERRULE_SUMS_16(0) : FERRULE_WORDS(weights), "l"(values))
+}
+
+template <class T>
+FERRULE_INLINE void start_values(Array<float, 64>& sums, const Words4& weights, uint64_t values){
+    FERRULE_WGMMA(128, "{" FERRULE_SIXTY "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;",
+                  FERRULE_SUMS_64(0) : FERRULE_WORDS(weights), "l"(values))}
+#undef FERRULE_WGMMA
+#undef FERRULE_WORDS
+#undef FERRULE_SIXTY
+#undef FERRULE_TEN
+#undef FERRULE_SUMS_64
+#undef FERRULE_SUMS_16
+#undef FERRULE_SUMS_4
+
+/// The compiler cannot see through this, so it keeps the word and does not compute it anew.
+FERRULE_INLINE uint32_t kept(uint32_t word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
+
+/// Keeps the compiler from moving the registers' other uses across this point.
+template <int kCount>
+FERRULE_INLINE void pin(Array<float, kCount>& sums) {
+  FERRULE_UNROLL
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int kCount>
+FERRULE_INLINE void pin(Array<Words4, kCount>& operands) {
+  FERRULE_UNROLL
+  for (int i = 0; i < 4 * kCount; ++i) asm volatile("" : "+r"(operands[i / 4][i % 4])::"memory");
+}
+
+/// Comes between other instructions' use of registers and that of products.
+FERRULE_INLINE void wgmma_fence() { FERRULE_HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
+FERRULE_INLINE void wgmma_commit() { FERRULE_HOPPER_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
+
+/// For all but the newest `kPending` commits.
+template <int kPending>
+FERRULE_INLINE void wgmma_wait() {
+  FERRULE_HOPPER_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// The inverse of `load_matrices<true>`.
+FERRULE_INLINE void store_transposed([[maybe_unused]] void* row, [[maybe_unused]] const Words4& words) {
+  FERRULE_HOPPER_ASM("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(local_address(row)),
+                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+/// Lets products read the writes to local memory that this thread has seen.
+FERRULE_INLINE void publish_writes() { FERRULE_HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
+
+/// A work-group of three warp groups starts with 168 registers for each thread.
+template <int kCount>
+FERRULE_INLINE void set_registers() {
+  if constexpr (kCount > 168) {
+    FERRULE_HOPPER_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+  } else {
+    FERRULE_HOPPER_ASM("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+  }
+}
+
+#undef FERRULE_HOPPER_ASM
+
+/// Whether the device has these instructions, and the module was built with them.
+bool has_wgmma_code(const Queue& queue);
+
+}  // namespace ferrule::cuda

@@ -1,0 +1,46 @@
+// The choice among the delta rule's kernels. Only the device knows the lengths, so a mixed batch gets them all.
+#pragma once
+
+#include "backends/simt/deltanet/delta_scan.h"
+#include "backends/simt/deltanet/delta_solve.h"
+#include "backends/simt/deltanet/delta_steps.h"
+#include "kernel/define.h"
+
+namespace ferrule::simt {
+
+template <class Simt, class Tile>
+void run_delta_chunks(const DeltaChunks& chunks, const Queue& queue) {
+  SolveChunks<Simt, Tile>::launch(chunks, queue);
+  ScanChunks<Simt, Tile>::launch(chunks, queue);
+}
+
+template <class Simt>
+struct DeltaRule {
+  using Chunks = void (*)(const DeltaChunks& chunks, const Queue& queue);
+
+  template <Chunks kChunks>
+  static Kernel kernel(const char* name, const DeltaRuleArgs& args, const Queue& queue) {
+    if (!DeltaChunks::suit(args) || ScanChunks<Simt, void>::local_bytes(1) > Simt::limits(queue).local_bytes)
+      return make_kernel<in_steps>("delta_steps");
+    return make_kernel<in_chunks<kChunks>>(name, DeltaChunks{args, nullptr}.scratch_bytes());
+  }
+
+ private:
+  static void launch_steps(const DeltaRuleArgs& args, int least_chunked, const Queue& queue) {
+    using Narrow = AnyVectors<1>;
+    using Wide = AnyVectors<DeltaRuleArgs::kMaxKeySize / Narrow::kKeySize>;
+    if (UsualVectors::suit(args)) return DeltaSteps<Simt, UsualVectors>::launch(args, least_chunked, queue);
+    if (args.key_size() <= Narrow::kKeySize) return DeltaSteps<Simt, Narrow>::launch(args, least_chunked, queue);
+    DeltaSteps<Simt, Wide>::launch(args, least_chunked, queue);
+  }
+
+  static void in_steps(const DeltaRuleArgs& args, const Queue& queue) { launch_steps(args, INT32_MAX, queue); }
+
+  template <Chunks kChunks>
+  static void in_chunks(const DeltaRuleArgs& args, const Queue& queue) {
+    launch_steps(args, DeltaChunks::kTokens, queue);
+    kChunks({args, reinterpret_cast<BFloat16*>(queue.scratch)}, queue);
+  }
+};
+
+}  // namespace ferrule::simt

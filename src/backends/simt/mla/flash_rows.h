@@ -1,0 +1,97 @@
+// Latent attention in fp32, for any dtype, size and alignment. A sub-group has one query: its lanes each score a key,
+// and then each sum some channels of those keys' values.
+#pragma once
+
+#include "backends/simt/mla/tile_scheduler.h"
+
+namespace ferrule::simt {
+
+template <class Simt, class Args>
+struct FlashRows {
+  static constexpr int kRows = 8;
+  static constexpr int kMaxThreads = kRows * Simt::kLanes;
+  static constexpr bool kWantsRegisters = true;
+  FlashWork<Args> work;
+
+  static FlashWork<Args> work_for(const Args& args, const Queue& queue) {
+    return FlashWork<Args>::of(args, kRows, 2 * Simt::limits(queue).cores, queue);
+  }
+
+  static void launch(const FlashWork<Args>& work, const Queue& queue) {
+    Simt::launch(queue, {work.groups(), kMaxThreads, kRows * local_floats(work.args) * 4}, FlashRows{work});
+  }
+
+  static FERRULE_HOST_INLINE int local_floats(const Args& args) {
+    return Simt::kLanes + round_up(static_cast<int>(args.out.width), kPack);
+  }
+
+  FERRULE_INLINE void operator()(const Simt& simt) const {
+    work.for_each_block(simt, [&](const QueryBlock& block) FERRULE_INLINE_LAMBDA { attend(simt, block); });
+  }
+
+  FERRULE_INLINE float product(const Simt& simt, const uint8_t* query, const uint8_t* key) const {
+    const Args& args = work.args;
+    float sum = 0;
+    FERRULE_NO_UNROLL
+    for (int at = 0; at < args.q.width; at += kPack) {
+      const Pack left = load_values(simt, query, args.q.dtype, at, args.q.width - at);
+      const Pack right = load_values(simt, key, args.key_dtype(), at, args.q.width - at);
+      float part = 0;
+      FERRULE_UNROLL
+      for (int i = 0; i < kPack; ++i) part = simt.fma(left[i], right[i], part);
+      sum += part;
+    }
+    return sum;
+  }
+
+  FERRULE_INLINE void attend(const Simt& simt, const QueryBlock& block) const {
+    using Sums = Stored<float, kPack>;
+    const Args& args = work.args;
+    const int index = simt.sub_group();
+    const int end = index < block.rows ? block.end_of(index) : 0;
+    const auto width = static_cast<int>(args.out.width);
+    float* weights = reinterpret_cast<float*>(simt.local()) + index * local_floats(args);
+    float* sums = weights + Simt::kLanes;
+    for (int at = simt.lane() * kPack; at < width; at += Simt::kLanes * kPack) Sums{}.store(simt, sums + at);
+
+    float largest = no_score();
+    float total = 0;
+    FERRULE_NO_UNROLL
+    for (int first = block.keys.begin; first < block.keys.end; first += Simt::kLanes) {
+      const int key = first + simt.lane();
+      const float score = key < end
+                              ? product(simt, args.q.row(block.row(index)), args.key(block, key)) * args.score_scale()
+                              : no_score();
+      const float before = largest;
+      largest = simt.max(largest, score);
+      FERRULE_UNROLL
+      for (int distance = Simt::kLanes / 2; distance > 0; distance /= 2)
+        largest = simt.max(largest, simt.shuffle_xor(largest, distance));
+      const float factor = simt.exp2(before - score_base(largest));
+      weights[simt.lane()] = simt.exp2(score - score_base(largest));
+      total = simt.fma(total, factor, weights[simt.lane()]);
+      simt.sub_group_barrier();
+      FERRULE_NO_UNROLL
+      for (int at = simt.lane() * kPack; at < width; at += Simt::kLanes * kPack) {
+        Pack added{};
+        FERRULE_NO_UNROLL
+        for (int i = 0; i < min_of(end - first, int{Simt::kLanes}); ++i)
+          added = added + load_values(simt, args.value(block, first + i), args.key_dtype(), at, width - at) *
+                              filled<kPack>(weights[i]);
+        Sums::round(Sums::load(simt, sums + at).values() * filled<kPack>(factor) + added).store(simt, sums + at);
+      }
+      simt.sub_group_barrier();
+    }
+    total = sum_over_lanes(simt, total);
+    const auto [factor, lse] = SoftmaxEnd::of(largest, total, simt.log2(total), work.is_bad(simt, block));
+    if (index >= block.rows) return;
+    if (simt.lane() == 0) work.lse(block, index) = lse;
+    FERRULE_NO_UNROLL
+    for (int at = simt.lane() * kPack; at < width; at += Simt::kLanes * kPack) {
+      const Pack results = Sums::load(simt, sums + at).values() * filled<kPack>(factor * args.value_scale());
+      store_floats(simt, work.out(block, index), work.out_dtype(block), at, results, width - at);
+    }
+  }
+};
+
+}  // namespace ferrule::simt

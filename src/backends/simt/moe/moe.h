@@ -1,0 +1,122 @@
+// The choice of experts, and the sum of their results.
+#pragma once
+
+#include "backends/simt/norm/teams.h"
+#include "backends/simt/primitives/floats.h"
+#include "kernel/sigmoid.h"
+
+namespace ferrule::simt {
+
+template <class Simt>
+FERRULE_INLINE float sigmoid_of(const Simt& simt, float logit) {
+  return 1 / (1 + simt.exp2(logit * kMinusLog2E));
+}
+
+/// A work-group for each token.
+template <class Simt>
+struct ExpertScores {
+  static constexpr int kMaxThreads = ExpertScoresArgs::kMaxGroups;
+  static constexpr bool kDependentLaunch = true;
+  ExpertScoresArgs args;
+
+  static void run(const ExpertScoresArgs& args, const Queue& queue) {
+    Simt::launch(queue, {args.out.count, kMaxThreads, 4 * args.groups}, ExpertScores{args});
+  }
+
+  FERRULE_INLINE void operator()(const Simt& simt) const {
+    auto* scores = args.out.row<float>(simt.group());
+    auto* ranks = reinterpret_cast<uint32_t*>(simt.local());
+    simt.await_earlier_kernels();
+    for (int i = simt.thread(); i < args.out.width; i += kMaxThreads) {
+      const float logit = load_float(args.logits.row(simt.group()), args.logits.dtype, i);
+      scores[i] = args.bias.exists() ? sigmoid_of(simt, logit) + load_float(args.bias.data, args.bias.dtype, i) : logit;
+    }
+    simt.barrier();
+    if (simt.thread() < args.groups) ranks[simt.thread()] = args.group_rank(scores, simt.thread());
+    simt.barrier();
+    if (simt.thread() < args.groups) args.drop_unless_best(scores, ranks, simt.thread());
+  }
+};
+
+/// A sub-group for each token. For each place it finds the expert that ranks next after the one before.
+template <class Simt>
+struct TopExperts {
+  static constexpr int kMaxThreads = kUsualThreads;
+  static constexpr bool kDependentLaunch = true;
+  TopExpertsArgs args;
+
+  static void run(const TopExpertsArgs& args, const Queue& queue) {
+    Simt::launch(queue, thread_per_item(args.logits.count * Simt::kLanes), TopExperts{args});
+  }
+
+  FERRULE_INLINE void operator()(const Simt& simt) const {
+    const int64_t token = min_of(global_thread(simt) / Simt::kLanes, args.logits.count - 1);
+    const bool writes = token == global_thread(simt) / Simt::kLanes;
+    const auto experts = static_cast<int>(args.logits.width);
+    const auto chosen = static_cast<int>(args.ids.width);
+    const uint8_t* logits = args.logits.row(token);
+    const uint8_t* ranked = args.ranked.row(token);
+    const auto logit = [&](int64_t expert)
+                           FERRULE_INLINE_LAMBDA { return load_float(logits, args.logits.dtype, expert); };
+    simt.await_earlier_kernels();
+
+    uint32_t bound = UINT32_MAX;
+    int previous = -1;
+    float largest = 0;
+    const auto power = [&](int64_t expert) FERRULE_INLINE_LAMBDA {
+      return args.sigmoid ? sigmoid_of(simt, logit(expert)) : simt.exp2((logit(expert) - largest) * kLog2E);
+    };
+    FERRULE_NO_UNROLL
+    for (int place = 0; place < chosen; ++place) {
+      uint32_t best = 0;
+      uint32_t best_expert = 0;
+      for (int expert = simt.lane(); expert < experts; expert += Simt::kLanes) {
+        const uint32_t rank = rank_of(load_float(ranked, args.ranked.dtype, expert));
+        const bool wins = rank > best && (rank < bound || (rank == bound && expert > previous));
+        best = wins ? rank : best;
+        best_expert = wins ? expert : best_expert;
+      }
+      bound = simt.max_over_lanes(best);
+      previous = static_cast<int>(~simt.max_over_lanes(best == bound ? ~best_expert : 0));
+      if (place == 0) largest = logit(previous);
+      if (writes && place % Simt::kLanes == simt.lane()) args.set_id(token, place, previous);
+    }
+    // A lane reads back only the ids that it wrote.
+    float total = 0;
+    for (int i = simt.lane(); writes && i < (args.normalize ? chosen : experts); i += Simt::kLanes)
+      total += power(args.normalize ? args.id(token, i) : i);
+    total = sum_over_lanes(simt, total);
+    if (args.sigmoid) total = args.normalize ? total + kLeastScoreSum : 1;
+    for (int place = simt.lane(); writes && place < chosen; place += Simt::kLanes)
+      store_float(args.weights.row(token), args.weights.dtype, place,
+                  power(args.id(token, place)) / total * args.scale);
+  }
+};
+
+template <class Simt>
+struct Combine {
+  static constexpr int kMaxThreads = kUsualThreads;
+  static constexpr bool kDependentLaunch = true;
+  CombineArgs args;
+
+  static void run(const CombineArgs& args, const Queue& queue) {
+    Simt::launch(queue, thread_per_run(args.out.count, args.out.width, kPack), Combine{args});
+  }
+
+  FERRULE_INLINE void operator()(const Simt& simt) const {
+    const RowRun run = row_run<kPack>(simt, args.out.width);
+    simt.await_earlier_kernels();
+    if (run.row >= args.out.count) return;
+    Pack sums{};
+    for (int64_t place = 0; place < args.weights.width; ++place) {
+      const float weight = load_float(args.weights.row(run.row), args.weights.dtype, place);
+      const Pack results = load_floats<kPack>(simt, args.results.row(run.row * args.weights.width + place),
+                                              args.out.dtype, run.first, run.count);
+      FERRULE_UNROLL
+      for (int i = 0; i < kPack; ++i) sums[i] = simt.fma(results[i], weight, sums[i]);
+    }
+    store_floats(simt, args.out.row(run.row), args.out.dtype, run.first, sums, run.count);
+  }
+};
+
+}  // namespace ferrule::simt

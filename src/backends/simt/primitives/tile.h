@@ -1,0 +1,34 @@
+// Products of 16-bit operands in local memory. A `Tile` is a sub-group's 16 x 16 sums:
+//
+//     Value                                the type of its operands
+//     Tile(simt)                           zeros
+//     add<kTransposes>(simt, left, right, steps, room)    so many products of 16 x 16 operands. It may use the room,
+//                                          which is for 8 x 16 floats.
+//     for_each(simt, visit)                calls `visit(sum, row, column)` for the lane's sums, which it may change
+#pragma once
+
+#include "backends/simt/norm/teams.h"
+
+namespace ferrule::simt {
+
+inline constexpr int kTileSide = 16;
+inline constexpr int kTileRoom = kTileSide * kTileSide / 2;
+
+template <class T>
+struct LocalTiles {
+  T* first;
+  int pitch;
+  int step = 0;
+
+  FERRULE_INLINE T* at(int index, int row, int column) const { return first + index * step + row * pitch + column; }
+};
+
+/// Waits until the work-group's copies to local memory have arrived.
+template <class Simt>
+FERRULE_INLINE void settle(const Simt& simt) {
+  simt.commit_copies();
+  simt.template await_copies<0>();
+  simt.barrier();
+}
+
+}  // namespace ferrule::simt
