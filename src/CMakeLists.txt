@@ -3,7 +3,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(ferrule_headers INTERFACE)
 target_include_directories(ferrule_headers INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS formats/*.cpp gguf/*.cpp ops/*.cpp runtime/*.cpp backends/reference/*.cpp
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS formats/*.cpp gguf/*.cpp graph/*.cpp ops/*.cpp runtime/*.cpp backends/reference/*.cpp
      ../bindings/c/*.cpp)
 add_library(ferrule SHARED ${sources})
 foreach(name memory module parallel gemm/driver portable)

@@ -1,6 +1,8 @@
-// Reached through ctypes, which releases the interpreter for the length of a replay.
+// Reached through ctypes, which releases the interpreter for the length of a call. A function that can fail returns
+// null, or an error that is valid until the thread's next call.
 #include "bindings/torch/recorder.h"
 
+#include <algorithm>
 #include <exception>
 #include <new>
 
@@ -8,6 +10,22 @@
 #include "bindings/torch/settings.h"
 
 namespace ferrule::pytorch {
+namespace {
+
+template <class Work>
+const char* error_of(const Work& work) noexcept {
+  static thread_local std::string error;
+  try {
+    const Status status = work();
+    if (status) return nullptr;
+    error = status.message();
+  } catch (const std::exception& exception) {
+    error = exception.what();
+  }
+  return error.c_str();
+}
+
+}  // namespace
 
 extern "C" {
 
@@ -24,19 +42,91 @@ FERRULE_API void ferrule_py_delete_recorder(Recorder* recorder) { delete recorde
 
 FERRULE_API void ferrule_py_set_recorder(Recorder* recorder) { settings().recorder = recorder; }
 
-/// Null, or an error that is valid until the thread's next replay.
-FERRULE_API const char* ferrule_py_replay(const Recorder* recorder) noexcept {
-  static thread_local std::string error;
-  try {
-    if (recorder->temporaries.empty()) return nullptr;
-    const Scope scope("replay", recorder->temporaries.front(), false);
-    const Status status = recorder->recording.replay(scope.context());
-    if (status) return nullptr;
-    error = status.message();
-  } catch (const std::exception& exception) {
-    error = exception.what();
+/// `ranges` holds the reads, then the writes.
+FERRULE_API const char* ferrule_py_append_foreign(Recorder* recorder, const char* name, int64_t id,
+                                                  const MemoryRange* ranges, size_t reads, size_t writes,
+                                                  bool has_side_effects) noexcept {
+  return error_of([&] {
+    recorder->recording.append_foreign({name,
+                                        "pytorch",
+                                        {},
+                                        {ranges, ranges + reads},
+                                        {ranges + reads, ranges + reads + writes},
+                                        id,
+                                        has_side_effects});
+    return Status();
+  });
+}
+
+/// `ranges` holds the inputs, then the temporaries by address. Sets `is_used` for each temporary that an op still uses.
+FERRULE_API const char* ferrule_py_optimize(Recorder* recorder, const MemoryRange* ranges, size_t inputs,
+                                            size_t temporaries, bool* is_used) noexcept {
+  return error_of([&] {
+    const MemoryRoles roles{{ranges, inputs}, {ranges + inputs, temporaries}};
+    Recording& recording = recorder->recording;
+    if (recorder->temporaries.empty()) {
+      recording.optimize({}, roles);
+    } else {
+      const Tensor on_device = recorder->temporaries.front();  // A copy, since the vector may grow.
+      Scope scope("optimize", on_device, false);
+      scope.join(*recorder);
+      recording.optimize(scope.context(), roles);
+    }
+    const auto mark = [&](const MemoryRange& range) {
+      const auto found = std::ranges::upper_bound(roles.temporaries, range.begin, {}, &MemoryRange::end);
+      if (found != roles.temporaries.end() && found->overlaps(range)) is_used[found - roles.temporaries.begin()] = true;
+    };
+    for (size_t position = 0; position < recording.size(); ++position) {
+      std::ranges::for_each(recording[position].reads, mark);
+      std::ranges::for_each(recording[position].writes, mark);
+    }
+    return Status();
+  });
+}
+
+/// A line for each op, with tabs between its name, back end, kernels and foreign id. Null means that memory ran out.
+FERRULE_API const char* ferrule_py_list_ops(const Recorder* recorder) noexcept {
+  static thread_local std::string lines;
+  const char* error = error_of([&] {
+    lines.clear();
+    for (size_t position = 0; position < recorder->recording.size(); ++position) {
+      const RecordedOp& op = recorder->recording[position];
+      lines.append(op.name).append("\t").append(op.backend).append("\t").append(op.kernels).append("\t");
+      lines.append(op.foreign_id ? std::to_string(*op.foreign_id) : "").append("\n");
+    }
+    return Status();
+  });
+  return error == nullptr ? lines.c_str() : nullptr;
+}
+
+FERRULE_API size_t ferrule_py_setup_size(const Recorder* recorder) { return recorder->recording.setup_size(); }
+
+FERRULE_API bool ferrule_py_has_device_graph(const Recorder* recorder) {
+  return recorder->recording.has_device_graph();
+}
+
+/// Sets `reads` and `writes` for each op that does so to any of the range.
+FERRULE_API void ferrule_py_find_uses(const Recorder* recorder, uintptr_t begin, uintptr_t end, bool* reads,
+                                      bool* writes) {
+  const auto overlaps = [&](const MemoryRange& range) { return range.overlaps({begin, end}); };
+  for (size_t position = 0; position < recorder->recording.size(); ++position) {
+    reads[position] = std::ranges::any_of(recorder->recording[position].reads, overlaps);
+    writes[position] = std::ranges::any_of(recorder->recording[position].writes, overlaps);
   }
-  return error.c_str();
+}
+
+FERRULE_API const char* ferrule_py_resume(const Recorder* recorder, size_t position) noexcept;
+FERRULE_API const char* ferrule_py_replay(const Recorder* recorder) noexcept { return ferrule_py_resume(recorder, 0); }
+
+/// Runs Ferrule's ops from `position` to the next foreign op, or to the end of their part.
+FERRULE_API const char* ferrule_py_resume(const Recorder* recorder, size_t position) noexcept {
+  return error_of([&] {
+    if (recorder->temporaries.empty()) return Status();
+    const Scope scope("replay", recorder->temporaries.front(), false);
+    Context context = scope.context();
+    context.tracer = nullptr;  // Python traces a replay itself: ctypes swallows an interrupt in a callback.
+    return recorder->recording.resume(context, position);
+  });
 }
 }
 

@@ -83,6 +83,7 @@ void Scope::join(Recorder& recorder) {
   constexpr size_t kSharedBytes = 1 << 20;
   const Device device = device_of(on_device_);
   if (device.type == DeviceType::kOther) return;  // It has no kernels to record.
+  recorder_ = &recorder;
   if (recorder.temporaries.empty()) {
     recorder.workspace = {static_cast<std::byte*>(allocate(kSharedBytes)), kSharedBytes};
     recorder.device = device;
@@ -96,8 +97,7 @@ void Scope::join(Recorder& recorder) {
 }
 
 void* Scope::allocate(size_t bytes) {
-  Recorder* recorder = settings().recorder;
-  auto& keeper = recorder != nullptr ? recorder->temporaries : temporaries_;
+  auto& keeper = recorder_ != nullptr ? recorder_->temporaries : temporaries_;
   return keeper.emplace_back(pytorch::allocate(on_device_, {static_cast<int64_t>(bytes)}, ScalarType::Byte)).data_ptr();
 }
 

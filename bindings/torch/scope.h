@@ -17,6 +17,9 @@ class Scope final : Allocator, Tracer {
 
   const Context& context() const { return context_; }
 
+  /// Ops go to the recorder, which also keeps their workspace. The constructor joins the thread's own, if any.
+  void join(Recorder& recorder);
+
   /// Raises the call's error, if any. If the device has no kernel, calls `ferrule_native::<op>(reason, args...)`.
   template <class... Args>
   void finish(const Status& status, const Args&... args) const {
@@ -26,7 +29,6 @@ class Scope final : Allocator, Tracer {
   }
 
  private:
-  void join(Recorder& recorder);
   void* allocate(std::size_t bytes) override;
   void on_call(const char* op, const char* backend, const char* kernel) override;
   bool only_checks() const { return context_.workspace_query != nullptr; }
@@ -35,6 +37,7 @@ class Scope final : Allocator, Tracer {
 
   const char* op_;
   const Tensor& on_device_;
+  Recorder* recorder_ = nullptr;
   Context context_;
   std::size_t unused_workspace_bytes_ = 0;
   std::vector<Tensor> temporaries_;  // PyTorch's allocators keep freed memory for the stream that last used it.

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "ferrule/export.h"
+#include "ferrule/recording.h"
 #include "ferrule/status.h"
 #include "ferrule/threads.h"
 
@@ -25,8 +26,6 @@ class FERRULE_API Tracer {
   virtual ~Tracer() = default;
   virtual void on_call(const char* op, const char* backend, const char* kernel) = 0;
 };
-
-class Recording;
 
 /// Where and how ops run. The default uses the default stream, OpenMP, and no workspace.
 struct Context {
@@ -54,23 +53,5 @@ Status workspace_bytes(Context context, std::size_t& bytes, const Calls& calls) 
   context.workspace_query = &bytes;
   return calls(context);
 }
-
-/// Calls kept for later. They hold the addresses of their tensors and workspace, and read the contents on replay.
-class FERRULE_API Recording {
- public:
-  Recording();
-  ~Recording();
-  Recording(Recording&&) noexcept;
-  Recording& operator=(Recording&&) noexcept;
-
-  /// Runs the calls in order on the context's stream and threads, with no argument checks or choice of kernels.
-  /// On CUDA, the second and later replays launch one graph.
-  Status replay(const Context& context) const;
-
- private:
-  friend class Call;
-  struct Calls;
-  std::unique_ptr<Calls> calls_;
-};
 
 }  // namespace ferrule

@@ -102,6 +102,9 @@ Status causal_conv1d(const Context& context, const TensorView& out, std::span<co
 
   Call call(context, "causal_conv1d", x[0].device());
   if (out.element_count() == 0) return call.run_nothing();
+  call.reads(weight);
+  call.reads(state);
+  call.writes(state);
   ConvArgs args{.out = call.output(out),
                 .x = {},
                 .weight = taps_of(weight),

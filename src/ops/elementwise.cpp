@@ -23,6 +23,7 @@ Status run(const Context& context, const char* op, ActivationFn activation, cons
 
   Call call(context, op, x.device());
   if (x.element_count() == 0) return call.run_nothing();
+  if (std::string_view(op) == "multiply_add") call.describe<graph::MultiplyAdd>(out, x, factor.tensor, addend.tensor);
   const Dims shape = x.rank() == 0 ? Dims{1} : x.shape();
   const auto rows = [&](const std::optional<TensorView>& tensor) {
     if (!tensor) return Rows{};

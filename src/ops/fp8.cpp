@@ -45,6 +45,7 @@ Fp8Scales scales_of(Call& call, const TensorView& scale, const Rows& codes, cons
   const bool given = options.per == ScalePer::kGiven;
   Fp8Scales scales{};
   if (scale.element_count() == 1) {
+    given ? call.reads(scale) : call.writes(scale);
     scales.values = Rows::repeated(scale.data(), DType::kFloat32, codes.count, 1);
   } else {
     scales.values = given ? call.input(scale) : call.output(scale);
@@ -53,7 +54,7 @@ Fp8Scales scales_of(Call& call, const TensorView& scale, const Rows& codes, cons
   const bool is_shared = options.per == ScalePer::kTensor && codes.count > 1;
   scales.step = given ? ScaleStep::kRead : (is_shared ? ScaleStep::kRaise : ScaleStep::kWrite);
   if (const auto* stored = std::get_if<TensorView>(&options.scale_ub)) {
-    scales.stored_bound = stored->data();
+    scales.stored_bound = call.contiguous_input(*stored);
     scales.bound_dtype = stored->dtype();
   } else {
     scales.bound = std::get<float>(options.scale_ub);

@@ -59,7 +59,7 @@ Status mla_decode(const Context& context, const Attended& result, const TensorVi
   const PagedKeys keys = paged_keys(call, cache, sequences);
   const int64_t* plan =
       options.plan ? static_cast<const int64_t*>(call.contiguous_input(*options.plan)) : plan_first(call, keys, true);
-  return call.run(MlaDecodeArgs{flash_args(call, result, q, scale), keys, scale_of(options.q_scale), plan,
+  return call.run(MlaDecodeArgs{flash_args(call, result, q, scale), keys, scale_of(call, options.q_scale), plan,
                                 static_cast<int>(q.size(1))});
 }
 

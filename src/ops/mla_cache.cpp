@@ -13,7 +13,7 @@ void check_cache(Check& check, const LatentCache& cache) {
              "cache must have pages and rows of at most ", PagedKeys::kMaxLength, ", got shape ", cache.pages.shape());
 }
 
-PagedCache paged_cache(const LatentCache& cache, const Rows& rows) {
+PagedCache paged_cache(Call& call, const LatentCache& cache, const Rows& rows) {
   const int64_t page_size = max_of<int64_t>(cache.pages.size(1), 1);
   const int64_t pages = rows.count / page_size;
   return {rows.data,
@@ -23,7 +23,7 @@ PagedCache paged_cache(const LatentCache& cache, const Rows& rows) {
           Divisor::of(page_size),
           static_cast<int>(cache.pages.size(2)),
           cache.pages.dtype(),
-          scale_of(cache.scale)};
+          scale_of(call, cache.scale)};
 }
 
 }  // namespace
@@ -46,12 +46,12 @@ void check_sequences(Check& check, const LatentCache& cache, const PagedSequence
     check.indices("seq_lens", sequences.lengths).shape("seq_lens", sequences.lengths, {sequences.block_table.size(0)});
 }
 
-const float* scale_of(const std::optional<TensorView>& scale) {
-  return scale ? static_cast<const float*>(scale->data()) : nullptr;
+const float* scale_of(Call& call, const std::optional<TensorView>& scale) {
+  return scale ? static_cast<const float*>(call.contiguous_input(*scale)) : nullptr;
 }
 
 PagedKeys paged_keys(Call& call, const LatentCache& cache, const PagedSequences& sequences) {
-  const PagedCache pages = paged_cache(cache, call.input(cache.pages));
+  const PagedCache pages = paged_cache(call, cache, call.input(cache.pages));
   const int64_t columns = pages.pages == 0 ? 0 : min_of<int64_t>(sequences.block_table.size(1), PagedKeys::kMaxLength);
   return {pages, call.input(sequences.block_table), call.indices(sequences.lengths), sequences.lengths.size(0),
           static_cast<int>(min_of<int64_t>(columns * pages.page_size.value, PagedKeys::kMaxLength))};
@@ -78,8 +78,8 @@ Status mla_write_cache(const Context& context, const TensorView& latent, const T
 
   Call call(context, "mla_write_cache", latent.device());
   if (tokens == 0 || cache.pages.size(2) == 0) return call.run_nothing();
-  return call.run(WriteCacheArgs{paged_cache(cache, call.updated(cache.pages)), call.input(latent), call.input(k_rope),
-                                 call.indices(slots), tokens});
+  return call.run(WriteCacheArgs{paged_cache(call, cache, call.updated(cache.pages)), call.input(latent),
+                                 call.input(k_rope), call.indices(slots), tokens});
 }
 
 Status mla_gather_cache(const Context& context, const TensorView& out, const LatentCache& cache,

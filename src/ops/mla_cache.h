@@ -13,7 +13,7 @@ void check_scaled(Check& check, const char* name, const TensorView& codes, const
 
 void check_sequences(Check& check, const LatentCache& cache, const PagedSequences& sequences);
 
-const float* scale_of(const std::optional<TensorView>& scale);
+const float* scale_of(Call& call, const std::optional<TensorView>& scale);
 
 PagedKeys paged_keys(Call& call, const LatentCache& cache, const PagedSequences& sequences);
 

@@ -54,6 +54,7 @@ Status rms_norm(const Context& context, const TensorView& out, const TensorView&
   if (!check) return check.error();
   Call call(context, "rms_norm", x.device());
   if (x.element_count() == 0) return call.run_nothing();
+  call.describe<graph::RmsNorm>(out, x, weight, options.eps, options.weight_offset);
   return call.run(norm_args(call, out, x, weight, options));
 }
 

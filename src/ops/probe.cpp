@@ -19,6 +19,9 @@ Status read_probe(const Context& context, const TensorView& checksum, const Tens
 
   Call call(context, "read_probe", bytes.device());
   if (count == 0) return call.run_nothing();
+  call.reads(bytes);
+  call.reads(checksum);
+  call.writes(checksum);
   return call.run(
       ReadProbeArgs{static_cast<uint32_t*>(checksum.data()), static_cast<const uint8_t*>(bytes.data()), count});
 }

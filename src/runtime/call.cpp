@@ -16,23 +16,36 @@ uint8_t* aligned(void* address) {
 }  // namespace
 
 Call::Call(const Context& context, const char* op, Device device)
-    : context_(context), op_(op), status_(find_target(context, device, target_)) {}
+    : context_(context), op_(op), status_(find_target(context, device, target_)) {
+  if (context.recording != nullptr) recorded_ = std::make_unique<graph::Op>();
+}
+
+void Call::reads(const TensorView& tensor) {
+  if (recorded_) recorded_->reads.push_back(memory_of(tensor));
+}
+
+void Call::writes(const TensorView& tensor) {
+  if (recorded_) recorded_->writes.push_back(memory_of(tensor));
+}
 
 Rows Call::input(const TensorView& tensor, RowNeeds needs) { return rows_of(tensor, needs, true); }
 
 Rows Call::output(const TensorView& tensor, RowNeeds needs) { return rows_of(tensor, needs, false); }
 
 Rows Call::updated(const TensorView& tensor) {
+  writes(tensor);
   const Rows rows = input(tensor);
   if (rows.exists() && !rows_in_place(tensor)) after_.push_back(keep(target_, copy_args(tensor, rows.data, false)));
   return rows;
 }
 
 const void* Call::contiguous_input(const TensorView& tensor) {
+  reads(tensor);
   return tensor.element_count() == 0 || is_contiguous(tensor) ? tensor.data() : stage(tensor, true);
 }
 
 Rows Call::rows_of(const TensorView& tensor, RowNeeds needs, bool is_input) {
+  is_input ? reads(tensor) : writes(tensor);
   if (tensor.element_count() == 0) return Rows::dense(nullptr, tensor.dtype(), 0, tensor.size(-1));
   const std::optional<Rows> rows = rows_in_place(tensor);
   if (rows && !needs.copied && rows->aligned_to(needs.alignment) && (!needs.contiguous || is_contiguous(tensor)))
@@ -104,7 +117,7 @@ Status Call::run(int args_kind, const void* args, size_t args_bytes) {
     return error({StatusCode::kInvalidArgument,
                   text("workspace must have ", workspace_taken_, " bytes, got ", context_.workspace.size())});
   }
-  if (context_.recording == nullptr) return execute(main, args);
+  if (!recorded_) return execute(main, args);
   main.keep_args(args, args_bytes);
   record(std::move(main));
   return {};
@@ -118,10 +131,16 @@ Status Call::run_nothing() {
 }
 
 void Call::record(Step main) {
-  Recording::Calls::Entry entry{op_, target_.name, kernel_names(main), std::move(before_)};
-  entry.steps.push_back(std::move(main));
-  std::ranges::move(after_, std::back_inserter(entry.steps));
-  context_.recording->calls_->append(std::move(entry), target_.backend->graphs);
+  graph::Op& op = *recorded_;
+  op.name = op_;
+  op.backend = target_.name;
+  op.kernels = kernel_names(main);
+  op.chosen_backend = context_.backend;
+  op.graphs = target_.backend->graphs;
+  op.steps = std::move(before_);
+  op.steps.push_back(std::move(main));
+  std::ranges::move(after_, std::back_inserter(op.steps));
+  RecordingAccess::append(*context_.recording, std::move(op));
 }
 
 Status Call::execute(const Step& main, const void* args) const {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "ferrule/tensor.h"
+#include "graph/op.h"
 #include "runtime/registry.h"
 #include "runtime/step.h"
 
@@ -32,6 +34,17 @@ class Call {
   Indices indices(const TensorView& tensor) { return {contiguous_input(tensor), tensor.dtype()}; }
   /// The weight in GGUF order, unless the back end reads the layout that it has.
   WeightRows in_readable_layout(const WeightRows& weight);
+
+  /// The methods above tell a recording what the op reads and writes. An op that hands a kernel the address of a tensor
+  /// in any other way must call these.
+  void reads(const TensorView& tensor);
+  void writes(const TensorView& tensor);
+
+  /// Keeps the op's arguments for the passes, if it is being recorded.
+  template <class Arguments, class... Members>
+  void describe(const Members&... members) {
+    if (recorded_) recorded_->arguments = Arguments{members...};
+  }
 
   /// Dense rows in the workspace.
   Rows temporary(DType dtype, int64_t count, int64_t width);
@@ -81,6 +94,7 @@ class Call {
   bool workspace_is_short_ = false;
   std::vector<Step> before_;
   std::vector<Step> after_;
+  std::unique_ptr<graph::Op> recorded_;  // Null unless the context has a recording.
 };
 
 }  // namespace ferrule

@@ -49,6 +49,13 @@ bool is_contiguous(const TensorView& tensor) {
   return contiguous;
 }
 
+MemoryRange memory_of(const TensorView& tensor) {
+  if (tensor.element_count() == 0) return {};
+  int64_t elements = 1;
+  for (int axis = 0; axis < tensor.rank(); ++axis) elements += (tensor.size(axis) - 1) * tensor.stride(axis);
+  return MemoryRange::of(tensor.data(), elements * size_of(tensor.dtype()));
+}
+
 CopyArgs copy_args(const TensorView& tensor, uint8_t* dense, bool to_dense) {
   CopyArgs args{
       dense, static_cast<uint8_t*>(tensor.data()), to_dense, size_of(tensor.dtype()), 0, tensor.element_count(), {},

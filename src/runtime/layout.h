@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "ferrule/recording.h"
 #include "ferrule/tensor.h"
 #include "kernel/args.h"
 
@@ -12,6 +13,8 @@ namespace ferrule {
 std::optional<Rows> rows_in_place(const TensorView& tensor);
 
 bool is_contiguous(const TensorView& tensor);
+
+MemoryRange memory_of(const TensorView& tensor);
 
 CopyArgs copy_args(const TensorView& tensor, uint8_t* dense, bool to_dense);
 

@@ -1,4 +1,4 @@
-#include "runtime/crew.h"
+#include "runtime/parallel_region.h"
 
 #include <atomic>
 #include <cstddef>
@@ -25,9 +25,9 @@ void await(const Condition& is_met) {
   }
 }
 
-class Crew final : public Threads {
+class ParallelRegion final : public Threads {
  public:
-  Crew(int count, const std::function<void(const Threads&)>& work) : count_(count), work_(work) {}
+  ParallelRegion(int count, const std::function<void(const Threads&)>& work) : count_(count), work_(work) {}
 
   int count() const override { return count_; }
 
@@ -89,12 +89,12 @@ class Crew final : public Threads {
 
 }  // namespace
 
-void with_crew(const Threads& pool, const std::function<void(const Threads& crew)>& work) {
+void in_parallel_region(const Threads& pool, const std::function<void(const Threads& region)>& work) {
   const int count = pool.count();
   if (count <= 1) return work(pool);
-  Crew crew(count, work);
-  pool.run(count, [](void* state) { static_cast<Crew*>(state)->enter(); }, &crew);
-  crew.rethrow();
+  ParallelRegion region(count, work);
+  pool.run(count, [](void* state) { static_cast<ParallelRegion*>(state)->enter(); }, &region);
+  region.rethrow();
 }
 
 }  // namespace ferrule
