@@ -76,7 +76,6 @@ struct Prefill {
 };
 
 const Case kTuned("mla_prefill: 192 / 128 with lengths around each tile", [](Fixture& fixture) {
-  // On Hopper a negative scale takes the kernel of the older chips.
   for (const float scale : {0.1F, -0.1F}) {
     const Values starts{0, 1, 1, 129, 194, 455};
     Prefill{kBFloat16, starts, starts, 1, 192, 128, true, scale}.fill(fixture).check(fixture);
@@ -84,6 +83,8 @@ const Case kTuned("mla_prefill: 192 / 128 with lengths around each tile", [](Fix
       Prefill{kFloat16, {0, 17, 157, 160, 160}, {0, 650, 680, 680, 685}, 2, 192, 128, causal, scale}
           .fill(fixture)
           .check(fixture);
+    if (fixture.kernel().ends_with("(sm80)"))
+      expect(fixture.kernel().find("wgmma") == std::string::npos, "it ran as ", fixture.kernel());
   }
 });
 

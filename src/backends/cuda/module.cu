@@ -1,3 +1,5 @@
+#include <iterator>
+
 #include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/deltanet/deltanet.h"
 #include "backends/cuda/dispatch.cuh"
@@ -20,13 +22,32 @@ struct Kernels : SharedKernels {
   static Kernel choose(const ConvArgs& args, const Queue& /*queue*/) { return causal_conv(args); }
 };
 
+/// Ampere's kernels for latent attention and the delta rule on any GPU, so that tests on Hopper reach them too. The
+/// GEMMs are the device's own in both variants, since their mainloop is fixed when they are compiled.
+struct Sm80Kernels : Kernels {
+  using Kernels::choose;
+
+  static Kernel choose(const MlaDecodeArgs& args, const Queue& queue) {
+    const Kernel kernel = mma_flash_without_tma(args, queue);
+    return kernel.run != nullptr ? kernel : Kernels::choose(args, queue);
+  }
+
+  static Kernel choose(const MlaPrefillArgs& args, const Queue& queue) {
+    const Kernel kernel = mma_flash(args, queue);
+    return kernel.run != nullptr ? kernel : Kernels::choose(args, queue);
+  }
+
+  static Kernel choose(const DeltaRuleArgs& args, const Queue& queue) { return mma_delta_rule(args, queue); }
+};
+
 }  // namespace
 }  // namespace ferrule::cuda
 
 extern "C" FERRULE_API const ferrule::Module* ferrule_module() {
   using namespace ferrule;
-  static const Backend backend{"sm_80+", WeightLayout::kGguf, cuda::problem, choose_kernel<cuda::Kernels>,
-                               &cuda::graph_api()};
-  static const Module module{kModuleVersion, 1, &backend, &cuda::device_api()};
+  static const Backend variants[] = {
+      {"sm_80+", WeightLayout::kGguf, cuda::problem, choose_kernel<cuda::Kernels>, &cuda::graph_api()},
+      {"sm80", WeightLayout::kGguf, cuda::problem, choose_kernel<cuda::Sm80Kernels>, &cuda::graph_api()}};
+  static const Module module{kModuleVersion, std::size(variants), variants, &cuda::device_api()};
   return &module;
 }

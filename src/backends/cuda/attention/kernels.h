@@ -15,4 +15,7 @@ Kernel mma_flash(const MlaPrefillArgs& args, const Queue& queue);
 Kernel tile_flash(const MlaDecodeArgs& args, const Queue& queue);
 Kernel tile_flash(const MlaPrefillArgs& args, const Queue& queue);
 
+/// `mma_flash` as it runs on Ampere, where `cp.async` fetches the cache.
+Kernel mma_flash_without_tma(const MlaDecodeArgs& args, const Queue& queue);
+
 }  // namespace ferrule::cuda

@@ -19,9 +19,12 @@ void run_wgmma_chunks(const simt::DeltaChunks& chunks, const Queue& queue) {
 Kernel causal_conv(const ConvArgs& args) { return simt::conv_kernel<Simt, 4>(args); }
 
 Kernel delta_rule(const DeltaRuleArgs& args, const Queue& queue) {
-  using Rule = simt::DeltaRule<Simt>;
-  if (WgmmaScan::suits(args, queue)) return Rule::kernel<run_wgmma_chunks>("wgmma_chunks", args, queue);
-  return Rule::kernel<simt::run_delta_chunks<Simt, MmaTile<BFloat16>>>("mma_chunks", args, queue);
+  if (!WgmmaScan::suits(args, queue)) return mma_delta_rule(args, queue);
+  return simt::DeltaRule<Simt>::kernel<run_wgmma_chunks>("wgmma_chunks", args, queue);
+}
+
+Kernel mma_delta_rule(const DeltaRuleArgs& args, const Queue& queue) {
+  return simt::DeltaRule<Simt>::kernel<simt::run_delta_chunks<Simt, MmaTile<BFloat16>>>("mma_chunks", args, queue);
 }
 
 }  // namespace ferrule::cuda

@@ -70,9 +70,9 @@ struct MmaDecode {
     return Work::of(args, kRows, (fits_two ? 2 : 1) * limits.cores, queue);
   }
 
-  static void launch(const Work& work, const Queue& queue) {
-    // Threads copy on older chips. A negative scale takes that way on all, so that it is tested on Hopper too.
-    const bool uses_tma = facts(queue.device).is_hopper_or_later && work.args.scale >= 0;
+  static void launch(const Work& work, const Queue& queue, bool may_use_tma = true) {
+    // TMA came with Hopper. On older GPUs the producer warp copies with `cp.async`.
+    const bool uses_tma = may_use_tma && facts(queue.device).is_hopper_or_later;
     Simt::launch(queue, {work.groups(), kMaxThreads, kLocalBytes}, MmaDecode{work, uses_tma});
   }
 
@@ -283,18 +283,29 @@ struct MmaDecode {
   }
 };
 
-template <class T>
-Kernel of_type(const MlaDecodeArgs& args, const Queue& queue) {
-  if (args.key_dtype() == DType::kFloat8E4M3)
-    return simt::flash_kernel<Simt, MmaDecode<T, true>>("mma_decode", args, queue);
-  return simt::flash_kernel<Simt, MmaDecode<T, false>>("mma_decode", args, queue);
+template <class Decode>
+struct WithoutTma : Decode {
+  static void launch(const typename Decode::Work& work, const Queue& queue) { Decode::launch(work, queue, false); }
+};
+
+template <class Decode>
+Kernel kernel_of(const MlaDecodeArgs& args, const Queue& queue, bool may_use_tma) {
+  return may_use_tma ? simt::flash_kernel<Simt, Decode>("mma_decode", args, queue)
+                     : simt::flash_kernel<Simt, WithoutTma<Decode>>("mma_decode", args, queue);
+}
+
+Kernel choose(const MlaDecodeArgs& args, const Queue& queue, bool may_use_tma) {
+  if (!is_tuned(args)) return {};
+  return for_half_type(args.out.dtype, [&]<class T>(T) {
+    return args.key_dtype() == DType::kFloat8E4M3 ? kernel_of<MmaDecode<T, true>>(args, queue, may_use_tma)
+                                                  : kernel_of<MmaDecode<T, false>>(args, queue, may_use_tma);
+  });
 }
 
 }  // namespace
 
-Kernel mma_flash(const MlaDecodeArgs& args, const Queue& queue) {
-  if (!is_tuned(args)) return {};
-  return for_half_type(args.out.dtype, [&]<class T>(T) { return of_type<T>(args, queue); });
-}
+Kernel mma_flash(const MlaDecodeArgs& args, const Queue& queue) { return choose(args, queue, true); }
+
+Kernel mma_flash_without_tma(const MlaDecodeArgs& args, const Queue& queue) { return choose(args, queue, false); }
 
 }  // namespace ferrule::cuda

@@ -13,6 +13,7 @@ inline constexpr int kCacheWidth = kLatent + 64;
 inline constexpr int kKeyWidth = 192;
 inline constexpr int kValueWidth = 128;
 
+/// The wgmma kernels find a row's largest score before they scale it, which is right only for a positive scale.
 inline bool has_positive_scale(const FlashArgs& args) { return std::isnormal(args.scale * kLog2E) && args.scale > 0; }
 
 inline bool is_tuned(const FlashArgs& args, int key_width, int value_width) {
