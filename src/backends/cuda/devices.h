@@ -10,21 +10,21 @@
 
 namespace ferrule::cuda {
 
-/// The driver takes this much local memory for each work-group.
+/// The shared memory that the driver reserves for each block.
 inline constexpr int kReservedBytes = 1024;
 
 struct DeviceFacts {
   std::string description;
-  std::string problem;  // Why the kernels cannot run on it, or empty.
+  std::string problem;  // Why the kernels cannot run on this device, or empty.
   simt::Limits limits;
-  bool is_hopper_or_later = false;  // It has the copy engine, and kernels can start early.
+  bool is_hopper_or_later = false;  // Has TMA and programmatic dependent launch.
   bool has_wgmma = false;           // Hopper alone.
 };
 
 /// Why the kernels cannot run on the queue's device, or null.
 ErrorText problem(const Queue& queue);
 
-/// For a device that has no problem.
+/// `problem` must have accepted the device.
 const DeviceFacts& facts(int device);
 
 const DeviceApi& device_api();
@@ -41,7 +41,7 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int previous_ = -1;  // If it was another.
+  int previous_ = -1;  // The device to restore, or -1 if it was current already.
 };
 
 }  // namespace ferrule::cuda

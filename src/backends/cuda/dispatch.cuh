@@ -1,4 +1,5 @@
-// The choice among CUDA's kernels on tensor cores.
+// The choice among CUDA's tensor-core kernels. A GEMM goes to cuBLASLt, to the tiled bf16 kernel, to int8 MMA or to the
+// dequantising GEMM. Latent attention takes wgmma, then mma, then the tile kernel that all GPUs share.
 #pragma once
 
 #include "backends/cuda/attention/kernels.h"
@@ -11,7 +12,7 @@
 namespace ferrule::cuda {
 
 struct MatrixKernels {
-  /// The others read a matrix once, and pay for more launches.
+  /// The GEMV reads the matrix again for each token. The GEMMs read it once, but pay for more launches.
   static bool prefers_matvec(const MatmulArgs& args) {
     constexpr int64_t kLaunchesInBytes = 8 << 20;
     const int64_t matrix_bytes = args.out.width * args.weight.bytes.width;
@@ -25,7 +26,7 @@ struct MatrixKernels {
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {
     if (suits_cublas(args)) {
       return make_kernel<dequantize_for_cublas>("cublas_matmul",
-                                                is_operand(args.weight) ? 0 : band_rows(args) * args.x.row_bytes());
+                                                is_operand(args.weight) ? 0 : chunk_rows(args) * args.x.row_bytes());
     }
     if (formats::is_float_type(args.weight.type) || args.x.width > simt::kMaxIndexedWidth) {
       return simt::Matmul<Simt>::kernel<tensor_core_gemm>("tensor_core_matmul", args);
@@ -51,17 +52,17 @@ struct MatrixKernels {
   static bool is_operand(const WeightRows& weight) { return weight.type == QuantType::kBF16 && is_plain(weight.bytes); }
 
   static bool suits_cublas(const MatmulArgs& args) {
-    // From here on, its faster product makes up for writing the decoded weight to memory.
+    // From this many tokens on, cuBLASLt's faster GEMM makes up for writing the dequantised weight to memory.
     constexpr int64_t kLeastTokens = 640;
     return !args.has_experts && args.x.dtype == DType::kBFloat16 && is_plain(args.x) && is_plain(args.out) &&
-           (args.x.count >= kLeastTokens || formats::is_float_type(args.weight.type)) && band_rows(args) > 0 &&
+           (args.x.count >= kLeastTokens || formats::is_float_type(args.weight.type)) && chunk_rows(args) > 0 &&
            has_cublas();
   }
 
-  static int64_t band_rows(const MatmulArgs& args) {
-    constexpr int64_t kBandBytes = 240 << 20;
+  static int64_t chunk_rows(const MatmulArgs& args) {
+    constexpr int64_t kChunkBytes = 240 << 20;
     constexpr int kTileRows = 256;
-    const int64_t fitting = kBandBytes / args.x.row_bytes() / kTileRows * kTileRows;
+    const int64_t fitting = kChunkBytes / args.x.row_bytes() / kTileRows * kTileRows;
     if (fitting == 0 || fitting >= args.out.width) return min_of(fitting, args.out.width);
     return round_up(ceil_div(args.out.width, ceil_div(args.out.width, fitting)), kTileRows);
   }
@@ -72,10 +73,10 @@ struct MatrixKernels {
       weight.width = args.x.width;
       return cublas_gemm(args.out, args.x, weight, queue);
     }
-    for (int64_t first = 0; first < args.out.width; first += band_rows(args)) {
+    for (int64_t first = 0; first < args.out.width; first += chunk_rows(args)) {
       Rows out = args.out;
       out.data += first * sizeof(BFloat16);
-      out.width = min_of(band_rows(args), args.out.width - first);
+      out.width = min_of(chunk_rows(args), args.out.width - first);
       simt::dequantize_operand<Simt>(args.weight, first, out.width, reinterpret_cast<BFloat16*>(queue.scratch), queue);
       cublas_gemm(out, args.x, Rows::dense(queue.scratch, DType::kBFloat16, out.width, args.x.width), queue);
     }

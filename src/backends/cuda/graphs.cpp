@@ -6,7 +6,7 @@
 namespace ferrule::cuda {
 namespace {
 
-// On a stream of its own and in relaxed mode, so that it forbids nothing to the caller's other threads.
+// Captures on a stream of its own and in relaxed mode, so that the caller's other threads can go on using CUDA.
 void* capture(int device, GraphApi::Work work, const void* state) {
   cudaGraphExec_t runnable = nullptr;
   catch_error([&] {
@@ -22,7 +22,7 @@ void* capture(int device, GraphApi::Work work, const void* state) {
       }
     }
     cudaStreamDestroy(stream);
-    cudaGetLastError();  // The calls still run one by one.
+    cudaGetLastError();  // Without a graph, the calls still run one by one.
   });
   return runnable;
 }

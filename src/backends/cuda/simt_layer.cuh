@@ -1,4 +1,5 @@
-// The `Simt` class of simt.h, for CUDA.
+// The `Simt` class of simt.h, for CUDA. A work-group is a block, a sub-group is a warp, local memory is shared memory,
+// and a core is an SM. Programmatic dependent launch (PDL) is set up here.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,7 +11,7 @@
 
 namespace ferrule::cuda {
 
-FERRULE_INLINE uint32_t local_address(const void* local) {
+FERRULE_INLINE uint32_t shared_address(const void* local) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(local));
 }
 
@@ -68,14 +69,14 @@ struct Simt {
   static FERRULE_INLINE void copy_async(uint32_t local, const void* global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(local), "l"(global) : "memory");
   }
-  static FERRULE_INLINE void copy_async(void* local, const void* global) { copy_async(local_address(local), global); }
+  static FERRULE_INLINE void copy_async(void* local, const void* global) { copy_async(shared_address(local), global); }
   static FERRULE_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
   template <int kPending>
   static FERRULE_INLINE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
   }
 
-  /// To L2, which stays coherent with an earlier kernel's writes.
+  /// Prefetches to L2, which stays coherent with an earlier kernel's writes.
   static FERRULE_INLINE void prefetch([[maybe_unused]] const uint8_t* bytes, [[maybe_unused]] int size) {
 #if __CUDA_ARCH__ >= 900
     const int skipped = -static_cast<int>(reinterpret_cast<uintptr_t>(bytes) % 16) & 15;
@@ -137,26 +138,27 @@ struct Simt {
   static void launch(const Queue& queue, const simt::Grid& grid, const Body& body);
 };
 
-/// The same in all lanes, and known to be, so that the compiler can keep it in a uniform register.
+/// Tells the compiler that the value is the same in all lanes, so that it can use a uniform register.
 FERRULE_INLINE int uniform(int value) { return __shfl_sync(0xffffffffU, value, 0); }
 
-/// Such a kernel starts early only to be in place. The next may read at once what came before them both.
+/// The kernel waits for earlier kernels before it lets the next one launch, so it uses programmatic dependent launch
+/// only to be resident in time. The next kernel may then read at once what was written before them both.
 template <class Body>
 inline constexpr bool kAwaitsFirst = [] {
   if constexpr (requires { Body::kAwaitsFirst; }) return Body::kAwaitsFirst;
   return false;
 }();
 
-/// Such a kernel may start while the one before it on the stream still runs.
+/// Programmatic dependent launch: the kernel may start while the previous one on the stream still runs.
 template <class Body>
 inline constexpr bool kDependentLaunch = [] {
   if constexpr (requires { Body::kDependentLaunch; }) return Body::kDependentLaunch;
   return kAwaitsFirst<Body>;
 }();
 
-/// Work-groups that a multiprocessor must have registers for. Zero leaves it to the compiler.
+/// The blocks that an SM must have registers for. Zero leaves it to the compiler.
 template <class Body>
-inline constexpr int kResidentGroups = [] {
+inline constexpr int kMinBlocksPerSm = [] {
   if constexpr (requires { Body::kCoreThreads; }) return Body::kCoreThreads / Body::kMaxThreads;
   return 0;
 }();
@@ -171,7 +173,7 @@ FERRULE_INLINE void enter(const Body& body, int64_t first_group) {
 }
 
 template <class Body>
-__global__ void __launch_bounds__(Body::kMaxThreads, kResidentGroups<Body>)
+__global__ void __launch_bounds__(Body::kMaxThreads, kMinBlocksPerSm<Body>)
     kernel(const __grid_constant__ Body body, int64_t first_group) {
   enter(body, first_group);
 }
@@ -196,7 +198,7 @@ auto* entry_of() {
 }
 
 template <class Body>
-void allow_all_local_memory(int device) {
+void allow_all_shared_memory(int device) {
   static std::atomic<uint64_t> done_devices{0};
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   if ((done_devices.load(std::memory_order_acquire) & bit) != 0) return;
@@ -207,19 +209,19 @@ void allow_all_local_memory(int device) {
 
 template <class Body>
 void Simt::launch(const Queue& queue, const simt::Grid& grid, const Body& body) {
-  constexpr int kDefaultLocalBytes = 48 << 10;
+  constexpr int kDefaultSharedBytes = 48 << 10;
   constexpr int64_t kMaxGroups = INT32_MAX;
   const DeviceScope scope(queue.device);
-  if (grid.local_bytes > kDefaultLocalBytes) allow_all_local_memory<Body>(queue.device);
+  if (grid.local_bytes > kDefaultSharedBytes) allow_all_shared_memory<Body>(queue.device);
 
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute dependent_launch{};
+  dependent_launch.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  dependent_launch.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.local_bytes;
   config.stream = static_cast<cudaStream_t>(queue.stream);
-  config.attrs = &early_start;
+  config.attrs = &dependent_launch;
   config.numAttrs = kDependentLaunch<Body> && facts(queue.device).is_hopper_or_later ? 1 : 0;
   for (int64_t first = 0; first < grid.groups; first += kMaxGroups) {
     config.gridDim = dim3(static_cast<unsigned>(min_of(grid.groups - first, kMaxGroups)));

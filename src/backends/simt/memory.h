@@ -85,7 +85,7 @@ struct ReadProbe {
       FERRULE_UNROLL
       for (const Bytes16& words : loaded) bits ^= words[0] ^ words[1] ^ words[2] ^ words[3];
     }
-    // One atomic per work-group: more would queue up on the one address, and show in the time.
+    // One atomic for each work-group (block). More would queue up on the one address, and show in the measured time.
     auto* partial = reinterpret_cast<uint32_t*>(simt.local());
     for (int distance = Simt::kLanes / 2; distance > 0; distance /= 2) bits ^= simt.shuffle_xor(bits, distance);
     if (simt.lane() == 0) partial[simt.sub_group()] = bits;

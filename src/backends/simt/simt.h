@@ -1,4 +1,5 @@
-// Kernels in this folder are written once, over a `Simt` class that each GPU back end supplies.
+// Kernels in this folder are written once, over a `Simt` class that each GPU back end supplies. They use SYCL's words.
+// In CUDA's, a work-group is a block, a sub-group is a warp, local memory is shared memory, and a core is an SM.
 //
 // A kernel is a struct of plain data with `kMaxThreads` and `operator()(const Simt&) const`. It may also have:
 //
@@ -6,9 +7,9 @@
 //     kRegisters         or else the most that a thread may have, if that is not 0
 //     kWantsRegisters    it should get more registers than usual, on a device that can give them
 //     kNeedsRegisters    and the compiler is not to choose
-//     kStartsEarly       it can start while earlier kernels still run; every thread then calls
-//                        `await_earlier_kernels()` before it touches global memory
-//     kAwaitsFirst       it does that before the next kernel may start, which can then read earlier results at once
+//     kDependentLaunch   programmatic dependent launch: it can start while earlier kernels still run, so every thread
+//                        calls `await_earlier_kernels()` before it touches global memory
+//     kAwaitsFirst       that wait comes before the next kernel may start, which can then read earlier results at once
 //
 // The `Simt` class has:
 //
@@ -50,12 +51,12 @@ struct Grid {
 };
 
 struct Limits {
-  int cores;        // Multiprocessors, or Xe cores.
+  int cores;        // SMs, or Xe cores.
   int max_threads;  // In a work-group.
-  int local_bytes;  // The most that a work-group can have.
+  int local_bytes;  // The most local (shared) memory that a work-group can have.
 };
 
-/// Enough to hide a launch's fixed costs, and few enough to fill a core evenly.
+/// Enough threads to hide a work-group's fixed costs, and few enough to fill a core evenly.
 inline constexpr int kUsualThreads = 256;
 
 /// The thread's number in the whole grid.
@@ -85,7 +86,7 @@ inline Grid thread_per_run(int64_t rows, int64_t width, int length) {
   return thread_per_item(rows * ceil_div(width, length));
 }
 
-/// The sum over each aligned run of `lanes` lanes, a power of two, in every one of them.
+/// Sums over each aligned run of `lanes` lanes, a power of two. Every lane of the run gets the sum.
 template <class Simt>
 FERRULE_INLINE float sum_over_lanes(const Simt& simt, float value, int lanes = Simt::kLanes) {
   FERRULE_UNROLL

@@ -7,7 +7,8 @@ namespace ferrule::cuda {
 
 Kernel grouped_attention(const AttentionArgs& args, const Queue& queue);
 
-/// Latent attention: of the tuned sizes on Hopper, of those anywhere, and of any whole tiles.
+/// Multi-head latent attention (MLA). `wgmma_flash` takes the sizes of mla/shapes.h on Hopper, `mma_flash` takes them
+/// on any GPU, and `tile_flash` takes any multiples of 16.
 Kernel wgmma_flash(const MlaDecodeArgs& args, const Queue& queue);
 Kernel wgmma_flash(const MlaPrefillArgs& args, const Queue& queue);
 Kernel mma_flash(const MlaDecodeArgs& args, const Queue& queue);

@@ -1,5 +1,5 @@
-// A running softmax over scores in the layout of tensor cores' sums: a lane's score i is of row i / 2 % 2 of its two,
-// and of column 2 (lane % 4) + i % 2 in octet i / 4.
+// FlashAttention's online softmax, over scores in the accumulator layout of the tensor cores. A lane's score i is in
+// row i / 2 % 2 of the lane's two rows, and in column 2 (lane % 4) + i % 2 of octet i / 4.
 #pragma once
 
 #include "backends/cuda/attention/operands.cuh"
@@ -21,18 +21,18 @@ FERRULE_INLINE void rescale(Array<float, kCount>& sums, const RowPair& factors) 
   if (changes_any(factors)) scale_rows(sums, factors);
 }
 
-/// The steps are in keys.
+/// `kOctetStep` and `kColumnStep` are the distances, in keys, between adjacent octets and columns of scores.
 template <int kOctetStep = 8, int kColumnStep = 1>
-class RunningSoftmax {
+class OnlineSoftmax {
  public:
-  FERRULE_INLINE RunningSoftmax(const QueryBlock& block, int top)
+  FERRULE_INLINE OnlineSoftmax(const QueryBlock& block, int top)
       : ends_{block.end_of(lane_row(top, 0)) - Simt::lane() % 4 * 2 * kColumnStep,
               block.end_of(lane_row(top, 1)) - Simt::lane() % 4 * 2 * kColumnStep} {}
 
-  /// Turns the products with the keys from `first` on into weights, and returns the factors for the earlier sums.
-  /// `scale` is above 0.
+  /// Replaces the dot products with the keys from `first` on by unnormalised probabilities. Returns the factors that
+  /// rescale the earlier accumulators. `scale` must be above 0.
   template <int kCount>
-  FERRULE_INLINE RowPair weigh(Array<float, kCount>& scores, int first, float scale) {
+  FERRULE_INLINE RowPair to_probabilities(Array<float, kCount>& scores, int first, float scale) {
     if (__any_sync(0xffffffffU, ends_[0] - first <= (kCount / 4 - 1) * kOctetStep + kColumnStep)) {
       FERRULE_UNROLL
       for (int i = 0; i < kCount; ++i)
@@ -57,7 +57,7 @@ class RunningSoftmax {
     return factors;
   }
 
-  /// Returns the factors from sums to results.
+  /// Writes the log-sum-exp if asked, and returns the factors that turn the accumulators into results.
   template <class Work>
   FERRULE_INLINE RowPair finish(const Work& work, const QueryBlock& block, int top, bool is_bad,
                                 bool writes_lse) const {
@@ -74,7 +74,7 @@ class RunningSoftmax {
   }
 
  private:
-  // Weights may reach 2 to this power, so that the sums are seldom rescaled.
+  // The running maximum may lag by this power of 2, so that the accumulators are seldom rescaled.
   static constexpr float kSlack = 6;
 
   int ends_[2];

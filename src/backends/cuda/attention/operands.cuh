@@ -1,4 +1,4 @@
-// A warp's queries into the layout of tensor cores' operands, and its results out of that of their sums.
+// The prologue and epilogue of attention: loads a warp's queries as A operands, and stores its accumulators as results.
 #pragma once
 
 #include "backends/cuda/primitives/mma.cuh"
@@ -12,15 +12,15 @@ FERRULE_INLINE const uint8_t* row_of_lane(const uint8_t* row, int lane) {
   return reinterpret_cast<const uint8_t*>(__shfl_sync(0xffffffffU, reinterpret_cast<uintptr_t>(row), lane));
 }
 
-/// One of the lane's two rows, when its warp's start at `top`.
+/// One of the lane's two rows, when the warp's rows start at `top`.
 FERRULE_INLINE int lane_row(int top, int which) { return top + Simt::lane() / 4 + 8 * which; }
 
-/// Rows past the block's end repeat its last.
+/// Rows past the end of the query block repeat its last row.
 FERRULE_INLINE const uint8_t* lane_query(const Rows& q, const QueryBlock& block, int top, int which) {
   return q.row(block.row(min_of(lane_row(top, which), block.rows - 1)));
 }
 
-/// The left operands of a warp's 16-bit queries, for steps of 16 channels that start at `channel_of(step)`.
+/// The A operands of a warp's 16-bit queries, for steps of 16 channels that start at `channel_of(step)`.
 template <int kSteps, class Channel>
 FERRULE_INLINE void load_queries(Array<Words4, kSteps>& operands, const Rows& q, const QueryBlock& block, int top,
                                  const Channel& channel_of) {
@@ -32,7 +32,7 @@ FERRULE_INLINE void load_queries(Array<Words4, kSteps>& operands, const Rows& q,
   }
 }
 
-/// Lane t of a row's four gets word t of each.
+/// Transposes 4 x 4 words among the four lanes of a row: lane t gets word t of each lane.
 FERRULE_INLINE Words4 transposed(Words4 words) {
   FERRULE_UNROLL
   for (int step = 0; step < 4; ++step) {
@@ -46,7 +46,7 @@ FERRULE_INLINE Words4 transposed(Words4 words) {
   return words;
 }
 
-/// Writes a warp's sums, times their factors. Its octets of sums are those of the channels from `first` on.
+/// Writes a warp's accumulators, times their factors. They hold the channels from `first` on.
 template <class T, class Work, int kCount>
 FERRULE_INLINE void store_results(const Work& work, const QueryBlock& block, int top, int first,
                                   const Array<float, kCount>& sums, const RowPair& factors) {

@@ -1,6 +1,9 @@
-// `SolveChunks` for keys of 128 in bf16. A warp has one head of one chunk, so it meets no barrier. Each lane solves for
-// a column of M, and for one of the matrix that turns the keys into W. That matrix is multiplied as a sum of two bf16
-// ones, which keeps the digits that cancel when keys are alike.
+// `SolveChunks` of delta_chunks.h with `mma`, for bf16 keys of 128 channels.
+//
+// A block is one warp, with one head of one chunk of 32 tokens, so it needs no barrier. It multiplies the keys and
+// queries with the keys, and then solves the triangular system by back substitution: each lane finds one column of M,
+// and one of the transform that takes the keys to W. The transform is applied as the sum of two bf16 matrices, which
+// keeps the digits that cancel when keys are alike.
 #pragma once
 
 #include "backends/cuda/primitives/mma.cuh"
@@ -19,7 +22,7 @@ struct MmaSolve : simt::DeltaChunks {
   using Column = Array<float, kTokens>;
 
   struct Overlaps {
-    float of_keys[kTokens * kPitch];  // A.
+    float of_keys[kTokens * kPitch];  // The matrix A.
     float of_queries[kTokens * kPitch];
   };
 
@@ -28,7 +31,7 @@ struct MmaSolve : simt::DeltaChunks {
     BFloat16 low[kTokens * kHalfPitch];
   };
 
-  struct Local {
+  struct SharedStorage {
     BFloat16 rows[kTokens * kRowPitch];  // The keys, which become W, and then M and the factors.
     union {
       BFloat16 queries[kTokens * kKeyPitch];
@@ -38,16 +41,16 @@ struct MmaSolve : simt::DeltaChunks {
     float betas[kTokens];
   };
 
-  /// Lane t has token t's.
+  /// Lane t holds the values of token t.
   struct Token {
     float from_start;  // The sum of the log2 of the decays.
     float beta;
     float key_norm;
-    float query_norm;  // With the scale.
+    float query_norm;  // Times the scale.
   };
 
   static void launch(const DeltaChunks& chunks, const Queue& queue) {
-    Simt::launch(queue, {chunks.count(), kMaxThreads, sizeof(Local)}, MmaSolve{chunks});
+    Simt::launch(queue, {chunks.count(), kMaxThreads, sizeof(SharedStorage)}, MmaSolve{chunks});
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
@@ -56,25 +59,25 @@ struct MmaSolve : simt::DeltaChunks {
     Simt::await_earlier_kernels();
     const simt::TokenBlock block = simt::find_block(simt, args.pool.runs, number, kTokens);
     if (block.begin >= block.end || !takes(args.pool.sequence(block.sequence))) return;
-    Local& local = *reinterpret_cast<Local*>(Simt::local());
-    fetch(local.rows, kRowPitch, args.k, block, head);
-    fetch(local.queries, kKeyPitch, args.q, block, head);
+    SharedStorage& shared = *reinterpret_cast<SharedStorage*>(Simt::local());
+    fetch(shared.rows, kRowPitch, args.k, block, head);
+    fetch(shared.queries, kKeyPitch, args.q, block, head);
     Simt::commit_copies();
     Token token = gates_of(simt, block, head);
-    local.betas[Simt::lane()] = token.beta;
+    shared.betas[Simt::lane()] = token.beta;
     Simt::await_copies<0>();
     __syncwarp();
-    multiply(local, token);
+    multiply(shared, token);
 
     const float to_end = of_lane(token.from_start, kTokens - 1);
-    solve(local, token.key_norm * Simt::exp2(to_end - token.from_start));
+    solve(shared, token.key_norm * Simt::exp2(to_end - token.from_start));
     const float decay = Simt::exp2(token.from_start);
     const Factors factors{decay * token.key_norm, decay * token.query_norm, Simt::exp2(to_end), 0};
-    Simt::store16(local.rows + (Simt::lane() + 1) * kRowPitch - simt::kPack, bit_cast<simt::Bytes16>(factors));
+    Simt::store16(shared.rows + (Simt::lane() + 1) * kRowPitch - simt::kPack, bit_cast<simt::Bytes16>(factors));
     __syncwarp();
-    turn_keys(local);
+    transform_keys(shared);
     __syncwarp();
-    write(local, solved_of(number, head));
+    write(shared, solved_of(number, head));
   }
 
  private:
@@ -115,7 +118,7 @@ struct MmaSolve : simt::DeltaChunks {
     return {sum, gates.beta};
   }
 
-  /// The norm of the lane's token, from the two tiles on the diagonal of its vectors' products with each other.
+  /// The inverse norm of the lane's token, read off the two diagonal tiles of the Gram matrix.
   FERRULE_INLINE float norm_of(const float (&upper)[8], const float (&lower)[8]) const {
     const int place = Simt::lane() / 4 % 2;
     const float diagonal[] = {place == 0 ? upper[0] : upper[1], place == 0 ? upper[6] : upper[7],
@@ -129,16 +132,16 @@ struct MmaSolve : simt::DeltaChunks {
     return args.l2norm ? Simt::rsqrt(squares + DeltaRuleArgs::kNormEps) : 1.0F;
   }
 
-  /// Finds the overlaps, but for the tile above the diagonal, and the token's norms.
-  FERRULE_INLINE void multiply(Local& local, Token& token) const {
+  /// Computes the overlaps, except for the tile above the diagonal, and the token's norms.
+  FERRULE_INLINE void multiply(SharedStorage& shared, Token& token) const {
     float of_keys[3][8] = {};
     float of_queries[3][8] = {};
     float squares[2][8] = {};
 #pragma unroll 2
     for (int at = 0; at < kMaxKeySize; at += 16) {
-      const Words4 keys[] = {left_tile(local.rows, kRowPitch, 0, at), left_tile(local.rows, kRowPitch, 16, at)};
-      const Words4 queries[] = {left_tile(local.queries, kKeyPitch, 0, at),
-                                left_tile(local.queries, kKeyPitch, 16, at)};
+      const Words4 keys[] = {left_tile(shared.rows, kRowPitch, 0, at), left_tile(shared.rows, kRowPitch, 16, at)};
+      const Words4 queries[] = {left_tile(shared.queries, kKeyPitch, 0, at),
+                                left_tile(shared.queries, kKeyPitch, 16, at)};
       const auto as_right = [](const Words4& left) { return Words4{left[0], left[2], left[1], left[3]}; };
       FERRULE_UNROLL
       for (int tile = 0; tile < 3; ++tile) {
@@ -158,57 +161,57 @@ struct MmaSolve : simt::DeltaChunks {
           Simt::exp2(of_lane(token.from_start, t) - of_lane(token.from_start, j)) * of_lane(token.key_norm, j);
       const float key_factor = of_lane(token.key_norm * token.beta, t) * factor;
       const float query_factor = of_lane(token.query_norm, t) * factor;
-      local.overlaps.of_keys[t * kPitch + j] = of_keys[i / 8][i % 8] * key_factor;
-      local.overlaps.of_queries[t * kPitch + j] = of_queries[i / 8][i % 8] * query_factor;
+      shared.overlaps.of_keys[t * kPitch + j] = of_keys[i / 8][i % 8] * key_factor;
+      shared.overlaps.of_queries[t * kPitch + j] = of_queries[i / 8][i % 8] * query_factor;
     }
     __syncwarp();
   }
 
-  /// `key_factor` takes the lane's key to the chunk's end.
-  static FERRULE_INLINE void solve(Local& local, float key_factor) {
+  /// `key_factor` normalises the lane's key, and decays it to the chunk's end.
+  static FERRULE_INLINE void solve(SharedStorage& shared, float key_factor) {
     const auto four_of = [](const float* values) { return simt::Stored<float, 4>::load(Simt{}, values); };
-    Column turning;
+    Column transform;
     Column mixing;
     FERRULE_UNROLL
     for (int j = 0; j < kTokens; ++j) {
-      turning[j] = j == Simt::lane() ? key_factor : 0.0F;
-      const float overlap = four_of(local.overlaps.of_queries + Simt::lane() * kPitch + j / 4 * 4)[j % 4];
+      transform[j] = j == Simt::lane() ? key_factor : 0.0F;
+      const float overlap = four_of(shared.overlaps.of_queries + Simt::lane() * kPitch + j / 4 * 4)[j % 4];
       mixing[j] = j <= Simt::lane() ? overlap : 0.0F;
     }
     FERRULE_UNROLL
     for (int t = kTokens - 1; t > 0; --t) {
       FERRULE_UNROLL
       for (int j = t - 1; j >= 0; --j) {
-        const float overlap = four_of(local.overlaps.of_keys + t * kPitch + j / 4 * 4)[j % 4];
-        turning[j] = Simt::fma(-overlap, turning[t], turning[j]);
+        const float overlap = four_of(shared.overlaps.of_keys + t * kPitch + j / 4 * 4)[j % 4];
+        transform[j] = Simt::fma(-overlap, transform[t], transform[j]);
         mixing[j] = Simt::fma(-overlap, mixing[t], mixing[j]);
       }
     }
     __syncwarp();
     FERRULE_UNROLL
     for (int j = 0; j < kTokens; ++j) {
-      const float beta = four_of(local.betas + j / 4 * 4)[j % 4];
-      const uint32_t pair = round_pair<BFloat16>(mixing[j] * beta, turning[j] * beta);
+      const float beta = four_of(shared.betas + j / 4 * 4)[j % 4];
+      const uint32_t pair = round_pair<BFloat16>(mixing[j] * beta, transform[j] * beta);
       const int at = j * kHalfPitch + Simt::lane();
-      local.rows[j * kRowPitch + kMaxKeySize + Simt::lane()] = {static_cast<uint16_t>(pair)};
-      local.solution.high[at] = {static_cast<uint16_t>(pair >> 16)};
-      const float rest = Simt::fma(turning[j], beta, -bit_cast<float>(pair & 0xffff0000U));
-      local.solution.low[at] = {static_cast<uint16_t>(round_pair<BFloat16>(rest, 0))};
+      shared.rows[j * kRowPitch + kMaxKeySize + Simt::lane()] = {static_cast<uint16_t>(pair)};
+      shared.solution.high[at] = {static_cast<uint16_t>(pair >> 16)};
+      const float rest = Simt::fma(transform[j], beta, -bit_cast<float>(pair & 0xffff0000U));
+      shared.solution.low[at] = {static_cast<uint16_t>(round_pair<BFloat16>(rest, 0))};
     }
   }
 
-  /// The tile below the diagonal is zero.
-  static FERRULE_INLINE void turn_keys(Local& local) {
+  /// W = transform times keys. The transform's tile below the diagonal is zero.
+  static FERRULE_INLINE void transform_keys(SharedStorage& shared) {
     Words4 parts[3][2];
     FERRULE_UNROLL
     for (int tile = 0; tile < 3; ++tile) {
-      parts[tile][0] = left_tile(local.solution.low, kHalfPitch, tile / 2 * 16, (tile + 1) / 2 * 16);
-      parts[tile][1] = left_tile(local.solution.high, kHalfPitch, tile / 2 * 16, (tile + 1) / 2 * 16);
+      parts[tile][0] = left_tile(shared.solution.low, kHalfPitch, tile / 2 * 16, (tile + 1) / 2 * 16);
+      parts[tile][1] = left_tile(shared.solution.high, kHalfPitch, tile / 2 * 16, (tile + 1) / 2 * 16);
     }
 #pragma unroll 2
     for (int at = 0; at < kMaxKeySize; at += 16) {
       const auto key_tile = [&](int top) {
-        return load_tile<false>(reinterpret_cast<const uint8_t*>(local.rows + top * kRowPitch + at), 2 * kRowPitch);
+        return load_tile<false>(reinterpret_cast<const uint8_t*>(shared.rows + top * kRowPitch + at), 2 * kRowPitch);
       };
       const Words4 keys[] = {key_tile(0), key_tile(16)};
       float sums[2][8] = {};
@@ -217,18 +220,18 @@ struct MmaSolve : simt::DeltaChunks {
       __syncwarp();
       FERRULE_UNROLL
       for (int i = 0; i < 16; i += 2) {
-        BFloat16* row = local.rows + (i / 8 * 16 + i / 2 % 2 * 8 + Simt::lane() / 4) * kRowPitch;
+        BFloat16* row = shared.rows + (i / 8 * 16 + i / 2 % 2 * 8 + Simt::lane() / 4) * kRowPitch;
         reinterpret_cast<uint32_t*>(row + at + i / 4 % 2 * 8)[Simt::lane() % 4] =
             round_pair<BFloat16>(sums[i / 8][i % 8], sums[i / 8][i % 8 + 1]);
       }
     }
   }
 
-  static FERRULE_INLINE void write(const Local& local, BFloat16* to) {
+  static FERRULE_INLINE void write(const SharedStorage& shared, BFloat16* to) {
     const int first = Simt::lane() * simt::kPack;
     FERRULE_UNROLL
     for (int at = 0; at < kTokens * kRowPitch; at += Simt::kLanes * simt::kPack)
-      Simt::store16(to + first + at, Simt::load16(local.rows + first + at));
+      Simt::store16(to + first + at, Simt::load16(shared.rows + first + at));
   }
 };
 

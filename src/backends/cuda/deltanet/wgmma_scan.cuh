@@ -1,6 +1,10 @@
-// `ScanChunks` for Hopper. A warp group keeps 64 rows of a head's state in its sums, which become the left operand of
-// the next chunk without leaving their registers. Another has the copy engine fetch the chunks, and writes their
-// results.
+// `ScanChunks` of delta_chunks.h on Hopper, with `wgmma`.
+//
+// Tile: a strip of 64 rows of one head's state, by 128 key channels, by a chunk of 32 tokens. A consumer warp group
+// keeps the strip in its accumulators, which become the next chunk's A operand without leaving the registers.
+//
+// Pipeline: five stages of shared memory. In a producer warp group, one thread fetches the chunks with TMA, and one
+// warp for each strip writes the results.
 #pragma once
 
 #include <stdexcept>
@@ -17,20 +21,20 @@ struct WgmmaScan : simt::DeltaChunks {
   static constexpr int kMaxThreads = (kMaxStrips + 1) * kWarpGroup;
   static constexpr int kCoreThreads = kMaxThreads;
   static constexpr bool kDependentLaunch = true;
-  using Tile = Bands<kTokens>;
-  using Band = uint8_t[Tile::kBandBytes];
+  using Tile = SwizzledTile<kTokens>;
+  using Atom = uint8_t[Tile::kAtomBytes];
   using State = Array<float, kMaxKeySize / 2>;
-  using TokenSums = Array<float, kTokens / 2>;
+  using TokenAccumulators = Array<float, kTokens / 2>;
   using TokenPairs = Array<Words4, kTokens / 16>;
 
   struct Stage {
-    Band keys[2];
-    Band queries[2];
-    Band solved[3];
-    Band values[kMaxStrips];  // And then the results.
+    Atom keys[2];
+    Atom queries[2];
+    Atom solved[3];
+    Atom values[kMaxStrips];  // The results overwrite them.
   };
 
-  struct Local {
+  struct SharedStorage {
     Stage stages[kStages];
     Mbarrier full[kStages];
     Mbarrier done[kStages];
@@ -50,7 +54,7 @@ struct WgmmaScan : simt::DeltaChunks {
   TensorMap values;
   TensorMap solved_rows;
   int64_t out_pitch;  // From token to token.
-  int strips;         // In a work-group. Two share their keys, and one alone ends a long sequence sooner.
+  int strips;         // In a block. Two share their keys, but one alone ends a long sequence sooner.
 
   static bool suits(const DeltaRuleArgs& args, const Queue& queue) {
     const int key_heads = args.heads / args.heads_a_key;
@@ -72,16 +76,16 @@ struct WgmmaScan : simt::DeltaChunks {
     const int64_t all_strips = args.pool.runs.count * args.heads * (args.value_size() / kRows);
     const bool pairs = all_strips > Simt::limits(queue).cores && args.value_size() % (kMaxStrips * kRows) == 0;
     const int strips = pairs ? kMaxStrips : 1;
-    Simt::launch(queue, {all_strips / strips, (strips + 1) * kWarpGroup, sizeof(Local)},
+    Simt::launch(queue, {all_strips / strips, (strips + 1) * kWarpGroup, sizeof(SharedStorage)},
                  WgmmaScan{chunks, map(args.k, key_heads), map(args.q, key_heads), map(args.v, args.heads),
                            map(solved, 1), args.out.row(args.heads) - args.out.data, strips});
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     if (const int stage = Simt::thread(); stage < kStages) {
-      local().full[stage].reset();
-      local().done[stage].reset(strips * kWarpGroup);
-      local().empty[stage].reset(strips * Simt::kLanes);
+      shared().full[stage].reset();
+      shared().done[stage].reset(strips * kWarpGroup);
+      shared().empty[stage].reset(strips * Simt::kLanes);
     }
     Simt::barrier();
     const int head_groups = args.value_size() / (strips * kRows);
@@ -106,7 +110,7 @@ struct WgmmaScan : simt::DeltaChunks {
   }
 
  private:
-  static FERRULE_INLINE Local& local() { return *reinterpret_cast<Local*>(aligned_local()); }
+  static FERRULE_INLINE SharedStorage& shared() { return *reinterpret_cast<SharedStorage*>(aligned_shared()); }
   static FERRULE_INLINE int warp() { return Simt::sub_group() % 4; }
 
   FERRULE_INLINE void feed(const Place& place) const {
@@ -114,14 +118,14 @@ struct WgmmaScan : simt::DeltaChunks {
     RingPlace ring;
     FERRULE_NO_UNROLL
     for (int first = place.sequence.begin; first < place.sequence.end; first += kTokens, ring.advance(kStages)) {
-      Stage& stage = local().stages[ring.stage];
-      Mbarrier& full = local().full[ring.stage];
-      const auto fetch = [&](Band* bands, int count, const TensorMap& map, int first_band, int row, int head) {
+      Stage& stage = shared().stages[ring.stage];
+      Mbarrier& full = shared().full[ring.stage];
+      const auto fetch = [&](Atom* atoms, int count, const TensorMap& map, int first_atom, int row, int head) {
         FERRULE_UNROLL
-        for (int i = 0; i < count; ++i) full.copy_box(bands[i], map, (first_band + i) * kBandRowBytes, row, head);
+        for (int i = 0; i < count; ++i) full.copy_box(atoms[i], map, (first_atom + i) * kAtomRowBytes, row, head);
       };
-      local().empty[ring.stage].await(ring.parity ^ 1);
-      full.expect(static_cast<int>(sizeof(Stage)) - (kMaxStrips - strips) * Tile::kBandBytes);
+      shared().empty[ring.stage].await(ring.parity ^ 1);
+      full.expect(static_cast<int>(sizeof(Stage)) - (kMaxStrips - strips) * Tile::kAtomBytes);
       fetch(stage.keys, 2, keys, 0, first, place.key_head);
       fetch(stage.queries, 2, queries, 0, first, place.key_head);
       fetch(stage.solved, 3, solved_rows, 0, solved_row, 0);
@@ -132,31 +136,31 @@ struct WgmmaScan : simt::DeltaChunks {
   }
 
   FERRULE_INLINE void write(const Place& place, int strip) const {
-    constexpr int kRowLanes = kBandRowBytes / 16;
-    constexpr int kTurnTokens = Simt::kLanes / kRowLanes;
+    constexpr int kRowLanes = kAtomRowBytes / 16;
+    constexpr int kPassTokens = Simt::kLanes / kRowLanes;
     const int token = Simt::lane() / kRowLanes;
     const int piece = Simt::lane() % kRowLanes;
     uint8_t* out = args.out.row(args.value_row(place.sequence.begin + token, place.head)) +
-                   (place.first_strip + strip) * kBandRowBytes + 16 * piece;
+                   (place.first_strip + strip) * kAtomRowBytes + 16 * piece;
     RingPlace ring;
     FERRULE_NO_UNROLL
     for (int left = place.sequence.length(); left > 0; left -= kTokens, ring.advance(kStages)) {
-      local().done[ring.stage].await(ring.parity);
-      const uint8_t* results = local().stages[ring.stage].values[strip];
-      simt::Bytes16 pieces[kTokens / kTurnTokens];
+      shared().done[ring.stage].await(ring.parity);
+      const uint8_t* results = shared().stages[ring.stage].values[strip];
+      simt::Bytes16 pieces[kTokens / kPassTokens];
       FERRULE_UNROLL
-      for (int at = 0; at < kTokens; at += kTurnTokens)
-        pieces[at / kTurnTokens] = Simt::load16(results + swizzled(token + at, piece));
+      for (int at = 0; at < kTokens; at += kPassTokens)
+        pieces[at / kPassTokens] = Simt::load16(results + swizzled(token + at, piece));
       FERRULE_UNROLL
-      for (int at = 0; at < kTokens; at += kTurnTokens, out += kTurnTokens * out_pitch) {
-        if (token + at < left) Simt::store16(out, pieces[at / kTurnTokens]);
+      for (int at = 0; at < kTokens; at += kPassTokens, out += kPassTokens * out_pitch) {
+        if (token + at < left) Simt::store16(out, pieces[at / kPassTokens]);
       }
       publish_writes();
-      local().empty[ring.stage].arrive();
+      shared().empty[ring.stage].arrive();
     }
   }
 
-  /// Calls `visit(pair, i)` with the place in the pool of the lane's sums i and i + 1.
+  /// Calls `visit(pair, i)` with the place in the state pool of the lane's accumulators i and i + 1.
   template <class Visit>
   FERRULE_INLINE void for_each_pair(const Place& place, int strip, const Visit& visit) const {
     const int row = (place.first_strip + strip) * kRows + 16 * warp() + Simt::lane() / 4;
@@ -178,11 +182,12 @@ struct WgmmaScan : simt::DeltaChunks {
     return swizzled(16 * step + Simt::lane() / 16 * 8 + Simt::lane() % 8, 2 * warp() + Simt::lane() / 8 % 2);
   }
 
-  /// Of the lane's sum i.
+  /// The token of the lane's accumulator i.
   static FERRULE_INLINE int token_of(int i) { return i / 4 * 8 + Simt::lane() % 4 * 2 + i % 2; }
 
   template <int kSteps>
-  static FERRULE_INLINE void multiply_state(TokenSums& sums, const Array<Words4, kSteps>& state, const Band* vectors) {
+  static FERRULE_INLINE void multiply_state(TokenAccumulators& sums, const Array<Words4, kSteps>& state,
+                                            const Atom* vectors) {
     const Tile tile(*vectors);
     start_scores<BFloat16, false>(sums, state[0], tile.channels(0));
     FERRULE_UNROLL
@@ -190,8 +195,8 @@ struct WgmmaScan : simt::DeltaChunks {
     wgmma_commit();
   }
 
-  template <class Sums>
-  static FERRULE_INLINE void add_residuals(Sums& sums, const TokenPairs& residuals, const Band* solved) {
+  template <class Accumulators>
+  static FERRULE_INLINE void add_residuals(Accumulators& sums, const TokenPairs& residuals, const Atom* solved) {
     wgmma_fence();
     FERRULE_UNROLL
     for (int step = 0; step < kTokens / 16; ++step)
@@ -199,10 +204,10 @@ struct WgmmaScan : simt::DeltaChunks {
     wgmma_commit();
   }
 
-  /// Tokens from `count` on are another sequence's, and their weight of 0 would not stop a NaN.
-  static FERRULE_INLINE TokenPairs residuals_of(const TokenPairs& values, const TokenSums& recalled,
-                                                const TokenSums& factors, int count) {
-    TokenSums residuals;
+  /// Tokens from `count` on belong to another sequence, and their weight of 0 would not stop a NaN.
+  static FERRULE_INLINE TokenPairs residuals_of(const TokenPairs& values, const TokenAccumulators& recalled,
+                                                const TokenAccumulators& factors, int count) {
+    TokenAccumulators residuals;
     FERRULE_UNROLL
     for (int i = 0; i < kTokens / 2; ++i) {
       const float value = simt::Stored<BFloat16, 8>{values[i / 8]}[i % 8];
@@ -215,12 +220,12 @@ struct WgmmaScan : simt::DeltaChunks {
     return as_operands<BFloat16>(residuals);
   }
 
-  /// `meanwhile` runs during the last products.
+  /// Advances the state by one chunk. `meanwhile` runs during the last wgmmas.
   template <class Work>
   static FERRULE_INLINE void advance(State& state, Stage& stage, int strip, int count, const Work& meanwhile) {
     auto rounded = as_operands<BFloat16>(state);
-    TokenSums recalled;
-    TokenSums results;
+    TokenAccumulators recalled;
+    TokenAccumulators results;
     pin(rounded);
     wgmma_fence();
     multiply_state(recalled, rounded, stage.keys);
@@ -230,13 +235,13 @@ struct WgmmaScan : simt::DeltaChunks {
       return reinterpret_cast<const Factors*>(stage.solved[2] + swizzled(token, kTokens / simt::kPack));
     };
     const auto of_tokens = [&](float Factors::* factor) FERRULE_INLINE_LAMBDA {
-      TokenSums each;
+      TokenAccumulators each;
       FERRULE_UNROLL
       for (int i = 0; i < kTokens / 2; ++i) each[i] = factors(token_of(i))->*factor;
       return each;
     };
     const float decay = factors(0)->of_state;
-    const TokenSums key_factors = of_tokens(&Factors::of_key);
+    const TokenAccumulators key_factors = of_tokens(&Factors::of_key);
     const TokenPairs values{load_matrices<true>(stage.values[strip] + matrix_row(0)),
                             load_matrices<true>(stage.values[strip] + matrix_row(1))};
     FERRULE_UNROLL
@@ -249,7 +254,7 @@ struct WgmmaScan : simt::DeltaChunks {
     pin(residuals);
     add_residuals(state, residuals, stage.solved);
 
-    const TokenSums query_factors = of_tokens(&Factors::of_query);
+    const TokenAccumulators query_factors = of_tokens(&Factors::of_query);
     wgmma_wait<1>();
     pin(results);
     pin(rounded);
@@ -277,15 +282,15 @@ struct WgmmaScan : simt::DeltaChunks {
       });
     }
     RingPlace ring;
-    local().full[0].await(0);
+    shared().full[0].await(0);
     FERRULE_NO_UNROLL
     for (int left = place.sequence.length(); left > 0; left -= kTokens) {
       const int stage = ring.stage;
       ring.advance(kStages);
-      advance(state, local().stages[stage], strip, left, [&]() FERRULE_INLINE_LAMBDA {
-        if (left > kTokens) local().full[ring.stage].await(ring.parity);
+      advance(state, shared().stages[stage], strip, left, [&]() FERRULE_INLINE_LAMBDA {
+        if (left > kTokens) shared().full[ring.stage].await(ring.parity);
       });
-      local().done[stage].arrive();
+      shared().done[stage].arrive();
     }
     for_each_pair(place, strip, [&]<class Pair>(Pair& pair, int i) FERRULE_INLINE_LAMBDA {
       pair = Pair{round_to<decltype(pair.first)>(state[i]), round_to<decltype(pair.first)>(state[i + 1])};

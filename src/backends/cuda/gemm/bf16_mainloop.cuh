@@ -1,4 +1,5 @@
-// The `Mainloop` of tiled_gemm.h on tensor cores, and the choice of its tile.
+// The `Mainloop` of tiled_gemm.h on tensor cores, through WMMA, and the choice of its tile: 128 tokens by 128 rows by
+// 64 of K in two stages, or 64 by 32 by 128 in three.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -63,7 +64,7 @@ class TensorCoreMainloop : public Shape {
   wmma::fragment<wmma::accumulator, kSide, kSide, kSide, float> sums_[kFragmentsDown][kFragmentsAcross];
 };
 
-// Each fits in the 99 KiB of local memory that the smallest Ampere chips have.
+// A warp's share of each tile. Both tiles fit in the 99 KiB of shared memory that the smallest Ampere GPUs have.
 struct LargeTile {
   static constexpr int kTokens = 64, kRows = 32, kDown = 2, kAcross = 4, kDepth = 64, kStages = 2;
 };
@@ -71,7 +72,7 @@ struct SmallTile {
   static constexpr int kTokens = 16, kRows = 16, kDown = 4, kAcross = 2, kDepth = 128, kStages = 3;
 };
 
-/// Small tiles where large ones would leave most of the chip, or of an expert's tile, idle.
+/// Takes small tiles where large ones would leave most SMs idle, or most of an expert's tile empty.
 inline void tensor_core_gemm(const simt::TiledGemmArgs& args, const Queue& queue) {
   using Large = simt::TiledGemm<Simt, TensorCoreMainloop<LargeTile>>;
   using Small = simt::TiledGemm<Simt, TensorCoreMainloop<SmallTile>>;

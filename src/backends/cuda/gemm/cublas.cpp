@@ -24,19 +24,19 @@ constexpr int kTransposed = 1;
 
 struct Library {
   int (*create)(Handle*);
-  int (*create_product)(Handle*, int compute, cudaDataType scale);
-  int (*set_product)(Handle, int attribute, const void* value, size_t bytes);
-  int (*destroy_product)(Handle);
+  int (*create_descriptor)(Handle*, int compute, cudaDataType scale);
+  int (*set_attribute)(Handle, int attribute, const void* value, size_t bytes);
+  int (*destroy_descriptor)(Handle);
   int (*create_layout)(Handle*, cudaDataType, uint64_t rows, uint64_t columns, int64_t stride);
   int (*destroy_layout)(Handle);
-  int (*multiply)(Handle, Handle product, const void* alpha, const void* a, Handle, const void* b, Handle,
+  int (*multiply)(Handle, Handle descriptor, const void* alpha, const void* a, Handle, const void* b, Handle,
                   const void* beta, const void* c, Handle, void* d, Handle, const void* algorithm, void* workspace,
                   size_t, void* stream);
 };
 
 const Library* library() {
   static const Library* const found = []() -> const Library* {
-    // A framework's copy comes before any other.
+    // A copy that a framework has already loaded comes before any other.
     void* file = nullptr;
     for (const int mode : {RTLD_NOLOAD, 0}) {
       for (const char* name : {"libcublasLt.so.13", "libcublasLt.so.12"}) {
@@ -49,9 +49,9 @@ const Library* library() {
       return function != nullptr;
     };
     const bool whole = file != nullptr && find(functions.create, "cublasLtCreate") &&
-                       find(functions.create_product, "cublasLtMatmulDescCreate") &&
-                       find(functions.set_product, "cublasLtMatmulDescSetAttribute") &&
-                       find(functions.destroy_product, "cublasLtMatmulDescDestroy") &&
+                       find(functions.create_descriptor, "cublasLtMatmulDescCreate") &&
+                       find(functions.set_attribute, "cublasLtMatmulDescSetAttribute") &&
+                       find(functions.destroy_descriptor, "cublasLtMatmulDescDestroy") &&
                        find(functions.create_layout, "cublasLtMatrixLayoutCreate") &&
                        find(functions.destroy_layout, "cublasLtMatrixLayoutDestroy") &&
                        find(functions.multiply, "cublasLtMatmul");
@@ -64,7 +64,7 @@ void check_cublas(int status) {
   if (status != 0) throw std::runtime_error(text("cuBLASLt failed with status ", status));
 }
 
-/// Lets the library set itself up, which it does on first use, while a graph is captured.
+/// cuBLASLt sets itself up on first use. This lets it do so while a graph is being captured.
 class RelaxedCapture {
  public:
   RelaxedCapture() { check(cudaThreadExchangeStreamCaptureMode(&mode_)); }
@@ -85,7 +85,7 @@ Handle handle_of(int device) {
   return handle;
 }
 
-// Its matrices are in column order, so each of ours is the transpose.
+// cuBLASLt's matrices are column-major, so it sees each of ours transposed.
 Owned layout_of(const Rows& rows) {
   Handle layout = nullptr;
   check_cublas(library()->create_layout(&layout, CUDA_R_16BF, rows.width, rows.count, rows.pitches[0] / 2));
@@ -99,17 +99,17 @@ bool has_cublas() { return library() != nullptr; }
 void cublas_gemm(const Rows& out, const Rows& x, const Rows& weight, const Queue& queue) {
   const DeviceScope scope(queue.device);
   const RelaxedCapture relaxed;
-  Handle product = nullptr;
-  check_cublas(library()->create_product(&product, kComputeFloat32, CUDA_R_32F));
-  const Owned owned(product, library()->destroy_product);
-  check_cublas(library()->set_product(product, kTransposesFirst, &kTransposed, sizeof(kTransposed)));
+  Handle descriptor = nullptr;
+  check_cublas(library()->create_descriptor(&descriptor, kComputeFloat32, CUDA_R_32F));
+  const Owned owned(descriptor, library()->destroy_descriptor);
+  check_cublas(library()->set_attribute(descriptor, kTransposesFirst, &kTransposed, sizeof(kTransposed)));
   const Owned out_layout = layout_of(out);
   const float one = 1;
   const float zero = 0;
-  // With no workspace it cannot split a sum, and so rounds no part of one to bf16.
-  check_cublas(library()->multiply(handle_of(queue.device), product, &one, weight.data, layout_of(weight).get(), x.data,
-                                   layout_of(x).get(), &zero, out.data, out_layout.get(), out.data, out_layout.get(),
-                                   nullptr, nullptr, 0, queue.stream));
+  // With no workspace cuBLASLt cannot use split-K, and so rounds no partial sum to bf16.
+  check_cublas(library()->multiply(handle_of(queue.device), descriptor, &one, weight.data, layout_of(weight).get(),
+                                   x.data, layout_of(x).get(), &zero, out.data, out_layout.get(), out.data,
+                                   out_layout.get(), nullptr, nullptr, 0, queue.stream));
 }
 
 }  // namespace ferrule::cuda

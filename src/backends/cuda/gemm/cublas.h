@@ -1,4 +1,4 @@
-// NVIDIA's own bf16 product, from the cuBLASLt that the process has or can load. The module does not link it.
+// NVIDIA's own bf16 GEMM, from the cuBLASLt that the process has or can load. The module does not link it.
 #pragma once
 
 #include "kernel/backend.h"

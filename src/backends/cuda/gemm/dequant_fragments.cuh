@@ -1,4 +1,4 @@
-// Decoded slices as bf16, in the registers from which the tensor cores take their first operand.
+// Dequantises slices of a weight to bf16, straight into the registers of the tensor cores' A operand.
 #pragma once
 
 #include "backends/cuda/gemm/dequant_gemm_layout.h"
@@ -6,22 +6,22 @@
 
 namespace ferrule::cuda {
 
-/// The start of local memory. The ring of tokens follows, and then each warp's ring of weights.
+/// The start of shared memory. The ring of tokens follows, and then each warp's ring of weights.
 template <int kTokens>
 struct alignas(128) DequantGemmHeader {
   uint8_t* targets[kTokens];  // Each token's row of results, or null.
-  Mbarrier arrivals[kMaxTokenStages];
+  Mbarrier full[kMaxTokenStages];
   uint32_t releases[kMaxTokenStages];
 };
 
-/// A thread's part of the first operand, for the 8 products of a step.
+/// A thread's fragments of the A operand, for the 8 MMAs of a step.
 using Fragments = Array<Array<uint32_t, 4>, formats::kSliceWords>;
 
-/// A code becomes a float by one move of its byte, and its value by one multiply-add, which is exact.
+/// One byte permutation makes a code a float, and one exact multiply-add makes that float the weight's value.
 ///
-/// Under the exponent of 128, a byte below 128 is 128 + code, and a small bias comes off exactly. An offset would not,
-/// so other bytes go under a zero exponent, as code * 2^-133. A scale can make up only for part of that, and the sums
-/// for the rest.
+/// Placed under the exponent of 128, a byte below 128 reads as 128 + code, and a small bias comes off exactly. A
+/// format's offset would not come off exactly, so such formats and signed codes go under a zero exponent, and read as
+/// code * 2^-133. The scale can undo only part of that factor. The epilogue multiplies the accumulators by the rest.
 template <class Format>
 struct CodeFloats {
   static constexpr bool kSubnormal = Format::kHasOffset || Format::kSignedCodes;

@@ -1,4 +1,5 @@
-// The launches of the fused product: sort the pairs, arrange the tokens, multiply, and add up the splits.
+// The dequantising GEMM's plan and launches: sort the pairs by expert, arrange the tokens, multiply, and reduce the
+// partial sums of split-K.
 #include "backends/cuda/gemm/dequant_gemm_layout.h"
 #include "backends/cuda/gemm/kernels.h"
 #include "backends/cuda/gemm/prepare_tokens.cuh"
@@ -39,7 +40,7 @@ struct ArrangedTokens {
   }
 };
 
-struct AddSplits {
+struct SplitKReduction {
   static constexpr int kMaxThreads = 64;
   static constexpr bool kDependentLaunch = true;
   static constexpr int kAtOnce = 8;
@@ -77,26 +78,26 @@ struct DequantGemmPlan {
   int token_stages = 0;
   int64_t row_tiles;
   int splits = 1;
-  Rows sums;  // Of the splits. They have no address yet.
+  Rows sums;  // The partial sums of split-K. They have no address yet.
 
   DequantGemmPlan(const MatmulArgs& args, const DeviceFacts& device)
       : tile_size(busy_share(args) <= 64 ? 64 : 128),
         kernel((tile_size == 64 ? dequant_gemm_kernel<64> : dequant_gemm_kernel<128>)(args.weight.type)),
         launches(args, tile_size, stage_bytes()) {
-    // Large work-groups halve the traffic in tokens. Two small ones can share a core.
+    // Blocks of 16 warps halve the traffic in tokens. Two blocks of 8 warps can share an SM.
     warps = args.out.width > 8 * kTileRows ? 16 : 8;
     if (local_bytes() > device.limits.local_bytes) warps = 8;
-    int core_groups = warps == 8 ? 2 : 1;
+    int blocks_per_sm = warps == 8 ? 2 : 1;
     const auto fitting_stages = [&] {
-      return ((device.limits.local_bytes + kReservedBytes) / core_groups - kReservedBytes - local_bytes()) /
+      return ((device.limits.local_bytes + kReservedBytes) / blocks_per_sm - kReservedBytes - local_bytes()) /
              stage_bytes();
     };
     if (device.has_wgmma) {
-      if (fitting_stages() < 2) core_groups = 1;
+      if (fitting_stages() < 2) blocks_per_sm = 1;
       token_stages = min_of(fitting_stages(), kMaxTokenStages);
     }
     row_tiles = ceil_div(args.out.width, warps * kTileRows);
-    if (!args.has_experts) choose_splits(row_tiles * launches.tiles(), int64_t{device.limits.cores} * core_groups);
+    if (!args.has_experts) choose_split_k(row_tiles * launches.tiles(), int64_t{device.limits.cores} * blocks_per_sm);
     if (splits > 1)
       sums = Rows::dense(nullptr, DType::kFloat32, splits * args.out.count, round_up(args.out.width, simt::kPack));
   }
@@ -109,15 +110,16 @@ struct DequantGemmPlan {
   }
 
  private:
-  /// Splits rows where that fills the chip better. Each costs a few steps, for its start and its sums.
-  void choose_splits(int64_t groups, int64_t places) {
+  /// Chooses split-K where it fills the GPU better. Each split costs a few steps, for its prologue and its partial
+  /// sums.
+  void choose_split_k(int64_t blocks, int64_t places) {
     constexpr int kMaxSplits = 16;
-    constexpr int kMaxWaves = 3;  // Bounds the memory for sums too.
+    constexpr int kMaxWaves = 3;  // Also bounds the memory for partial sums.
     const int overhead = 2 + tile_size / 32;
     const auto cost = [&](int count) {
-      return ceil_div(groups * count, places) * (split_steps(count) + overhead) + (count > 1 ? overhead : 0);
+      return ceil_div(blocks * count, places) * (split_steps(count) + overhead) + (count > 1 ? overhead : 0);
     };
-    for (int count = 2; count <= kMaxSplits && groups * count <= kMaxWaves * places; ++count) {
+    for (int count = 2; count <= kMaxSplits && blocks * count <= kMaxWaves * places; ++count) {
       if (cost(count) < cost(splits)) splits = count;
     }
   }
@@ -138,8 +140,8 @@ void run_dequant_gemm(const MatmulArgs& args, const Queue& queue) {
   });
   if (!sums.exists()) return;
   const int64_t runs = args.out.count * ceil_div(args.out.width, simt::kPack);
-  Simt::launch(queue, {ceil_div(runs, AddSplits::kMaxThreads), AddSplits::kMaxThreads},
-               AddSplits{sums, plan.splits, args.out});
+  Simt::launch(queue, {ceil_div(runs, SplitKReduction::kMaxThreads), SplitKReduction::kMaxThreads},
+               SplitKReduction{sums, plan.splits, args.out});
 }
 
 }  // namespace

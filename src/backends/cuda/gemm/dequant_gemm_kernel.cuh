@@ -1,4 +1,10 @@
-// Block-quantised weights times a tile of tokens, decoded in registers for the tensor cores. See dequant_gemm_layout.h.
+// The dequantising GEMM: block-quantised weights times a tile of tokens, on bf16 tensor cores.
+//
+// Tile: 64 or 128 tokens by 16 weight rows for each of 8 or 16 warps, with K in steps of 128, and split-K across
+// blocks. The weight is the A operand. dequant_gemm_layout.h gives the order of the values.
+//
+// Pipeline: each warp streams its own rows through two stages of shared memory, dequantises a step in registers, and
+// hands the fragments to the mainloop of its architecture. The epilogue writes from registers.
 #pragma once
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -17,7 +23,7 @@ struct DequantGemm {
   static constexpr int kStages = 2;
 
   using Ring = WeightRing<Format, kStages, kTileRows>;
-  using Sums = Array<float, kTokens / 2>;
+  using Accumulators = Array<float, kTokens / 2>;
   static constexpr int kChunkSteps = Ring::kChunk / kStepValues;
   DequantGemmArgs args;
 
@@ -61,7 +67,7 @@ struct DequantGemm {
     FERRULE_NO_UNROLL
     for (int stage = 0; stage < kStages; ++stage) ring.start(simt, stage, first_chunk + stage);
 
-    Sums sums;
+    Accumulators sums;
     FERRULE_UNROLL
     for (int i = 0; i < kTokens / 2; ++i) sums[i] = simt::result_without(tile.expert);
     FERRULE_NO_UNROLL
@@ -82,8 +88,9 @@ struct DequantGemm {
     store(sums, header, first_row);
   }
 
-  /// A thread has rows `lane / 4` and 8 more, for two of every 8 tokens. It trades one for a neighbour of the other.
-  FERRULE_INLINE void store(Sums& sums, const DequantGemmHeader<kTokens>& header, int64_t first_row) const {
+  /// The epilogue. A thread holds rows `lane / 4` and 8 more, for two of every 8 tokens. It trades one row with another
+  /// lane, so that it holds two adjacent rows and can store them together.
+  FERRULE_INLINE void store(Accumulators& sums, const DequantGemmHeader<kTokens>& header, int64_t first_row) const {
     const bool odd = Simt::lane() / 4 % 2 != 0;
     FERRULE_UNROLL
     for (int i = 0; i < kTokens / 4; ++i) {
@@ -129,9 +136,9 @@ struct DequantGemm {
 template <int kTokens>
 DequantGemmKernel dequant_gemm_kernel(QuantType type) {
   return formats::visit_format(type, []<class Format>(Format) {
-    using Product = DequantGemm<Format, kTokens>;
-    return DequantGemmKernel{sizeof(DequantGemmHeader<kTokens>), Product::Ring::kPitch,
-                             sizeof(typename Product::Ring::Buffers), Product::launch};
+    using Gemm = DequantGemm<Format, kTokens>;
+    return DequantGemmKernel{sizeof(DequantGemmHeader<kTokens>), Gemm::Ring::kPitch,
+                             sizeof(typename Gemm::Ring::Buffers), Gemm::launch};
   });
 }
 

@@ -1,8 +1,8 @@
-// What the host and the kernels of the fused product agree on.
+// What the host and the kernels of the dequantising GEMM agree on.
 //
-// A work-group multiplies a tile of tokens with 16 weight rows for each of its warps, 128 values of them at a step. In
-// a step, the four threads that share a row of a matrix fragment each decode a whole slice. That takes the values out
-// of order, so the tokens are first arranged in the same order, as the 8 x 8 matrices that the tensor cores read:
+// A block multiplies a tile of tokens with 16 weight rows for each of its warps, 128 values of K at a step. In a step,
+// the four threads that share a row of a fragment each dequantise a whole slice. That takes the values out of order, so
+// the tokens are first arranged in the same order, as the 8 x 8 matrices that the tensor cores read:
 //
 //     [tile][step][8 tokens][16 matrices][token][4 slices][values 2 * matrix and 2 * matrix + 1]
 #pragma once
@@ -23,7 +23,7 @@ struct DequantGemmArgs {
   int split_steps;
   int token_stages;  // Zero where tokens are read from global memory.
 
-  /// With splits, dense fp32 sums: those of all pairs for the first split, and so on.
+  /// With split-K, dense fp32 partial sums: those of all pairs for the first split, and so on.
   Rows out;
   bool stores_pairs;  // Two adjacent results can go in one store.
 };
@@ -36,7 +36,7 @@ struct DequantGemmKernel {
   void (*launch)(const DequantGemmArgs& args, const simt::Grid& grid, const Queue& queue);
 };
 
-/// Built for tiles of 64 and 128, each in a file of its own.
+/// Built for tiles of 64 and 128 tokens, each in a file of its own.
 template <int kTokens>
 DequantGemmKernel dequant_gemm_kernel(QuantType type);
 

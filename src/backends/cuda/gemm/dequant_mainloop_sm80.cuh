@@ -1,4 +1,4 @@
-// The fused product's multiplication on every chip but Hopper: mma, with tokens read through L1.
+// The dequantising GEMM's mainloop on every GPU but Hopper: `mma`, with the tokens read from global memory through L1.
 #pragma once
 
 #include "backends/cuda/gemm/dequant_fragments.cuh"

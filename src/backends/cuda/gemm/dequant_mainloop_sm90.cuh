@@ -1,6 +1,7 @@
-// The fused product's multiplication on Hopper: wgmma, with weights from registers and tokens from local memory.
+// The dequantising GEMM's mainloop on Hopper: `wgmma`, with weights from registers and tokens from a ring of up to four
+// stages in shared memory, which TMA fills.
 //
-// No barrier ties the warp groups together, so one decodes while another multiplies. The last warp to finish with a
+// No barrier ties the warp groups together, so one dequantises while another multiplies. The last warp to finish with a
 // stage of tokens starts its refill.
 #pragma once
 
@@ -14,13 +15,13 @@ class Mainloop {
  public:
   static constexpr int kStageBytes = kTokens / 8 * kOctetBytes;
 
-  /// `tokens` are those of the first of `steps` steps. A barrier must come between this and `start`.
+  /// `tokens` points at the first of `steps` steps. A barrier must come between this constructor and `start`.
   FERRULE_INLINE Mainloop(const DequantGemmArgs& args, DequantGemmHeader<kTokens>& header, const uint8_t* tokens,
                           int count, int steps)
       : args_(args), header_(header), tokens_(tokens), bytes_(ceil_div(count, 8) * kOctetBytes), steps_(steps) {
     if (Simt::thread() >= args.token_stages) return;
     header.releases[Simt::thread()] = 0;
-    header.arrivals[Simt::thread()].reset();
+    header.full[Simt::thread()].reset();
   }
 
   FERRULE_INLINE void start() const {
@@ -28,9 +29,9 @@ class Mainloop {
   }
 
   FERRULE_INLINE void multiply(Array<float, kTokens / 2>& sums, Fragments fragments, int step) {
-    header_.arrivals[place_.stage].await(place_.parity);
-    // The address, the distance between matrices along a row, and that between their octets, all in 16 bytes.
-    const uint64_t tokens = (local_address(stage_bytes(place_.stage)) & 0x3ffff) >> 4 | kMatrixBytes / 16 << 16 |
+    header_.full[place_.stage].await(place_.parity);
+    // The wgmma descriptor, in units of 16 bytes: the address, and the strides between 8 x 8 matrices along K and N.
+    const uint64_t tokens = (shared_address(stage_bytes(place_.stage)) & 0x3ffff) >> 4 | kMatrixBytes / 16 << 16 |
                             uint64_t{kOctetBytes / 16} << 32;
     FERRULE_UNROLL
     for (int i = 0; i < 4 * formats::kSliceWords; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4]));
@@ -58,8 +59,8 @@ class Mainloop {
 
   FERRULE_INLINE void fill(int stage, int step) const {
     if (step >= steps_) return;
-    header_.arrivals[stage].expect(bytes_);
-    header_.arrivals[stage].copy(stage_bytes(stage), tokens_ + int64_t{step} * kStageBytes, bytes_);
+    header_.full[stage].expect(bytes_);
+    header_.full[stage].copy(stage_bytes(stage), tokens_ + int64_t{step} * kStageBytes, bytes_);
   }
 
   const DequantGemmArgs& args_;

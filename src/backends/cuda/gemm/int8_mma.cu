@@ -1,4 +1,4 @@
-// The launches of the narrow product: sort the pairs, round the tokens, and multiply.
+// The int8 MMA GEMM's plan and launches: sort the pairs by expert, quantise the tokens, and multiply.
 #include "backends/cuda/gemm/int8_mma_layout.h"
 #include "backends/cuda/gemm/kernels.h"
 #include "backends/cuda/gemm/prepare_tokens.cuh"
@@ -9,9 +9,9 @@
 
 namespace ferrule::cuda {
 
-/// A warp takes one slice of each token, since the product waits for the slowest thread.
+/// Quantises tokens to int8. A warp takes only one slice of each token, since the GEMM waits for the slowest thread.
 struct Int8Tokens {
-  static constexpr int kLeastTokens = 16;  // The product reads every octet of a tile.
+  static constexpr int kLeastTokens = 16;  // The GEMM reads every octet of a tile.
   static constexpr int kStepWarps = 4;
   int group_size;
   float term_base;
@@ -70,20 +70,24 @@ struct Int8MmaPlan {
         kernel((tile_size == 8 ? int8_mma_kernel<8> : int8_mma_kernel<16>)(args.weight.type)),
         launches(args, tile_size, tile_size / 8 * int8_octet_bytes(kernel.group_size)) {}
 
-  /// As many warps as let all the work-groups run at once, but for those that would have nothing more to do.
-  simt::Grid grid(int64_t groups, const simt::Limits& limits) const {
+  /// Gives each block as many warps as still let all blocks be resident at once, less the warps that would idle.
+  simt::Grid grid(int64_t blocks, const simt::Limits& limits) const {
     constexpr int kLeastWarps = 2;
     constexpr int kMostWarps = 16;
-    const auto core_groups =
-        static_cast<int>(min_of<int64_t>(ceil_div(groups, limits.cores), kernel.core_warps / kLeastWarps));
-    const auto room = [&](int sharers) { return (limits.local_bytes + kReservedBytes) / sharers - kReservedBytes; };
-    const int most =
-        max_of(min_of(room(core_groups) / kernel.warp_bytes, min_of(kernel.core_warps / core_groups, kMostWarps)),
-               kLeastWarps);
+    const auto blocks_per_sm =
+        static_cast<int>(min_of<int64_t>(ceil_div(blocks, limits.cores), kernel.sm_warps / kLeastWarps));
+    const auto shared_bytes_each = [&](int sharers) {
+      return (limits.local_bytes + kReservedBytes) / sharers - kReservedBytes;
+    };
+    const int most = max_of(min_of(shared_bytes_each(blocks_per_sm) / kernel.warp_bytes,
+                                   min_of(kernel.sm_warps / blocks_per_sm, kMostWarps)),
+                            kLeastWarps);
     const int chunks = launches.steps() * kStepValues / kSplitValues;
     const int warps = ceil_div(chunks, ceil_div(chunks, most));
-    // A core with room for one more would take it while others stand empty, since they finish the last kernel later.
-    return {groups, warps * Simt::kLanes, max_of(warps * kernel.warp_bytes, room(core_groups + 1) + kReservedBytes)};
+    // Ask for extra shared memory to cap the blocks per SM. Otherwise the SMs that finish the previous kernel first
+    // take too many blocks, and the rest idle.
+    return {blocks, warps * Simt::kLanes,
+            max_of(warps * kernel.warp_bytes, shared_bytes_each(blocks_per_sm + 1) + kReservedBytes)};
   }
 };
 

@@ -1,10 +1,11 @@
-// Block-quantised weights times a few tokens, on the integer tensor cores. See int8_mma_layout.h.
+// The int8 MMA GEMM: block-quantised weights times a few tokens, on the integer tensor cores.
 //
-// One product sums one slice of 16 rows, of which a thread supplies two words. Most formats can decode just those.
-// Otherwise a thread decodes a whole slice, and the codes change threads through local memory, as the scales always do.
+// Tile: 32 weight rows by 8 or 16 tokens, with K split among the block's warps. See int8_mma_layout.h. One MMA covers
+// one slice of 16 rows, of which a thread supplies two words. Most formats can unpack just those words. In the others a
+// thread unpacks a whole slice, and the codes change threads through shared memory, as the scales always do.
 //
-// A warp has one stage, for weights and tokens alike, and other warps cover its wait. A longer queue, or a prefetch
-// to L2, is slower.
+// Pipeline: a warp has one stage, for weights and tokens alike, and other warps hide its wait. More stages, or a
+// prefetch to L2, are slower.
 #pragma once
 
 #include "backends/cuda/gemm/int8_mma_layout.h"
@@ -14,9 +15,10 @@
 
 namespace ferrule::cuda {
 
-/// The sums start from the bits of `kRoundingBias`, and so are floats as they come: that number plus the product.
+/// The accumulators start from the bits of `kRoundingBias`, so they need no conversion: read as floats, they are that
+/// number plus the dot product.
 template <int kGroupSize>
-FERRULE_INLINE Array<float, 4> biased_product(const uint32_t* rows, const uint32_t* tokens) {
+FERRULE_INLINE Array<float, 4> biased_mma(const uint32_t* rows, const uint32_t* tokens) {
   Array<uint32_t, 4> sums;
   const auto start = bit_cast<uint32_t>(float{kRoundingBias});
   if constexpr (kGroupSize == 32) {
@@ -39,14 +41,14 @@ struct Int8MmaGemm {
   static constexpr int kSliceGroups = formats::kSliceSize / Format::kGroupSize;
   static constexpr int kGroups = 4 * kSliceGroups;  // In a step.
   static constexpr int kOctetBytes = int8_octet_bytes(Format::kGroupSize);
-  // 24 warps on a core have 80 registers each, which do for the simplest steps.
+  // With 24 warps on an SM a thread has 80 registers, which is enough only for the simplest steps.
   static constexpr int kMaxThreads = Format::kSplitsByWords && kSliceGroups * kOctets == 1 ? 768 : 512;
   static constexpr bool kDependentLaunch = true;
   using Ring = WeightRing<Format, 1, kInt8MmaRows>;
   static constexpr int kChunkSteps = Ring::kChunk / kStepValues;
   static constexpr int kChunkTokenBytes = kChunkSteps * kOctets * kOctetBytes;
 
-  /// A warp's local memory.
+  /// A warp's shared memory.
   struct Buffers {
     typename Ring::Buffers weights;
     uint8_t tokens[kChunkTokenBytes];
@@ -54,8 +56,8 @@ struct Int8MmaGemm {
     uint32_t codes[Format::kSplitsByWords ? 1 : kTileRows]
                   [kStepValues / 4 + 4];  // Padded to put 8 rows on different banks.
   };
-  using Sums = Array<Array<float, 4>, kTiles * kOctets>;
-  /// A thread's part of the first operand, for each slice of a step.
+  using Accumulators = Array<Array<float, 4>, kTiles * kOctets>;
+  /// A thread's fragments of the A operand, for each slice of a step.
   using Codes = Array<Array<uint32_t, 4>, 4>;
 
   Int8MmaArgs args;
@@ -82,7 +84,7 @@ struct Int8MmaGemm {
 
     Simt::await_earlier_kernels();
 
-    Sums sums{};
+    Accumulators sums{};
     FERRULE_NO_UNROLL
     for (int chunk = warp, parity = 0; chunk * kChunkSteps < steps; chunk += warps, parity ^= 1) {
       ring.template start<kChunkTokenBytes>(simt, 0, chunk, buffers.tokens, tokens + int64_t{chunk} * kChunkTokenBytes);
@@ -143,18 +145,19 @@ struct Int8MmaGemm {
     return codes;
   }
 
-  /// A thread's sums are of rows `lane / 4` and 8 more in each tile, and of two adjacent tokens in each octet.
-  static FERRULE_INLINE void multiply_step(Sums& sums, Buffers& buffers, const Ring& ring, int chunk, int step) {
+  /// A thread's accumulators are of rows `lane / 4` and 8 more in each tile, and of two adjacent tokens in each octet.
+  static FERRULE_INLINE void multiply_step(Accumulators& sums, Buffers& buffers, const Ring& ring, int chunk,
+                                           int step) {
     share_scales(buffers, ring, chunk, step);
     Array<Codes, kTiles> codes;
     FERRULE_UNROLL
     for (int part = 0; part < kTiles; ++part) codes[part] = codes_of(buffers, ring, chunk, step, part);
 
     FERRULE_UNROLL
-    for (int turn = 0; turn < kGroups * kOctets * kTiles; ++turn) {
-      const int group = turn / (kOctets * kTiles);
-      const int octet = turn / kTiles % kOctets;
-      const int part = turn % kTiles;
+    for (int index = 0; index < kGroups * kOctets * kTiles; ++index) {
+      const int group = index / (kOctets * kTiles);
+      const int octet = index / kTiles % kOctets;
+      const int part = index % kTiles;
       const uint8_t* bytes = buffers.tokens + (step * kOctets + octet) * kOctetBytes;
       const int word = group * 8 / kGroups;
       const simt::Bytes16 tokens = Simt::load16(bytes + 16 * (word / 4 * Simt::kLanes + Simt::lane()));
@@ -164,8 +167,8 @@ struct Int8MmaGemm {
         return bit_cast<float>(
             Simt::load16(&buffers.scales[which][part * kTileRows + 8 * odd + Simt::lane() / 4][group & ~3])[group & 3]);
       };
-      const auto biased = biased_product<Format::kGroupSize>(
-          &codes[part][group / kSliceGroups][group % kSliceGroups * 2], &tokens[word % 4]);
+      const auto biased = biased_mma<Format::kGroupSize>(&codes[part][group / kSliceGroups][group % kSliceGroups * 2],
+                                                         &tokens[word % 4]);
       FERRULE_UNROLL
       for (int i = 0; i < 4; ++i) {
         const float scale = scaling(0, i / 2);
@@ -182,8 +185,8 @@ struct Int8MmaGemm {
     }
   }
 
-  /// Adds up the warps' sums, which each leaves in its own buffers.
-  FERRULE_INLINE void store(const Sums& sums, float* own, const simt::PairTile& tile, int64_t first_row) const {
+  /// The epilogue: reduces over the warps' shares of K, which each warp leaves in its own buffers.
+  FERRULE_INLINE void store(const Accumulators& sums, float* own, const simt::PairTile& tile, int64_t first_row) const {
     static_assert(kTokens * kInt8MmaRows * sizeof(float) <= kChunkTokenBytes);
     FERRULE_UNROLL
     for (int i = 0; i < kTiles * kOctets * 4; ++i) {
@@ -206,14 +209,14 @@ struct Int8MmaGemm {
 template <int kTokens>
 Int8MmaKernel int8_mma_kernel(QuantType type) {
   return formats::visit_format(type, []<class Format>(Format) {
-    using Product = Int8MmaGemm<Format, kTokens>;
+    using Gemm = Int8MmaGemm<Format, kTokens>;
     return Int8MmaKernel{Format::kGroupSize,
                          Format::kHasOffset ? 0 : kRoundingBias,
                          Format::kHasOffset ? 1 : Format::kCodeBias,
-                         Product::kMaxThreads / Simt::kLanes,
-                         Product::Ring::kPitch,
-                         sizeof(typename Product::Buffers),
-                         Product::launch};
+                         Gemm::kMaxThreads / Simt::kLanes,
+                         Gemm::Ring::kPitch,
+                         sizeof(typename Gemm::Buffers),
+                         Gemm::launch};
   });
 }
 

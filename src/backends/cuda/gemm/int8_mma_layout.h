@@ -1,9 +1,9 @@
-// What the host and the kernels of the narrow product agree on.
+// What the host and the kernels of the int8 MMA GEMM agree on.
 //
-// A work-group multiplies up to 16 tokens with 32 weight rows, and its warps take turns along those rows. So nothing is
-// summed between work-groups. Tokens are rounded to int8 in the format's groups. A step of 8 tokens is:
+// A block multiplies up to 16 tokens with 32 weight rows, and its warps take alternate chunks of K. So there is no
+// split-K across blocks. Tokens are quantised to int8, in groups of the format's size. A step of 8 tokens is:
 //
-//     [2 pairs of slices][32 lanes][2 slices][2 words]      each lane's part of the second operand
+//     [2 pairs of slices][32 lanes][2 slices][2 words]      each lane's fragments of the B operand
 //     [groups][4 pairs of tokens][2 scales, 2 terms]        floats
 #pragma once
 
@@ -32,13 +32,13 @@ struct Int8MmaKernel {
   /// A term is `term_base + term_factor * the sum of the group's codes`.
   float term_base;
   float term_factor;
-  int core_warps;  // That it has registers for.
+  int sm_warps;  // The warps of this kernel that an SM has registers for.
   int stage_pitch;
   int warp_bytes;
   void (*launch)(const Int8MmaArgs& args, const simt::Grid& grid, const Queue& queue);
 };
 
-/// Built for tiles of 8 and 16, each in a file of its own.
+/// Built for tiles of 8 and 16 tokens, each in a file of its own.
 template <int kTokens>
 Int8MmaKernel int8_mma_kernel(QuantType type);
 

@@ -1,5 +1,5 @@
-// The first kernel of a product in tiles: `kStepWarps` warps for each step of 8 tokens, and four threads for each
-// token.
+// The kernel that runs before either GEMM of token_tiles.h, and writes the tokens in that GEMM's layout. It has
+// `kStepWarps` warps for each step of 8 tokens, and four threads for each token.
 #pragma once
 
 #include "backends/cuda/gemm/token_tiles.h"

@@ -1,5 +1,5 @@
-// What the narrow and the fused product share: a first kernel prepares tiles of tokens in the workspace, in steps of
-// 128 values, and a second multiplies them with weight rows that its warps stream.
+// What the int8 MMA and the dequantising GEMM share. A first kernel prepares tiles of tokens in the workspace, in steps
+// of 128 values of K. A second multiplies them with weight rows, which its warps stream from memory.
 #pragma once
 
 #include "backends/cuda/primitives/tensor_map.h"
@@ -9,10 +9,11 @@ namespace ferrule::cuda {
 
 inline constexpr int kTileRows = 16;
 inline constexpr int kStepValues = 128;
-/// Rows are padded, and split among warps or work-groups, in multiples of this.
+/// K is padded, and split among warps or blocks, in multiples of this.
 inline constexpr int kSplitValues = 256;
 
-/// The tokens that a matrix is likely to get at most. An expert's share varies, and a second tile costs as much again.
+/// The most tokens that one matrix is likely to get. For experts it is twice the mean, since their shares vary, and a
+/// second tile costs as much as the first.
 inline int64_t busy_share(const MatmulArgs& args) {
   return args.has_experts ? 2 * args.out.count / args.experts : args.out.count;
 }
@@ -32,10 +33,10 @@ struct TileWork {
   FERRULE_INLINE simt::PairTile tile(uint32_t index) const { return routes.tile(first_tile + static_cast<int>(index)); }
 };
 
-/// The way in which the weight comes to local memory.
+/// How the weight comes to shared memory.
 struct WeightSource {
   TensorMap map;
-  bool has_map;  // Otherwise threads copy it.
+  bool has_map;  // TMA copies the weight. Otherwise threads do, with `cp.async`.
 
   static WeightSource of(const MatmulArgs& args, int stage_pitch, int stage_rows, const Queue& queue) {
     const std::optional<TensorMap> map = map_weight(args, stage_pitch, stage_rows, queue);
@@ -53,7 +54,7 @@ class TileLaunches {
         tile_bytes_(int64_t{steps_} * step_bytes),
         most_(routes_from(0, nullptr)) {
     constexpr int64_t kPreparedBytes = 160 << 20;
-    // No launch has more work-groups than a `Divisor` can take.
+    // No launch has more blocks than a `Divisor` can take.
     const int64_t fitting =
         max_of<int64_t>(min_of(kPreparedBytes / tile_bytes_, Divisor::kLimit / (args.out.width + 256)), 1);
     launch_tiles_ = static_cast<int>(ceil_div(most_.tile_count, ceil_div<int64_t>(most_.tile_count, fitting)));
@@ -63,7 +64,7 @@ class TileLaunches {
   int64_t tiles() const { return most_.tile_count; }
   size_t scratch_bytes() const { return round_up(most_.bytes(args_) + launch_tiles_ * tile_bytes_, kScratchAlignment); }
 
-  /// Sorts the pairs, and calls `launch(work)`.
+  /// Sorts the pairs of a token and an expert, and calls `launch(work)` for each run of tiles.
   template <class Simt, class Launch>
   void for_each(const Queue& queue, const Launch& launch) const {
     const Rows& weight = args_.weight.bytes;

@@ -1,4 +1,5 @@
-// A warp's weight rows, and any bytes that go with them, on their way through local memory.
+// A warp's pipeline of weight rows through shared memory. TMA fills a stage where the weight has a tensor map, and
+// `cp.async` otherwise.
 #pragma once
 
 #include "backends/cuda/gemm/token_tiles.h"
@@ -15,7 +16,7 @@ class WeightRing {
   using Block = simt::LocalBlock<Simt, Format>;
 
  public:
-  /// The values of a row in a stage, whose bytes the copiers take in one go.
+  /// The values of one row in a stage. The copying lanes move their bytes in one pass.
   static constexpr int kChunk = bytes_of(kSplitValues) + 16 <= 16 * kCopiers ? kSplitValues : kStepValues;
   static constexpr int kChunkBytes = bytes_of(kChunk);
   static constexpr int kPieces = ceil_div(kChunkBytes + 16 - Format::kAlignment, 16);
@@ -25,7 +26,7 @@ class WeightRing {
   /// `LocalBlock` may read a little past the stages.
   struct alignas(128) Buffers {
     uint8_t stages[kStages][kStageBytes];
-    Mbarrier arrivals[kStages];
+    Mbarrier full[kStages];
   };
 
   FERRULE_INLINE WeightRing(const TileWork& work, const WeightSource& source, Buffers& buffers, int expert,
@@ -36,21 +37,21 @@ class WeightRing {
         matrix_(max_of(expert, 0)),
         first_row_(first_row),
         end_chunk_(end_step / (kChunk / kStepValues)) {
-    if (Simt::lane() < kStages) buffers.arrivals[Simt::lane()].reset();
+    if (Simt::lane() < kStages) buffers.full[Simt::lane()].reset();
     Simt::sub_group_barrier();
   }
 
-  /// `kExtraBytes` more come with the chunk.
+  /// Starts to fill a stage with a chunk of K, and copies `kExtraBytes` from `extra` along with it.
   template <int kExtraBytes = 0>
   FERRULE_INLINE void start(const Simt& simt, int stage, int chunk, uint8_t* extra_to = nullptr,
                             const uint8_t* extra = nullptr) const {
     if (source_.has_map) {
       if (chunk >= end_chunk_ || Simt::lane() != 0) return;
-      Mbarrier& arrival = buffers_.arrivals[stage];
-      arrival.expect(kStageBytes + kExtraBytes);
-      arrival.copy_box(buffers_.stages[stage], source_.map, chunk * kChunkBytes & ~15, static_cast<int>(first_row_),
+      Mbarrier& barrier = buffers_.full[stage];
+      barrier.expect(kStageBytes + kExtraBytes);
+      barrier.copy_box(buffers_.stages[stage], source_.map, chunk * kChunkBytes & ~15, static_cast<int>(first_row_),
                        matrix_);
-      if constexpr (kExtraBytes > 0) arrival.copy(extra_to, extra, kExtraBytes);
+      if constexpr (kExtraBytes > 0) barrier.copy(extra_to, extra, kExtraBytes);
       return;
     }
     if (chunk < end_chunk_) {
@@ -62,16 +63,17 @@ class WeightRing {
     Simt::commit_copies();
   }
 
-  /// Waits for the oldest stage, when every stage has been started. `parity` is that of its earlier uses.
+  /// Waits for the oldest stage, once every stage has been started. `parity` is the number of its earlier uses, modulo
+  /// 2.
   FERRULE_INLINE void await(int stage, int parity) const {
-    if (source_.has_map) return buffers_.arrivals[stage].await(parity);
+    if (source_.has_map) return buffers_.full[stage].await(parity);
     Simt::await_copies<kStages - 1>();
     Simt::sub_group_barrier();
   }
 
-  /// The block that has a chunk's slice, in row `8 * octet + lane / 4`.
+  /// The quantised block that holds a slice of the chunk, in row `8 * octet + lane / 4`.
   FERRULE_INLINE Block block(int stage, int chunk, int slice, int octet) const {
-    // Rows of an even length have the same skew 8 rows on, and saying so saves registers.
+    // If the row length is even, rows that are 8 apart have the same skew. Telling the compiler so saves registers.
     constexpr int kRowsDiffer = Format::kAlignment == 1 ? 8 : 0;
     const uint32_t address = low_address_ +
                              (kRowsDiffer * (octet % 2) + Simt::lane() / 4) * static_cast<uint32_t>(pitch()) +
@@ -81,7 +83,7 @@ class WeightRing {
             simt::skew_of<Format>(address) + slice / Format::kSlices * Format::kBlockBytes};
   }
 
-  /// Zeros past the row's end, where stale bytes might hold an infinite scale.
+  /// The slice's scales and offsets. They are zeros past the row's end, where stale bytes might hold an infinite scale.
   FERRULE_INLINE Array<formats::Scaling<Block>, kGroups> scalings(const Block& block, int chunk, int slice) const {
     const bool in_row =
         Format::kBlockSize == kSplitValues || chunk * kChunk + slice * formats::kSliceSize < work_.width;
@@ -101,7 +103,7 @@ class WeightRing {
     return work_.weight.row(matrix_ * work_.rows) + first_row_ * pitch();
   }
 
-  /// Half of the warp takes each row.
+  /// Copies with `cp.async`, half of the warp to a row.
   FERRULE_INLINE void copy_rows(const Simt& simt, uint8_t* to, int at) const {
     const int size = min_of(row_bytes() - at, kChunkBytes);
     if (size <= 0) return;
@@ -109,8 +111,8 @@ class WeightRing {
     const int odd = Simt::lane() / kCopiers;
     const uint8_t* from = first_bytes() + odd * pitch() + at;
     to += odd * kPitch;
-    // In a dense matrix, the bytes around a row are the matrix's own, but for those before the first and after the
-    // last.
+    // In a dense matrix a copy may round out to 16 bytes, since the bytes around a row are the matrix's own. The
+    // exceptions are the bytes before the first row and after the last.
     const bool dense = pitch() == row_bytes();
     const int64_t rows_left = work_.rows - first_row_;
     const bool inside =

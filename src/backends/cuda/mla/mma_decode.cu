@@ -1,5 +1,10 @@
-// Latent decode for 16 queries, at the speed of memory. One warp feeds a ring of tiles of the cache. Four others each
-// take a quarter of the channels in both products, so they exchange only their partial scores.
+// MLA decode with `mma`, bound by memory bandwidth: flash attention over the paged latent cache.
+//
+// Tile: 16 queries by 32 keys of 576 channels, in 16 bits or FP8.
+//
+// Pipeline: a producer warp fills two stages of shared memory, with TMA on Hopper and `cp.async` before it, and signals
+// mbarriers. Four consumer warps each take a quarter of the channels in both QK^T and PV, so they exchange only their
+// partial scores.
 #include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/attention/online_softmax.cuh"
 #include "backends/cuda/mla/shapes.h"
@@ -27,7 +32,8 @@ FERRULE_INLINE Array<uint32_t, 2> halves_of_codes(uint32_t codes) {
   return halves;
 }
 
-/// `T` is the result's type. With `kCodes` the cache is FP8, which becomes fp16 most cheaply, so all operands are that.
+/// `T` is the result's type. With `kCodes` the cache is FP8. That converts most cheaply to fp16, so all operands are
+/// fp16.
 template <class T, bool kCodes>
 struct MmaDecode {
   using Work = simt::FlashWork<MlaDecodeArgs>;
@@ -42,49 +48,49 @@ struct MmaDecode {
   static constexpr int kSteps = kChannels / 16 + 1;
   static constexpr int kElement = kCodes ? 1 : 2;
   static constexpr int kRowBytes = kCacheWidth * kElement;
-  // A warp starts copies one by one, so a run of keys is one copy. An operand's octet has a key of each run, which puts
-  // its rows in different banks.
+  // A warp issues its TMA copies one by one, so a run of adjacent keys is one copy. An operand's octet has one key of
+  // each run, which puts its rows in different banks.
   static constexpr int kRunKeys = kKeys / 8;
   static constexpr int kRunPitch = kRunKeys * kRowBytes + 16;
   static constexpr int kTileBytes = 8 * kRunPitch;
-  // With more in flight the cores' shares of the bandwidth differ, and the slowest ends later.
+  // With more stages in flight, the SMs get uneven shares of the bandwidth, and the slowest ends later.
   static constexpr int kStages = 2;
 
-  struct Local {
+  struct SharedStorage {
     Mbarrier full[kStages];
     Mbarrier empty[kStages];
     float4 scores[2][kWarps][kKeys / 8][Simt::kLanes];
   };
 
-  static constexpr int kLocalBytes = sizeof(Local) + kStages * kTileBytes;
+  static constexpr int kSharedBytes = sizeof(SharedStorage) + kStages * kTileBytes;
 
   using Scores = Array<float, kKeys / 2>;
-  using Sums = Array<float, kChannels / 2>;
+  using Accumulators = Array<float, kChannels / 2>;
 
   Work work;
   bool uses_tma;
 
   static Work work_for(const MlaDecodeArgs& args, const Queue& queue) {
     const simt::Limits limits = Simt::limits(queue);
-    const bool fits_two = kCodes && 2 * kLocalBytes + kReservedBytes <= limits.local_bytes;
+    const bool fits_two = kCodes && 2 * kSharedBytes + kReservedBytes <= limits.local_bytes;
     return Work::of(args, kRows, (fits_two ? 2 : 1) * limits.cores, queue);
   }
 
   static void launch(const Work& work, const Queue& queue, bool may_use_tma = true) {
     // TMA came with Hopper. On older GPUs the producer warp copies with `cp.async`.
     const bool uses_tma = may_use_tma && facts(queue.device).is_hopper_or_later;
-    Simt::launch(queue, {work.groups(), kMaxThreads, kLocalBytes}, MmaDecode{work, uses_tma});
+    Simt::launch(queue, {work.groups(), kMaxThreads, kSharedBytes}, MmaDecode{work, uses_tma});
   }
 
-  static FERRULE_INLINE Local& local() { return *reinterpret_cast<Local*>(Simt::local()); }
-  static FERRULE_INLINE uint8_t* tile(int stage) { return Simt::local() + sizeof(Local) + stage * kTileBytes; }
+  static FERRULE_INLINE SharedStorage& shared() { return *reinterpret_cast<SharedStorage*>(Simt::local()); }
+  static FERRULE_INLINE uint8_t* tile(int stage) { return Simt::local() + sizeof(SharedStorage) + stage * kTileBytes; }
 
   static FERRULE_INLINE int offset_of(int key) { return key / kRunKeys * kRunPitch + key % kRunKeys * kRowBytes; }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     if (Simt::thread() < kStages) {
-      local().full[Simt::thread()].reset(uses_tma ? 1 : Simt::kLanes);
-      local().empty[Simt::thread()].reset(kWarps * Simt::kLanes);
+      shared().full[Simt::thread()].reset(uses_tma ? 1 : Simt::kLanes);
+      shared().empty[Simt::thread()].reset(kWarps * Simt::kLanes);
     }
     Simt::barrier();
     RingPlace place;
@@ -96,16 +102,16 @@ struct MmaDecode {
       Simt::commit_copies();
       Simt::await_copies<0>();
     } else {
-      int turn = 0;
-      work.for_each_block(simt, [&](const QueryBlock& block) { attend(simt, block, place, turn); });
+      int buffer = 0;
+      work.for_each_block(simt, [&](const QueryBlock& block) { attend(simt, block, place, buffer); });
     }
   }
 
-  /// The last key is repeated, since the slots after it may hold NaN.
+  /// The producer. It repeats the last key, since the slots after that key may hold NaN.
   FERRULE_INLINE void feed(const QueryBlock& block, int first, const RingPlace& place) const {
     const uint8_t* row = work.args.key(block, min_of(first + Simt::lane(), block.keys.end - 1));
-    Mbarrier& full = local().full[place.stage];
-    local().empty[place.stage].await(place.parity ^ 1);
+    Mbarrier& full = shared().full[place.stage];
+    shared().empty[place.stage].await(place.parity ^ 1);
     if (uses_tma) {
       const bool follows =
           row == row_of_lane(row, Simt::lane() / kRunKeys * kRunKeys) + Simt::lane() % kRunKeys * kRowBytes;
@@ -133,7 +139,8 @@ struct MmaDecode {
     return step < kSteps - 1 ? Simt::sub_group() * kChannels + 16 * step : kLatent + 16 * Simt::sub_group();
   }
 
-  /// In the order in which a lane gets the codes, and scaled into fp16's range. Returns what undoes that.
+  /// Loads the queries for an FP8 cache: in the order in which a lane gets the codes, and scaled into fp16's range.
+  /// Returns the factors that undo the scaling.
   FERRULE_INLINE RowPair load_for_codes(Array<Words4, kSteps>& queries, const QueryBlock& block) const {
     const Rows& q = work.args.q;
     float values[2][kSteps][4];
@@ -168,7 +175,7 @@ struct MmaDecode {
     return undo;
   }
 
-  FERRULE_INLINE void attend(const Simt& simt, const QueryBlock& block, RingPlace& place, int& turn) const {
+  FERRULE_INLINE void attend(const Simt& simt, const QueryBlock& block, RingPlace& place, int& buffer) const {
     Array<Words4, kSteps> queries;
     RowPair scales{1, 1};
     if constexpr (kCodes) {
@@ -178,27 +185,27 @@ struct MmaDecode {
     }
     scales = {scales[0] * work.args.score_scale(), scales[1] * work.args.score_scale()};
     const bool is_bad = work.is_bad(simt, block);
-    RunningSoftmax<1, kRunKeys> softmax(block, 0);
-    Sums sums{};
+    OnlineSoftmax<1, kRunKeys> softmax(block, 0);
+    Accumulators sums{};
     FERRULE_NO_UNROLL
-    for (int first = block.keys.begin; first < block.keys.end; first += kKeys, place.advance(kStages), turn ^= 1) {
-      local().full[place.stage].await(place.parity);
+    for (int first = block.keys.begin; first < block.keys.end; first += kKeys, place.advance(kStages), buffer ^= 1) {
+      shared().full[place.stage].await(place.parity);
       Scores scores = multiply_keys(queries, load_operands<kSteps, true>(tile(place.stage)));
       const auto values = load_operands<kSteps - 1, false>(tile(place.stage));
       scale_rows(scores, scales);
-      add_other_warps(scores, turn);
-      local().empty[place.stage].arrive();
-      rescale(sums, softmax.weigh(scores, first, 1));
+      add_other_warps(scores, buffer);
+      shared().empty[place.stage].arrive();
+      rescale(sums, softmax.to_probabilities(scores, first, 1));
       add_values(sums, as_operands<Operand>(scores), values);
     }
     const RowPair factors = softmax.finish(work, block, 0, is_bad, Simt::sub_group() == 0);
     store_results<T>(work, block, 0, channel_of(0), kCodes ? in_channel_order(sums) : sums, factors);
   }
 
-  /// From pairs of octets, of which one has the even channels and one the odd.
-  static FERRULE_INLINE Sums in_channel_order(const Sums& sums) {
+  /// With an FP8 cache, one octet of each pair holds the even channels and the other the odd. This interleaves them.
+  static FERRULE_INLINE Accumulators in_channel_order(const Accumulators& sums) {
     const int pair = Simt::lane() % 4;
-    Sums ordered;
+    Accumulators ordered;
     FERRULE_UNROLL
     for (int i = 0; i < kChannels / 2; ++i) {
       const int from = i / 8 * 8 + i % 2 * 4 + (i & 2);
@@ -210,7 +217,7 @@ struct MmaDecode {
     return ordered;
   }
 
-  /// All at once, since a warp has no other to hide each load's latency.
+  /// Issues all loads at once, since no other warp is there to hide the latency of each.
   template <int kCount, bool kAreKeys>
   static FERRULE_INLINE Array<Words4, kCount * kElement> load_operands(const uint8_t* rows) {
     Array<Words4, kCount * kElement> operands;
@@ -246,9 +253,9 @@ struct MmaDecode {
     return scores;
   }
 
-  /// In one order, so that all get the same bits.
-  static FERRULE_INLINE void add_other_warps(Scores& scores, int turn) {
-    auto& parts = local().scores[turn];
+  /// Adds the warps' partial scores in a fixed order, so that all warps get the same bits.
+  static FERRULE_INLINE void add_other_warps(Scores& scores, int buffer) {
+    auto& parts = shared().scores[buffer];
     FERRULE_UNROLL
     for (int i = 0; i < kKeys / 8; ++i)
       parts[Simt::sub_group()][i][Simt::lane()] =
@@ -262,7 +269,7 @@ struct MmaDecode {
     }
   }
 
-  static FERRULE_INLINE void add_values(Sums& sums, const Array<Words4, 2>& weights,
+  static FERRULE_INLINE void add_values(Accumulators& sums, const Array<Words4, 2>& probabilities,
                                         const Array<Words4, (kSteps - 1) * kElement>& values) {
     FERRULE_UNROLL
     for (int step = 0; step < kSteps - 1; ++step) {
@@ -272,12 +279,12 @@ struct MmaDecode {
         for (int i = 0; i < 2; ++i) {
           const auto first = halves_of_codes(__byte_perm(values[step][2 * i], 0, 0x3120));
           const auto second = halves_of_codes(__byte_perm(values[step][2 * i + 1], 0, 0x3120));
-          mma<Half>(&sums[8 * step], weights[i], first[0], second[0]);
-          mma<Half>(&sums[8 * step + 4], weights[i], first[1], second[1]);
+          mma<Half>(&sums[8 * step], probabilities[i], first[0], second[0]);
+          mma<Half>(&sums[8 * step + 4], probabilities[i], first[1], second[1]);
         }
       } else {
         FERRULE_UNROLL
-        for (int i = 0; i < 2; ++i) multiply_tile<T>(&sums[8 * step], weights[i], values[2 * step + i]);
+        for (int i = 0; i < 2; ++i) multiply_tile<T>(&sums[8 * step], probabilities[i], values[2 * step + i]);
       }
     }
   }

@@ -1,4 +1,8 @@
-// Flash attention for chips without wgmma. A warp keeps 16 queries, their scores and their sums in registers.
+// MLA prefill for GPUs without wgmma, after FlashAttention-2.
+//
+// Tile: 128 queries by 64 keys. Each of 8 warps keeps 16 queries, their scores and their accumulators in registers.
+//
+// Pipeline: all threads fetch the next keys and values with `cp.async`, into the second of two stages of shared memory.
 #include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/attention/online_softmax.cuh"
 #include "backends/cuda/mla/shapes.h"
@@ -28,7 +32,7 @@ struct MmaPrefill {
     work.for_each_block(simt, [&](const QueryBlock& block) { attend(block); });
   }
 
-  /// The last key is repeated, since those after it may hold NaN.
+  /// Repeats the last key, since the rows after it may hold NaN.
   FERRULE_INLINE void fetch(const QueryBlock& block, int first) const {
     FERRULE_UNROLL
     for (int pass = 0; pass < kKeys * 8 / kMaxThreads && first < block.keys.end; ++pass) {
@@ -53,7 +57,7 @@ struct MmaPrefill {
     load_queries(queries, work.args.q, block, top, [](int step) { return 16 * step; });
     const float scale = work.args.score_scale();
     const int end = top < block.rows ? block.end_of(top + 15) : 0;
-    RunningSoftmax<> softmax(block, top);
+    OnlineSoftmax<> softmax(block, top);
     Array<float, kValueWidth / 2> sums{};
     FERRULE_NO_UNROLL
     for (int first = 0; first < block.keys.end; first += kKeys) {
@@ -67,11 +71,11 @@ struct MmaPrefill {
         multiply_tile<T>(&scores[i % 4 * 8], queries[i / 4],
                          load_tile<true>(tile(first) + i % 4 * 16 * kPitch + i / 4 * 32, kPitch));
       if (scale <= 0) scale_rows(scores, {scale, scale});
-      rescale(sums, softmax.weigh(scores, first, scale > 0 ? scale : 1));
-      const auto weights = as_operands<T>(scores);
+      rescale(sums, softmax.to_probabilities(scores, first, scale > 0 ? scale : 1));
+      const auto probabilities = as_operands<T>(scores);
       FERRULE_UNROLL
       for (int i = 0; i < kKeys / 16 * 8; ++i)
-        multiply_tile<T>(&sums[i % 8 * 8], weights[i / 8],
+        multiply_tile<T>(&sums[i % 8 * 8], probabilities[i / 8],
                          load_tile<false>(tile(first) + i / 8 * 16 * kPitch + 2 * kKeyWidth + i % 8 * 32, kPitch));
     }
     store_results<T>(work, block, top, 0, sums, softmax.finish(work, block, top, block.is_bad, true));

@@ -1,4 +1,5 @@
-// The sizes that have kernels of their own.
+// The sizes of multi-head latent attention (MLA) that have tuned kernels: DeepSeek's 512 + 64 for decode, and 192 / 128
+// for prefill.
 #pragma once
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// Latent attention of the other sizes, in the kernel that all GPUs share.
+// MLA of the sizes that have no tuned kernel: simt/mla/flash_tiles.h, on tensor cores.
 #include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/primitives/mma_tile.cuh"
 #include "backends/simt/mla/flash_tiles.h"

@@ -1,6 +1,11 @@
-// Latent decode for 64 queries on Hopper. One warp group keeps most of the queries in registers and makes the weights,
-// which leaves local memory to the cache. Two others each sum half of the values' channels, a tile behind it, and fetch
-// those channels of later tiles. Threads copy, so every page size is as fast.
+// MLA decode on Hopper with `wgmma`: flash attention over the paged latent cache.
+//
+// Tile: 64 queries by 32 keys of 576 channels.
+//
+// Pipeline: three specialised warp groups, over five stages of shared memory. One computes QK^T and the probabilities.
+// It keeps most of the queries in registers, which leaves shared memory to the cache. The other two run a tile behind:
+// each computes PV for half of the channels, and fetches those channels of later tiles. They copy with `cp.async` and
+// not TMA, so every page size is equally fast.
 #include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/attention/online_softmax.cuh"
 #include "backends/cuda/mla/shapes.h"
@@ -18,17 +23,17 @@ struct WgmmaDecode {
   static constexpr int kRows = 64;
   static constexpr int kKeys = 32;
   static constexpr int kStages = 5;
-  static constexpr int kHeldSteps = 28;  // Of the queries' channels, in registers.
-  static constexpr int kQueryBands = kCacheWidth / 64 - kHeldSteps / 4;
+  static constexpr int kHeldSteps = 28;  // The steps of 16 query channels that stay in registers.
+  static constexpr int kQueryAtoms = kCacheWidth / 64 - kHeldSteps / 4;
   static constexpr int kAhead = kStages - 2;
-  static constexpr int kBandBytes = Bands<kKeys>::kBandBytes;
-  static constexpr int kOwnBands = kLatent / 64 / 2;
-  static constexpr int kTileBytes = kCacheWidth / 64 * kBandBytes;
+  static constexpr int kAtomBytes = SwizzledTile<kKeys>::kAtomBytes;
+  static constexpr int kOwnAtoms = kLatent / 64 / 2;
+  static constexpr int kTileBytes = kCacheWidth / 64 * kAtomBytes;
 
-  struct Local {
+  struct SharedStorage {
     uint8_t tiles[kStages][kTileBytes];
-    uint8_t queries[kQueryBands][Bands<kRows>::kBandBytes];
-    uint4 weights[2][kKeys / 16][kWarpGroup];
+    uint8_t queries[kQueryAtoms][SwizzledTile<kRows>::kAtomBytes];
+    uint4 probabilities[2][kKeys / 16][kWarpGroup];
     float2 factors[2][kWarpGroup];
   };
 
@@ -39,10 +44,10 @@ struct WgmmaDecode {
   }
 
   static void launch(const Work& work, const Queue& queue) {
-    Simt::launch(queue, {work.groups(), kMaxThreads, sizeof(Local)}, WgmmaDecode{work});
+    Simt::launch(queue, {work.groups(), kMaxThreads, sizeof(SharedStorage)}, WgmmaDecode{work});
   }
 
-  static FERRULE_INLINE Local& local() { return *reinterpret_cast<Local*>(aligned_local()); }
+  static FERRULE_INLINE SharedStorage& shared() { return *reinterpret_cast<SharedStorage*>(aligned_shared()); }
   static FERRULE_INLINE void tile_barrier() { barrier_of<1, kMaxThreads>(); }
   static FERRULE_INLINE int next(int stage) { return stage + 1 < kStages ? stage + 1 : 0; }
   static FERRULE_INLINE int member() { return Simt::thread() % kWarpGroup; }
@@ -54,7 +59,7 @@ struct WgmmaDecode {
   FERRULE_INLINE void operator()(const Simt& simt) const {
     const int role = warp_group();
     if (role == 2) {
-      work.for_each_block(simt, [&](const QueryBlock& block) { make_weights(simt, block); });
+      work.for_each_block(simt, [&](const QueryBlock& block) { make_probabilities(simt, block); });
     } else {
       work.for_each_block(simt, [&](const QueryBlock& block) { sum_values(block, role); });
     }
@@ -66,74 +71,77 @@ struct WgmmaDecode {
       const uint8_t* from =
           work.args.q.row(block.row(min_of(row, block.rows - 1))) + 32 * kHeldSteps + member() % 8 * 16;
       FERRULE_UNROLL
-      for (int band = 0; band < kQueryBands; ++band)
-        Simt::copy_async(local().queries[band] + swizzled(row, member()), from + band * kBandRowBytes);
+      for (int atom = 0; atom < kQueryAtoms; ++atom)
+        Simt::copy_async(shared().queries[atom] + swizzled(row, member()), from + atom * kAtomRowBytes);
     }
     Simt::commit_copies();
   }
 
-  FERRULE_INLINE void make_weights(const Simt& simt, const QueryBlock& block) const {
+  FERRULE_INLINE void make_probabilities(const Simt& simt, const QueryBlock& block) const {
     fetch_queries(block);
     Array<Words4, kHeldSteps> queries;
     load_queries(queries, work.args.q, block, top(), [](int step) { return 16 * step; });
     const bool is_bad = work.is_bad(simt, block);
     pin(queries);
     Simt::await_copies<0>();
-    const Bands<kRows> other_queries(local().queries[0]);
-    RunningSoftmax<> softmax(block, top());
+    const SwizzledTile<kRows> other_queries(shared().queries[0]);
+    OnlineSoftmax<> softmax(block, top());
     const int tiles = tiles_of(block);
     FERRULE_NO_UNROLL
     for (int tile = 0, stage = 0; tile < tiles; ++tile, stage = next(stage)) {
       tile_barrier();
-      publish_writes();  // In a thread with copies in flight, this would wait for them.
-      const Bands<kKeys> keys(local().tiles[stage]);
+      publish_writes();  // A thread with copies in flight would wait for them here.
+      const SwizzledTile<kKeys> keys(shared().tiles[stage]);
       Array<float, kKeys / 2> scores;
       wgmma_fence();
       start_scores<T, false>(scores, queries[0], keys.channels(0));
       FERRULE_UNROLL
       for (int step = 1; step < kHeldSteps; ++step) start_scores<T, true>(scores, queries[step], keys.channels(step));
       FERRULE_UNROLL
-      for (int step = 0; step < 4 * kQueryBands; ++step)
+      for (int step = 0; step < 4 * kQueryAtoms; ++step)
         start_scores<T, true>(scores, other_queries.channels(step), keys.channels(kHeldSteps + step));
       wgmma_commit();
       wgmma_wait<0>();
       pin(scores);
-      const RowPair factors = softmax.weigh(scores, block.keys.begin + tile * kKeys, work.args.scale * kLog2E);
-      const auto weights = as_operands<T>(scores);
+      const RowPair factors =
+          softmax.to_probabilities(scores, block.keys.begin + tile * kKeys, work.args.scale * kLog2E);
+      const auto probabilities = as_operands<T>(scores);
       FERRULE_UNROLL
-      for (int i = 0; i < kKeys / 16; ++i) local().weights[tile & 1][i][member()] = bit_cast<uint4>(weights[i]);
-      local().factors[tile & 1][member()] = bit_cast<float2>(factors);
+      for (int i = 0; i < kKeys / 16; ++i)
+        shared().probabilities[tile & 1][i][member()] = bit_cast<uint4>(probabilities[i]);
+      shared().factors[tile & 1][member()] = bit_cast<float2>(factors);
     }
     tile_barrier();
-    local().factors[tiles % 2][member()] = bit_cast<float2>(softmax.finish(work, block, top(), is_bad, true));
+    shared().factors[tiles % 2][member()] = bit_cast<float2>(softmax.finish(work, block, top(), is_bad, true));
     tile_barrier();
   }
 
-  /// A thread's part in fetching the tiles, in turn. It is on the critical path, so its addresses are kept ready.
+  /// A thread's part in fetching tile after tile. It is on the critical path, so it keeps its addresses ready.
   class Fetcher {
    public:
     FERRULE_INLINE Fetcher(const QueryBlock& block, int half)
         : first_(block.keys.begin),
-          to_(kept(local_address(local().tiles[0] + half * kOwnBands * kBandBytes +
-                                 swizzled(own_row() + Simt::lane() / 8, member())))) {}
+          to_(kept(shared_address(shared().tiles[0] + half * kOwnAtoms * kAtomBytes +
+                                  swizzled(own_row() + Simt::lane() / 8, member())))) {}
 
-    /// The last key is repeated, since the slots after it may hold NaN.
+    /// Repeats the last key, since the slots after it may hold NaN.
     FERRULE_INLINE void fetch(const MlaDecodeArgs& args, const QueryBlock& block, int half, int stage) {
       if (first_ < block.keys.end) {
-        // A warp copies 8 rows of a tile, so its lanes find those of 4 tiles at once.
-        const int turn = (first_ - block.keys.begin) / kKeys & 3;
-        if (turn == 0) {
+        // A warp copies 8 rows of a tile, so its 32 lanes look up the rows of 4 tiles at once.
+        const int tile_of_four = (first_ - block.keys.begin) / kKeys & 3;
+        if (tile_of_four == 0) {
           const int key = first_ + Simt::lane() / 8 * kKeys + own_row() + Simt::lane() % 8;
-          rows_ = args.key(block, min_of(key, block.keys.end - 1)) + half * kOwnBands * kBandRowBytes;
+          rows_ = args.key(block, min_of(key, block.keys.end - 1)) + half * kOwnAtoms * kAtomRowBytes;
         }
         FERRULE_UNROLL
         for (int pass = 0; pass < 2; ++pass) {
-          const uint8_t* from = row_of_lane(rows_, 8 * turn + 4 * pass + Simt::lane() / 8) + Simt::lane() % 8 * 16;
-          const uint32_t to = (to_ ^ 64 * pass) + 4 * pass * kBandRowBytes + stage * kTileBytes;
-          const auto copy = [&](int band) { Simt::copy_async(to + band * kBandBytes, from + band * kBandRowBytes); };
+          const uint8_t* from =
+              row_of_lane(rows_, 8 * tile_of_four + 4 * pass + Simt::lane() / 8) + Simt::lane() % 8 * 16;
+          const uint32_t to = (to_ ^ 64 * pass) + 4 * pass * kAtomRowBytes + stage * kTileBytes;
+          const auto copy = [&](int atom) { Simt::copy_async(to + atom * kAtomBytes, from + atom * kAtomRowBytes); };
           FERRULE_UNROLL
-          for (int band = 0; band < kOwnBands; ++band) copy(band);
-          if (pass == half) copy((2 - pass) * kOwnBands);
+          for (int atom = 0; atom < kOwnAtoms; ++atom) copy(atom);
+          if (pass == half) copy((2 - pass) * kOwnAtoms);
         }
       }
       first_ += kKeys;
@@ -157,15 +165,16 @@ struct WgmmaDecode {
     Simt::await_copies<kAhead - 1>();
     tile_barrier();
     fetcher.fetch(work.args, block, half, kAhead);
-    // In each turn the other warp group has the next tile, and the stage of the one before is free.
+    // In each iteration the softmax warp group works on the next tile, and the previous tile's stage is free.
     FERRULE_NO_UNROLL
     for (int tile = 0, stage = 0, free = kStages - 1; tile < tiles; ++tile, free = stage, stage = next(stage)) {
       Simt::await_copies<kAhead - 1>();
       tile_barrier();
-      const auto factors = bit_cast<RowPair>(float2{local().factors[tile & 1][member()]});
-      Array<Words4, kKeys / 16> weights;
+      const auto factors = bit_cast<RowPair>(float2{shared().factors[tile & 1][member()]});
+      Array<Words4, kKeys / 16> probabilities;
       FERRULE_UNROLL
-      for (int i = 0; i < kKeys / 16; ++i) weights[i] = bit_cast<Words4>(uint4{local().weights[tile & 1][i][member()]});
+      for (int i = 0; i < kKeys / 16; ++i)
+        probabilities[i] = bit_cast<Words4>(uint4{shared().probabilities[tile & 1][i][member()]});
       fetcher.fetch(work.args, block, half, free);
       if (changes_any(factors)) {
         scale_rows(sums[0], factors);
@@ -173,12 +182,12 @@ struct WgmmaDecode {
       }
       pin(sums[0]);
       pin(sums[1]);
-      pin(weights);
+      pin(probabilities);
       wgmma_fence();
       FERRULE_UNROLL
       for (int i = 0; i < 2 * kKeys / 16; ++i) {
-        const Bands<kKeys> values(local().tiles[stage] + half * kOwnBands * kBandBytes);
-        start_values<T>(sums[i % 2], weights[i / 2], values.rows(i / 2, i % 2 * 2));
+        const SwizzledTile<kKeys> values(shared().tiles[stage] + half * kOwnAtoms * kAtomBytes);
+        start_values<T>(sums[i % 2], probabilities[i / 2], values.rows(i / 2, i % 2 * 2));
       }
       wgmma_commit();
       wgmma_wait<0>();
@@ -186,7 +195,7 @@ struct WgmmaDecode {
       pin(sums[1]);
     }
     tile_barrier();
-    const auto factors = bit_cast<RowPair>(float2{local().factors[tiles % 2][member()]});
+    const auto factors = bit_cast<RowPair>(float2{shared().factors[tiles % 2][member()]});
     FERRULE_UNROLL
     for (int part = 0; part < 2; ++part) {
       store_results<T>(work, block, top(), half * 256 + part * 128, sums[part], factors);
@@ -197,7 +206,7 @@ struct WgmmaDecode {
 }  // namespace
 
 Kernel wgmma_flash(const MlaDecodeArgs& args, const Queue& queue) {
-  // Up to here the other kernel keeps up with the memory, and has less to do at a sequence's ends.
+  // Up to this many queries, mma_decode keeps up with the memory, and has less to do at the ends of a sequence.
   constexpr int kFewRows = 16;
   const bool suits = is_tuned(args) && args.key_dtype() == args.out.dtype && args.sequence_rows() > kFewRows &&
                      has_positive_scale(args);

@@ -1,5 +1,10 @@
-// Flash attention on Hopper. One warp has the copy engine fetch tiles, for two warp groups of 64 queries. Each takes
-// the softmax of one tile while its product with the values of the tile before runs.
+// MLA prefill on Hopper, after FlashAttention-3.
+//
+// Tile: 128 queries by 128 keys, with 192 channels for QK^T and 128 for PV.
+//
+// Pipeline: a producer warp fetches keys and values with TMA, into two stages of shared memory each. Two consumer warp
+// groups have 64 queries each, and issue their wgmmas in ping-pong order. Each computes the softmax of one tile while
+// PV of the previous tile runs.
 #include <stdexcept>
 
 #include "backends/cuda/attention/kernels.h"
@@ -29,15 +34,15 @@ std::optional<Maps> maps_of(const MlaPrefillArgs& args, const Queue& queue) {
 template <class T>
 struct WgmmaPrefill {
   using Work = simt::FlashWork<MlaPrefillArgs>;
-  using Tile = Bands<kTileTokens>;
+  using Tile = SwizzledTile<kTileTokens>;
   using Scores = Array<float, kTileTokens / 2>;
-  using Weights = Array<Words4, kTileTokens / 16>;
-  using Sums = Array<float, kValueWidth / 2>;
+  using Probabilities = Array<Words4, kTileTokens / 16>;
+  using Accumulators = Array<float, kValueWidth / 2>;
   static constexpr int kMaxThreads = 3 * kWarpGroup;
   static constexpr int kCoreThreads = kMaxThreads;
   static constexpr bool kDependentLaunch = true;
   static constexpr int kStages = 2;
-  static constexpr int kUsers = 2 * kWarpGroup / Simt::kLanes;
+  static constexpr int kConsumerWarps = 2 * kWarpGroup / Simt::kLanes;
 
   struct Ring {
     Mbarrier full[kStages];
@@ -50,7 +55,7 @@ struct WgmmaPrefill {
     }
   };
 
-  struct Local {
+  struct SharedStorage {
     uint8_t queries[2 * kKeyWidth * kTileTokens];
     uint8_t keys[kStages][2 * kKeyWidth * kTileTokens];
     uint8_t values[kStages][2 * kValueWidth * kTileTokens];
@@ -67,25 +72,25 @@ struct WgmmaPrefill {
   static void launch(const Work& work, const Queue& queue) {
     const std::optional<Maps> maps = maps_of(work.args, queue);
     if (!maps) throw std::runtime_error("the driver refused to describe q, k and v");
-    Simt::launch(queue, {work.groups(), kMaxThreads, sizeof(Local)}, WgmmaPrefill{*maps, work});
+    Simt::launch(queue, {work.groups(), kMaxThreads, sizeof(SharedStorage)}, WgmmaPrefill{*maps, work});
   }
 
-  static FERRULE_INLINE Local& local() { return *reinterpret_cast<Local*>(aligned_local()); }
+  static FERRULE_INLINE SharedStorage& shared() { return *reinterpret_cast<SharedStorage*>(aligned_shared()); }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     const int role = warp_group();
     if (const int stage = Simt::thread(); stage < kStages) {
-      if (stage == 0) local().has_queries.reset();
-      local().key_ring.full[stage].reset();
-      local().value_ring.full[stage].reset();
-      local().key_ring.empty[stage].reset(kUsers);
-      local().value_ring.empty[stage].reset(kUsers);
+      if (stage == 0) shared().has_queries.reset();
+      shared().key_ring.full[stage].reset();
+      shared().value_ring.full[stage].reset();
+      shared().key_ring.empty[stage].reset(kConsumerWarps);
+      shared().value_ring.empty[stage].reset(kConsumerWarps);
     }
     Simt::barrier();
     Simt::await_earlier_kernels();
     if (role == 2) {
       set_registers<56>();
-      if (Simt::sub_group() == kUsers) work.for_each_block(simt, [&](const QueryBlock& block) { feed(block); });
+      if (Simt::sub_group() == kConsumerWarps) work.for_each_block(simt, [&](const QueryBlock& block) { feed(block); });
     } else {
       set_registers<224>();
       work.for_each_block(simt, [&](const QueryBlock& block) { attend(block, role); });
@@ -93,34 +98,35 @@ struct WgmmaPrefill {
   }
 
   template <int kBytes>
-  FERRULE_INLINE void fetch(uint8_t (&tile)[kBytes], Mbarrier& arrival, const TensorMap& map, int token,
+  FERRULE_INLINE void fetch(uint8_t (&tile)[kBytes], Mbarrier& barrier, const TensorMap& map, int token,
                             int head) const {
     if (Simt::lane() != 0) return;
-    arrival.expect(kBytes);
+    barrier.expect(kBytes);
     FERRULE_UNROLL
-    for (int band = 0; band < kBytes / Tile::kBandBytes; ++band)
-      arrival.copy_box(tile + band * Tile::kBandBytes, map, band * kBandRowBytes, token, head);
+    for (int atom = 0; atom < kBytes / Tile::kAtomBytes; ++atom)
+      barrier.copy_box(tile + atom * Tile::kAtomBytes, map, atom * kAtomRowBytes, token, head);
   }
 
-  /// With the last value repeated. Those after it are another sequence's, and their weight of 0 would not stop a NaN.
+  /// Fetches a partial tile with `cp.async`, and repeats the last value. The rows after it belong to another sequence,
+  /// and their probability of 0 would not stop a NaN.
   FERRULE_INLINE void fetch_last_values(const QueryBlock& block, int tile) const {
     FERRULE_NO_UNROLL
     for (int row = Simt::lane() / 16; row < kTileTokens; row += 2) {
       const int piece = Simt::lane() % 16;
-      Simt::copy_async(local().values[tile % kStages] + piece / 8 * Tile::kBandBytes + swizzled(row, piece),
+      Simt::copy_async(shared().values[tile % kStages] + piece / 8 * Tile::kAtomBytes + swizzled(row, piece),
                        work.args.value(block, min_of(tile * kTileTokens + row, block.keys.end - 1)) + 16 * piece);
     }
     Simt::commit_copies();
     Simt::await_copies<0>();
     publish_writes();
     __syncwarp();
-    if (Simt::lane() == 0) local().value_ring.full[tile % kStages].arrive();
+    if (Simt::lane() == 0) shared().value_ring.full[tile % kStages].arrive();
   }
 
   FERRULE_INLINE void feed(const QueryBlock& block) const {
     const int tiles = ceil_div(block.keys.end, kTileTokens);
     if (tiles == 0) return;
-    Local& to = local();
+    SharedStorage& to = shared();
     const auto first_key = static_cast<int>(divide(block.source, work.args.heads));
     const auto head = static_cast<int>(block.source - int64_t{first_key} * work.args.heads);
     fetch(to.queries, to.has_queries, maps.q, static_cast<int>(divide(block.first_row, work.args.heads)), head);
@@ -139,7 +145,7 @@ struct WgmmaPrefill {
     }
   }
 
-  /// The warp groups start their products in turns, so that one's run during the other's softmax.
+  /// Ping-pong: the warp groups take turns to issue their wgmmas, so that one group's run during the other's softmax.
   static FERRULE_INLINE void await_turn(int half) {
     half == 0 ? barrier_of<1, 2 * kWarpGroup>() : barrier_of<2, 2 * kWarpGroup>();
   }
@@ -148,8 +154,8 @@ struct WgmmaPrefill {
   }
 
   static FERRULE_INLINE void multiply_keys(Scores& scores, int half, int tile) {
-    const Tile queries(local().queries + half * 64 * kBandRowBytes);
-    const Tile keys(local().keys[tile % kStages]);
+    const Tile queries(shared().queries + half * 64 * kAtomRowBytes);
+    const Tile keys(shared().keys[tile % kStages]);
     wgmma_fence();
     start_scores<T, false>(scores, queries.channels(0), keys.channels(0));
     FERRULE_UNROLL
@@ -158,12 +164,12 @@ struct WgmmaPrefill {
     wgmma_commit();
   }
 
-  static FERRULE_INLINE void multiply_values(Sums& sums, const Weights& weights, int tile) {
-    const Tile values(local().values[tile % kStages]);
-    local().value_ring.await_full(tile);
+  static FERRULE_INLINE void multiply_values(Accumulators& sums, const Probabilities& probabilities, int tile) {
+    const Tile values(shared().values[tile % kStages]);
+    shared().value_ring.await_full(tile);
     wgmma_fence();
     FERRULE_UNROLL
-    for (int step = 0; step < kTileTokens / 16; ++step) start_values<T>(sums, weights[step], values.rows(step));
+    for (int step = 0; step < kTileTokens / 16; ++step) start_values<T>(sums, probabilities[step], values.rows(step));
     wgmma_commit();
   }
 
@@ -171,46 +177,46 @@ struct WgmmaPrefill {
     const int top = 16 * Simt::sub_group();
     const int tiles = ceil_div(block.keys.end, kTileTokens);
     const float scale = work.args.score_scale();
-    RunningSoftmax<> softmax(block, top);
-    Sums sums{};
+    OnlineSoftmax<> softmax(block, top);
+    Accumulators sums{};
     if (tiles > 0) {
       Scores scores;
-      local().has_queries.await(0);
-      local().key_ring.await_full(0);
+      shared().has_queries.await(0);
+      shared().key_ring.await_full(0);
       multiply_keys(scores, half, 0);
       wgmma_wait<0>();
       pin(scores);
-      local().key_ring.release(0);
-      softmax.weigh(scores, 0, scale);
-      Weights weights = as_operands<T>(scores);
-      if (tiles > 1) local().key_ring.await_full(1);
+      shared().key_ring.release(0);
+      softmax.to_probabilities(scores, 0, scale);
+      Probabilities probabilities = as_operands<T>(scores);
+      if (tiles > 1) shared().key_ring.await_full(1);
       if (half == 1) end_turn(half);
       FERRULE_NO_UNROLL
       for (int tile = 1; tile < tiles; ++tile) {
-        pin(weights);
+        pin(probabilities);
         pin(sums);
         await_turn(half);
         multiply_keys(scores, half, tile);
-        multiply_values(sums, weights, tile - 1);
+        multiply_values(sums, probabilities, tile - 1);
         end_turn(half);
         wgmma_wait<1>();
         pin(scores);
-        local().key_ring.release(tile);
-        const RowPair factors = softmax.weigh(scores, tile * kTileTokens, scale);
+        shared().key_ring.release(tile);
+        const RowPair factors = softmax.to_probabilities(scores, tile * kTileTokens, scale);
         pin(scores);
-        // Its branch also keeps the compiler from waiting for the products before the softmax.
-        if (tile + 1 < tiles) local().key_ring.await_full(tile + 1);
+        // This branch also keeps the compiler from moving the wgmma wait above the softmax.
+        if (tile + 1 < tiles) shared().key_ring.await_full(tile + 1);
         wgmma_wait<0>();
         pin(sums);
-        pin(weights);
-        local().value_ring.release(tile - 1);
-        weights = as_operands<T>(scores);
+        pin(probabilities);
+        shared().value_ring.release(tile - 1);
+        probabilities = as_operands<T>(scores);
         rescale(sums, factors);
       }
       if (half == 0) await_turn(half);
-      pin(weights);
+      pin(probabilities);
       pin(sums);
-      multiply_values(sums, weights, tiles - 1);
+      multiply_values(sums, probabilities, tiles - 1);
       wgmma_wait<0>();
       pin(sums);
     }

@@ -1,5 +1,7 @@
-// One warp's products on tensor cores. Lane 4 g + t holds row g (and g + 8) of the left operand and of the sums, column
-// g of the right operand, and the pair 2 t, 2 t + 1 (and 8 further on) along the other axis.
+// Warp-level `mma.sync` and `ldmatrix`.
+//
+// In the m16n8k16 layout, lane 4 g + t holds rows g and g + 8 of the A operand and of the accumulators, and column g of
+// the B operand. Along the other axis it holds the pair 2 t, 2 t + 1, and the pair 8 further on.
 #pragma once
 
 #include "backends/cuda/primitives/tma.cuh"
@@ -14,7 +16,7 @@ Kernel for_half_type(DType dtype, const Choose& choose) {
   return dtype == DType::kFloat16 ? choose(Half{}) : choose(BFloat16{});
 }
 
-/// sums (16 x 8) += left (16 x 16) times right (16 x 8), for `T` Half or BFloat16.
+/// The accumulators `sums` (16 x 8) += `left` (16 x 16) times `right` (16 x 8), for `T` Half or BFloat16.
 template <class T>
 FERRULE_INLINE void mma(float* sums, const Words4& left, uint32_t right_low, uint32_t right_high) {
 #define FERRULE_MMA(type)                                                    \
@@ -30,14 +32,14 @@ FERRULE_INLINE void mma(float* sums, const Words4& left, uint32_t right_low, uin
 #undef FERRULE_MMA
 }
 
-/// Four matrices of 8 rows of 16 bytes in local memory. Lane 8 m + r names row r of matrix m.
+/// `ldmatrix`: four matrices of 8 rows of 16 bytes, from shared memory. Lane 8 m + r names row r of matrix m.
 template <bool kTransposes>
 FERRULE_INLINE Words4 load_matrices(const void* row) {
   Words4 words;
 #define FERRULE_LOAD(form)                                                                \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
-               : "r"(local_address(row))                                                  \
+               : "r"(shared_address(row))                                                 \
                : "memory")
   if constexpr (kTransposes) {
     FERRULE_LOAD(".trans");
@@ -48,7 +50,7 @@ FERRULE_INLINE Words4 load_matrices(const void* row) {
   return words;
 }
 
-/// A tile of 16 rows in local memory, or its transpose, as two right operands.
+/// Loads a 16 x 16 tile from shared memory, or its transpose, as two B operands.
 template <bool kTransposes>
 FERRULE_INLINE Words4 load_tile(const uint8_t* tile, int pitch, int octet_pitch) {
   const int deeper = Simt::lane() / 8 % 2;
@@ -62,14 +64,14 @@ FERRULE_INLINE Words4 load_tile(const uint8_t* tile, int pitch) {
   return load_tile<kTransposes>(tile, pitch, 8 * pitch);
 }
 
-/// sums (16 x 16) += left times such a tile.
+/// `sums` (16 x 16) += `left` times a tile from `load_tile`.
 template <class T>
 FERRULE_INLINE void multiply_tile(float* sums, const Words4& left, const Words4& right) {
   mma<T>(sums, left, right[0], right[1]);
   mma<T>(sums + 4, left, right[2], right[3]);
 }
 
-/// Sums as left operands, one for each 16 columns.
+/// Rounds accumulators into A operands, one for each 16 columns.
 template <class T, int kCount>
 FERRULE_INLINE Array<Words4, kCount / 8> as_operands(const Array<float, kCount>& sums) {
   Array<Words4, kCount / 8> operands;
@@ -78,7 +80,7 @@ FERRULE_INLINE Array<Words4, kCount / 8> as_operands(const Array<float, kCount>&
   return operands;
 }
 
-/// Over the four lanes that hold a row.
+/// Reduces over the four lanes that hold a row.
 FERRULE_INLINE float row_max(float value) {
   value = fmaxf(value, Simt::shuffle_xor(value, 1));
   return fmaxf(value, Simt::shuffle_xor(value, 2));

@@ -1,4 +1,4 @@
-// The `Tile` of tile.h on tensor cores.
+// The `Tile` of tile.h on tensor cores: 16 x 16 accumulators, as two `mma` instructions for each step.
 #pragma once
 
 #include "backends/cuda/primitives/mma.cuh"

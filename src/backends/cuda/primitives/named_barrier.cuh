@@ -1,17 +1,17 @@
-// Barriers among some of a work-group's warps, and a place in a ring of stages.
+// Named barriers among some of a block's warps, and a position in a ring of pipeline stages.
 #pragma once
 
 #include "backends/cuda/simt_layer.cuh"
 
 namespace ferrule::cuda {
 
-/// A barrier among `kThreads` of the work-group.
+/// A barrier among `kThreads` threads of the block.
 template <int kNumber, int kThreads>
 FERRULE_INLINE void barrier_of() {
   asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
 }
 
-/// Counts for that barrier, and does not wait.
+/// Arrives at the barrier without waiting.
 template <int kNumber, int kThreads>
 FERRULE_INLINE void pass_barrier() {
   asm volatile("bar.arrive %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");

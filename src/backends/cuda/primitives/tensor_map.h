@@ -6,15 +6,15 @@
 
 namespace ferrule::cuda {
 
-/// The driver's description of matrices of bytes, from which the copy engine cuts boxes.
+/// A TMA descriptor (`CUtensorMap`) for a stack of matrices of bytes, from which TMA copies boxes.
 struct alignas(64) TensorMap {
   uint8_t opaque[128];
 };
 
-/// Nothing if the device has no such engine, or the weight's strides do not suit it.
+/// Empty if the device has no TMA, or if the weight's strides do not suit TMA.
 std::optional<TensorMap> map_weight(const MatmulArgs& args, int box_bytes, int box_rows, const Queue& queue);
 
-/// A matrix for each head, of rows that are for each token and head. Boxes are 128 swizzled bytes wide.
+/// Describes rows indexed by token and head as one matrix for each head. A box is 128 bytes wide, and swizzled.
 std::optional<TensorMap> map_heads(const Rows& rows, int heads, int box_tokens, const Queue& queue);
 
 }  // namespace ferrule::cuda

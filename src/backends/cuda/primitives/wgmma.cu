@@ -10,7 +10,7 @@ constexpr int kProbeThreads = kWarpGroup;
 constexpr int kProbeThreads = Simt::kLanes;
 #endif
 
-// Its bound tells the host which build the driver has chosen.
+// The probe's launch bound tells the host whether the driver loaded the sm_90a build, the only one with wgmma.
 __global__ void __launch_bounds__(kProbeThreads) probe() {}
 
 }  // namespace

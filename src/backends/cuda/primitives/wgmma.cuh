@@ -1,6 +1,7 @@
-// Hopper's products of a warp group, 64 rows high and 16 deep. They run on after their start.
+// Hopper's `wgmma`: asynchronous matrix multiplications by a warp group, with M = 64 and K = 16.
 //
-// Operands in local memory lie in bands of 64 channels. A band's rows are 128 bytes, whose pieces are swizzled.
+// An operand in shared memory uses the 128-byte swizzle. It is cut into swizzle atoms of 64 channels, which here span
+// all of its rows. Each row of an atom is 128 bytes, whose 16-byte pieces are permuted by the row's number.
 #pragma once
 
 #include "backends/cuda/primitives/mma.cuh"
@@ -8,39 +9,39 @@
 namespace ferrule::cuda {
 
 inline constexpr int kWarpGroup = 128;
-inline constexpr int kBandRowBytes = 128;
-inline constexpr int kBandAlignment = 8 * kBandRowBytes;
+inline constexpr int kAtomRowBytes = 128;
+inline constexpr int kAtomAlignment = 8 * kAtomRowBytes;
 
-FERRULE_INLINE uint8_t* aligned_local() {
-  extern __shared__ __align__(kBandAlignment) uint8_t bands[];
-  return bands;
+FERRULE_INLINE uint8_t* aligned_shared() {
+  extern __shared__ __align__(kAtomAlignment) uint8_t atoms[];
+  return atoms;
 }
 
-FERRULE_INLINE int swizzled(int row, int piece) { return row * kBandRowBytes + ((piece ^ row) & 7) * 16; }
+FERRULE_INLINE int swizzled(int row, int piece) { return row * kAtomRowBytes + ((piece ^ row) & 7) * 16; }
 
 FERRULE_INLINE int warp_group() { return uniform(Simt::thread() / kWarpGroup); }
 
-/// Describes bands of `kRows` rows.
+/// Makes wgmma's matrix descriptors for a tile of `kRows` rows in shared memory.
 template <int kRows>
-class Bands {
+class SwizzledTile {
  public:
-  static constexpr int kBandBytes = kRows * kBandRowBytes;
+  static constexpr int kAtomBytes = kRows * kAtomRowBytes;
 
-  FERRULE_INLINE explicit Bands(const uint8_t* local)
-      : low_((local_address(local) & 0x3ffff) >> 4 | kBandBytes / 16 << 16) {}
+  FERRULE_INLINE explicit SwizzledTile(const uint8_t* shared)
+      : low_((shared_address(shared) & 0x3ffff) >> 4 | kAtomBytes / 16 << 16) {}
 
-  /// For a sum over 16 channels.
-  FERRULE_INLINE uint64_t channels(int step) const { return at(step / 4 * kBandBytes + step % 4 * 32); }
-  /// For a sum over 16 rows.
-  FERRULE_INLINE uint64_t rows(int step, int first_band = 0) const {
-    return at(first_band * kBandBytes + 16 * step * kBandRowBytes);
+  /// For a step whose K axis is 16 channels.
+  FERRULE_INLINE uint64_t channels(int step) const { return at(step / 4 * kAtomBytes + step % 4 * 32); }
+  /// For a step whose K axis is 16 rows.
+  FERRULE_INLINE uint64_t rows(int step, int first_atom = 0) const {
+    return at(first_atom * kAtomBytes + 16 * step * kAtomRowBytes);
   }
 
  private:
   static constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
 
   FERRULE_INLINE uint64_t at(int offset) const {
-    return kSwizzle128 | uint64_t{kBandAlignment / 16} << 32 | (low_ + offset / 16);
+    return kSwizzle128 | uint64_t{kAtomAlignment / 16} << 32 | (low_ + offset / 16);
   }
 
   uint32_t low_;
@@ -67,7 +68,7 @@ class Bands {
     FERRULE_HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 " operands : __VA_ARGS__); \
   }
 
-/// Queries times keys. Unless it `kAdds`, what the sums held is dropped.
+/// Queries times keys. Without `kAdds`, the accumulators are overwritten.
 template <class T, bool kAdds>
 FERRULE_INLINE void start_scores(Array<float, 16>& sums, const Words4& queries, uint64_t keys) {
   FERRULE_WGMMA(32, "{" FERRULE_TEN() "%10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20, %21, 1, 1, 0;",
@@ -86,7 +87,7 @@ FERRULE_INLINE void start_scores(Array<float, 64>& sums, uint64_t queries, uint6
                 FERRULE_SUMS_64(0) : "l"(queries), "l"(keys), "n"(int{kAdds}))
 }
 
-/// Decoded rows of a weight times tokens.
+/// Dequantised rows of a weight times tokens.
 template <class T>
 FERRULE_INLINE void start_tokens(Array<float, 32>& sums, const Words4& rows, uint64_t tokens) {
   FERRULE_WGMMA(64, "{" FERRULE_TEN() FERRULE_TEN(1) FERRULE_TEN(2) "%30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;",
@@ -99,17 +100,17 @@ FERRULE_INLINE void start_tokens(Array<float, 64>& sums, const Words4& rows, uin
                 FERRULE_SUMS_64(0) : FERRULE_WORDS(rows), "l"(tokens))
 }
 
-/// Weights times values.
+/// Probabilities times values.
 template <class T>
-FERRULE_INLINE void start_values(Array<float, 16>& sums, const Words4& weights, uint64_t values) {
+FERRULE_INLINE void start_values(Array<float, 16>& sums, const Words4& probabilities, uint64_t values) {
   FERRULE_WGMMA(32, "{" FERRULE_TEN() "%10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20, 1, 1, 1, 1;",
-                FERRULE_SUMS_16(0) : FERRULE_WORDS(weights), "l"(values))
+                FERRULE_SUMS_16(0) : FERRULE_WORDS(probabilities), "l"(values))
 }
 
 template <class T>
-FERRULE_INLINE void start_values(Array<float, 64>& sums, const Words4& weights, uint64_t values){
+FERRULE_INLINE void start_values(Array<float, 64>& sums, const Words4& probabilities, uint64_t values){
     FERRULE_WGMMA(128, "{" FERRULE_SIXTY "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;",
-                  FERRULE_SUMS_64(0) : FERRULE_WORDS(weights), "l"(values))}
+                  FERRULE_SUMS_64(0) : FERRULE_WORDS(probabilities), "l"(values))}
 #undef FERRULE_WGMMA
 #undef FERRULE_WORDS
 #undef FERRULE_SIXTY
@@ -118,13 +119,13 @@ FERRULE_INLINE void start_values(Array<float, 64>& sums, const Words4& weights, 
 #undef FERRULE_SUMS_16
 #undef FERRULE_SUMS_4
 
-/// The compiler cannot see through this, so it keeps the word and does not compute it anew.
+/// Hides the word from the compiler, which then keeps it in a register and does not compute it again.
 FERRULE_INLINE uint32_t kept(uint32_t word) {
   asm volatile("" : "+r"(word));
   return word;
 }
 
-/// Keeps the compiler from moving the registers' other uses across this point.
+/// Keeps the compiler from moving other uses of these registers across this point.
 template <int kCount>
 FERRULE_INLINE void pin(Array<float, kCount>& sums) {
   FERRULE_UNROLL
@@ -137,11 +138,11 @@ FERRULE_INLINE void pin(Array<Words4, kCount>& operands) {
   for (int i = 0; i < 4 * kCount; ++i) asm volatile("" : "+r"(operands[i / 4][i % 4])::"memory");
 }
 
-/// Comes between other instructions' use of registers and that of products.
+/// Must come between other instructions' use of a register and wgmma's.
 FERRULE_INLINE void wgmma_fence() { FERRULE_HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
 FERRULE_INLINE void wgmma_commit() { FERRULE_HOPPER_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
-/// For all but the newest `kPending` commits.
+/// Waits for all but the newest `kPending` commit groups.
 template <int kPending>
 FERRULE_INLINE void wgmma_wait() {
   FERRULE_HOPPER_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
@@ -149,14 +150,15 @@ FERRULE_INLINE void wgmma_wait() {
 
 /// The inverse of `load_matrices<true>`.
 FERRULE_INLINE void store_transposed([[maybe_unused]] void* row, [[maybe_unused]] const Words4& words) {
-  FERRULE_HOPPER_ASM("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(local_address(row)),
-                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+  FERRULE_HOPPER_ASM(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
-/// Lets products read the writes to local memory that this thread has seen.
+/// Makes the writes to shared memory that this thread has seen visible to wgmma and TMA.
 FERRULE_INLINE void publish_writes() { FERRULE_HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
 
-/// A work-group of three warp groups starts with 168 registers for each thread.
+/// `setmaxnreg`. A block of three warp groups starts with 168 registers for each thread.
 template <int kCount>
 FERRULE_INLINE void set_registers() {
   if constexpr (kCount > 168) {
@@ -168,7 +170,7 @@ FERRULE_INLINE void set_registers() {
 
 #undef FERRULE_HOPPER_ASM
 
-/// Whether the device has these instructions, and the module was built with them.
+/// Whether the device has wgmma, and the module was built with it.
 bool has_wgmma_code(const Queue& queue);
 
 }  // namespace ferrule::cuda

@@ -1,4 +1,4 @@
-// Joins two attentions over different keys.
+// Merges the results of two attentions over different keys, by their log-sum-exps.
 #pragma once
 
 #include "backends/simt/mla/tile_scheduler.h"

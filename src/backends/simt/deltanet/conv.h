@@ -1,4 +1,5 @@
-// The causal convolution. A thread walks a block of tokens for a pack of channels.
+// Gated DeltaNet's depthwise causal convolution. A thread slides a window over a block of tokens, for a pack of 8
+// channels.
 #pragma once
 
 #include "backends/simt/norm/activation.h"
@@ -7,8 +8,8 @@
 
 namespace ferrule::simt {
 
-/// `kWidth` is the convolution's, whose window then stays in registers, or 0 for any. `T` is as in packs.h, and also
-/// stands for a dense weight and SiLU. A thread has the loads of `kBatch` tokens in flight.
+/// `kWidth` is the convolution's width, which keeps the window in registers, or 0 for any width. `T` is as in packs.h,
+/// and a `T` other than void also means a dense weight and SiLU. A thread has the loads of `kBatch` tokens in flight.
 template <class Simt, class T, int kWidth, int kBatch>
 struct Conv {
   static constexpr int kMaxThreads = 128;
@@ -16,13 +17,13 @@ struct Conv {
   static constexpr bool kDependentLaunch = true;
   static constexpr bool kWantsRegisters = true;
   static constexpr bool kNeedsRegisters = kWidth > 0;
-  /// The block that has a sequence's first token also has all that read the state, so it alone writes it.
+  /// A sequence's first block holds every token that reads the state, so that block alone can safely write the state.
   static constexpr int kBlockTokens = ConvArgs::kMaxWidth;
   using Held = Stored<std::conditional_t<std::is_void_v<T>, float, T>, kPack>;
   using Window = Array<Pack, max_of(kWidth - 1, 1)>;
   ConvArgs args;
   int block_groups;
-  bool whole_sequences;  // Are the blocks, which saves a search.
+  bool whole_sequences;  // Each block of tokens is a whole sequence, which saves a search.
 
   static void run(const ConvArgs& args, const Queue& queue) {
     const int block_groups = ceil_div(args.run_count(kPack), kMaxThreads);
@@ -64,7 +65,7 @@ struct Conv {
   }
 
  private:
-  /// A step is short enough for these to be most of its wait.
+  /// A decode step is so short that it mostly waits for the weights and the state.
   FERRULE_INLINE void prefetch(const Simt& simt, const ConvArgs::Run& run, int64_t slot) const {
     if constexpr (!std::is_void_v<T>) {
       simt.prefetch_line(args.weight.address(0, run.channel, 0));
@@ -75,7 +76,7 @@ struct Conv {
     }
   }
 
-  /// Returns the last inputs.
+  /// Convolves the block, and returns the window of its last inputs.
   FERRULE_INLINE Window slide(const Simt& simt, const ConvArgs::Run& run, const Sequence& sequence,
                               const TokenBlock& block, const Pack& bias) const {
     Held next = hold(simt, run, block.begin);
@@ -117,7 +118,7 @@ struct Conv {
     return window;
   }
 
-  /// A token's values, in a form that does not wait for them.
+  /// Loads a token's values without converting them, so that the thread need not wait for the load yet.
   FERRULE_INLINE Held hold(const Simt& simt, const ConvArgs::Run& run, int token) const {
     if constexpr (std::is_void_v<T>) {
       return Held::round(load_floats<kPack>(simt, run.x(token), args.out.dtype, 0, run.count));
@@ -126,7 +127,7 @@ struct Conv {
     }
   }
 
-  /// Channel after channel.
+  /// The weights, with each channel's taps together.
   FERRULE_INLINE Array<Held, kWidth> hold_weights(const Simt& simt, const ConvArgs::Run& run) const {
     Array<Held, kWidth> held;
     if constexpr (std::is_void_v<T>) {

@@ -1,4 +1,4 @@
-// The delta rule in chunks of tokens, on bf16 tiles.
+// The gated delta rule (Yang et al., "Gated Delta Networks") in chunks of 32 tokens, on bf16 matrix tiles.
 //
 // With d(t) the decay from a chunk's start to token t, and S the state at that start, let r_t = v_t - d(t) S k_t. Then
 //
@@ -21,7 +21,9 @@ struct DeltaChunks {
   static constexpr int kSubGroups = 8;
   static constexpr int kKeyPitch = kMaxKeySize + kPack;
 
-  /// Ends a token's row of [W | M], which also keeps the rows out of each other's banks.
+  /// Ends a token's row of [W
+  ///
+  /// M]. It also pads the rows, so that they fall in different banks.
   struct Factors {
     float of_key;  // d(t), with the norm.
     float of_query;
@@ -48,16 +50,16 @@ struct DeltaChunks {
     return sequence.skip == Skip::kNone && sequence.length() >= kTokens;
   }
 
-  /// Tokens from `end` on change nothing.
+  /// Tokens from `end` on get gates that leave the state as it is.
   template <class Simt>
   FERRULE_INLINE DeltaRuleArgs::Gates chunk_gates(const Simt& simt, int token, int end, int head) const {
     if (token >= end) return {};
     const DeltaRuleArgs::Gates gates = args.gates(simt, token, head);
-    // This decay is 0 already, and a stronger one would swamp the sums.
+    // A decay of 2^-150 is 0 already, and a stronger one would swamp the running sum of the logarithms.
     return {max_of(gates.log2_decay, -150.0F), gates.beta};
   }
 
-  /// Starts to bring a chunk's keys, and then its queries, as bf16. Tokens from `end` on are zeros.
+  /// Starts to copy a chunk's keys, and then its queries, as bf16. Tokens from `end` on are zeros.
   template <class Simt>
   FERRULE_INLINE void load_keys(const Simt& simt, BFloat16* to, int first, int end, int head) const {
     constexpr int kRowLanes = 4;

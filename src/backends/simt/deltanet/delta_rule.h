@@ -1,4 +1,5 @@
-// The choice among the delta rule's kernels. Only the device knows the lengths, so a mixed batch gets them all.
+// The choice among the delta rule's kernels. Only the device knows the sequences' lengths, so a mixed batch launches
+// both the recurrent and the chunked kernels, and each skips the other's sequences.
 #pragma once
 
 #include "backends/simt/deltanet/delta_scan.h"

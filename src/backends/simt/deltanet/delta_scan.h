@@ -1,12 +1,16 @@
 // The second kernel of delta_chunks.h: carries the state from chunk to chunk.
+//
+// Tile: a strip of 32 rows of one head's state, which stays in the accumulators of 8 sub-groups (warps).
+//
+// Pipeline: chunks pass through one or two stages of local (shared) memory.
 #pragma once
 
 #include "backends/simt/deltanet/delta_chunks.h"
 
 namespace ferrule::simt {
 
-/// A work-group has some rows of one head's state, in its tiles, which have those rows too. Half of the sub-groups
-/// multiply the keys, and the others the queries.
+/// A work-group (block) has one strip. Half of its sub-groups multiply the state with the keys, and the others with the
+/// queries.
 template <class Simt, class Tile>
 struct ScanChunks : DeltaChunks {
   static constexpr int kMaxThreads = kSubGroups * Simt::kLanes;
@@ -34,7 +38,7 @@ struct ScanChunks : DeltaChunks {
     int64_t first_block;
   };
 
-  int stages;  // With two, a chunk arrives while the one before it is multiplied.
+  int stages;  // With two, a chunk arrives while the previous one is multiplied.
 
   static constexpr int local_bytes(int stages) { return static_cast<int>(sizeof(Local) + stages * sizeof(Stage)); }
 

@@ -1,11 +1,12 @@
-// The first kernel of delta_chunks.h: finds W and M.
+// The first kernel of delta_chunks.h: finds W and M. It computes A on matrix tiles in local (shared) memory, and then
+// each thread solves for one column by back substitution.
 #pragma once
 
 #include "backends/simt/deltanet/delta_chunks.h"
 
 namespace ferrule::simt {
 
-/// A work-group has one head of one chunk.
+/// A work-group (block) has one head of one chunk.
 template <class Simt, class Tile>
 struct SolveChunks : DeltaChunks {
   static constexpr int kMaxThreads = kSubGroups * Simt::kLanes;
@@ -13,10 +14,10 @@ struct SolveChunks : DeltaChunks {
   static constexpr int kPitch = kTokens + 4;
 
   struct Local {
-    float overlaps[2 * kTokens * kPitch];  // A, and then the like for the queries.
+    float overlaps[2 * kTokens * kPitch];  // A, and then the same matrix for the queries.
     float room[kSubGroups * kTileRoom];
     float log2_decays[kTokens];
-    float from_start[kTokens];  // Their sums.
+    float from_start[kTokens];  // The prefix sums of `log2_decays`.
     float betas[kTokens];
     float norms[2 * kTokens];
     BFloat16 keys[2 * kTokens * kKeyPitch];

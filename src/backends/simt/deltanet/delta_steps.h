@@ -1,4 +1,5 @@
-// The delta rule token by token. A team of lanes keeps a few rows of the state in registers.
+// The gated delta rule in its recurrent form, token by token, for decode and short sequences. A team of 16 lanes keeps
+// up to four rows of the state in registers.
 #pragma once
 
 #include "backends/simt/deltanet/delta_vectors.h"
@@ -19,7 +20,7 @@ struct DeltaSteps {
   using Vector = typename Vectors::Vector;
 
   DeltaRuleArgs args;
-  int least_chunked;  // Sequences of this length or more are another kernel's.
+  int least_chunked;  // Sequences of this length or more go to the chunked kernels.
 
   static void launch(const DeltaRuleArgs& args, int least_chunked, const Queue& queue) {
     const int64_t groups = (args.pool.runs.count + 1) * args.heads * ceil_div(args.value_size(), kGroupRows);
@@ -83,7 +84,7 @@ struct DeltaSteps {
     FERRULE_NO_UNROLL
     for (int token = sequence.begin; token < sequence.end; ++token) {
       const Vector key = load(simt, args.k, token, head);
-      // Other vectors have no registers for it yet.
+      // Only `UsualVectors` leave the registers to load the query this early.
       const Vector early_query = Vectors::kIsUsual ? load(simt, args.q, token, head) : Vector{};
       const uint8_t* value_row = args.v.row(args.value_row(token, head));
       float values[kTeamRows];

@@ -38,8 +38,8 @@ struct AnyVectors {
   }
 };
 
-/// 128 values, in fp32 for the state and else in bf16. No load waits for a branch, and a member's two halves lie
-/// apart, so that each access of the team covers whole sectors.
+/// 128 values, in fp32 for the state and otherwise in bf16. No load waits for a branch. A lane's two halves lie apart,
+/// so that each access of the team covers whole sectors.
 struct UsualVectors {
   static constexpr int kPacks = 1;
   static constexpr int kKeySize = kDeltaTeam * kPack;

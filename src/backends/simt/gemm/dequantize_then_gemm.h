@@ -1,5 +1,5 @@
-// Many tokens: bands of the weight are decoded to bf16 in the workspace, and multiplied on matrix units.
-// The product knows nothing of formats, so it is built once.
+// A GEMM for many tokens, in two passes: a row chunk of the weight is dequantised to bf16 in the workspace, and then
+// multiplied by tiled_gemm.h. That kernel knows nothing of formats, so it is compiled once.
 #pragma once
 
 #include "backends/simt/gemm/tiled_gemm.h"
@@ -27,46 +27,47 @@ struct MakeOperand {
   }
 };
 
-/// Decodes a run of a weight's rows to an `Operand`. It starts at a matrix's first row, or lies within one matrix.
+/// Dequantises a run of a weight's rows to an `Operand`. The run starts at a matrix's first row, or lies within one
+/// matrix.
 template <class Simt>
 void dequantize_operand(const WeightRows& weight, int64_t first_row, int64_t rows, BFloat16* to, const Queue& queue) {
-  WeightRows band = weight;
-  band.bytes.data = weight.bytes.row(first_row);
-  band.bytes.count = rows;
+  WeightRows chunk = weight;
+  chunk.bytes.data = weight.bytes.row(first_row);
+  chunk.bytes.count = rows;
   if (formats::is_float_type(weight.type)) {
-    band.bytes.dtype = formats::float_dtype(weight.type);
-    band.bytes.width = weight.width;
-    return MakeOperand<Simt>{band.bytes, 0, rows, to}.launch(queue);
+    chunk.bytes.dtype = formats::float_dtype(weight.type);
+    chunk.bytes.width = weight.width;
+    return MakeOperand<Simt>{chunk.bytes, 0, rows, to}.launch(queue);
   }
-  const DequantizeArgs args{Rows::dense(to, DType::kBFloat16, rows, weight.width), band, {}};
+  const DequantizeArgs args{Rows::dense(to, DType::kBFloat16, rows, weight.width), chunk, {}};
   formats::visit_format(weight.type, []<class Format>(Format) { return &Dequantize<Simt, Format>::run; })(args, queue);
 }
 
 template <class Simt>
 class Matmul {
  public:
-  using Product = void (*)(const TiledGemmArgs& args, const Queue& queue);
+  using Gemm = void (*)(const TiledGemmArgs& args, const Queue& queue);
 
-  template <Product kProduct>
+  template <Gemm kGemm>
   static Kernel kernel(const char* name, const MatmulArgs& args) {
-    const Bands bands(args);
-    return make_kernel<run<kProduct>>(
-        name, bands.routes_bytes + (bands.tokens + bands.experts * bands.columns) * bands.width * sizeof(BFloat16));
+    const Chunks chunks(args);
+    return make_kernel<run<kGemm>>(name, chunks.routes_bytes + (chunks.tokens + chunks.experts * chunks.columns) *
+                                                                   chunks.width * sizeof(BFloat16));
   }
 
  private:
   /// How much of each operand is in the workspace at once: several whole matrices, or a part of one.
-  struct Bands {
+  struct Chunks {
     int64_t width;
     int64_t tokens;
     int64_t columns;
     int64_t experts;
     size_t routes_bytes;
 
-    explicit Bands(const MatmulArgs& args) : width(round_up(args.x.width, 8)) {
+    explicit Chunks(const MatmulArgs& args) : width(round_up(args.x.width, 8)) {
       // For each operand, so that the workspace stays under 256 MiB.
-      constexpr int64_t kBandBytes = int64_t{120} << 20;
-      const int64_t fitting = max_of<int64_t>(kBandBytes / (width * int64_t{sizeof(BFloat16)}), 1);
+      constexpr int64_t kChunkBytes = int64_t{120} << 20;
+      const int64_t fitting = max_of<int64_t>(kChunkBytes / (width * int64_t{sizeof(BFloat16)}), 1);
       tokens = even_part(args.x.count, min_of(fitting, max_of<int64_t>(Routes::kMaxPairs / args.pairs_per_token, 1)));
       columns = even_part(args.out.width, fitting);
       experts = max_of<int64_t>(min_of(fitting / args.out.width, args.experts), 1);
@@ -81,29 +82,28 @@ class Matmul {
     }
   };
 
-  template <Product kProduct>
+  template <Gemm kGemm>
   static void run(const MatmulArgs& args, const Queue& queue) {
-    const Bands bands(args);
+    const Chunks chunks(args);
     const int64_t rows = args.out.width;
-    const bool has_one_band = bands.columns == rows && bands.experts == args.experts;
-    auto* x = reinterpret_cast<BFloat16*>(queue.scratch + bands.routes_bytes);
-    BFloat16* weight = x + bands.tokens * bands.width;
-    for (int64_t token = 0; token < args.x.count; token += bands.tokens) {
-      const int64_t tokens = min_of(bands.tokens, args.x.count - token);
+    const bool has_one_chunk = chunks.columns == rows && chunks.experts == args.experts;
+    auto* x = reinterpret_cast<BFloat16*>(queue.scratch + chunks.routes_bytes);
+    BFloat16* weight = x + chunks.tokens * chunks.width;
+    for (int64_t token = 0; token < args.x.count; token += chunks.tokens) {
+      const int64_t tokens = min_of(chunks.tokens, args.x.count - token);
       const Routes routes =
           Routes::of(args, token * args.pairs_per_token, tokens * args.pairs_per_token, kRoutedTile, queue.scratch);
       Route<Simt>::launch(args, routes, queue);
       MakeOperand<Simt>{args.x, token, tokens, x}.launch(queue);
-      for (int64_t expert = 0; expert < args.experts; expert += bands.experts) {
-        const int64_t experts = min_of(bands.experts, args.experts - expert);
-        for (int64_t column = 0; column < rows; column += bands.columns) {
-          const int64_t columns = min_of(bands.columns, rows - column);
-          if (token == 0 || !has_one_band)
+      for (int64_t expert = 0; expert < args.experts; expert += chunks.experts) {
+        const int64_t experts = min_of(chunks.experts, args.experts - expert);
+        for (int64_t column = 0; column < rows; column += chunks.columns) {
+          const int64_t columns = min_of(chunks.columns, rows - column);
+          if (token == 0 || !has_one_chunk)
             dequantize_operand<Simt>(args.weight, expert * rows + column, experts * columns, weight, queue);
-          const TiledGemmArgs product{
-              {x, tokens}, {weight, columns},    bands.width, args.out, routes.first_pair, column,
-              routes,      args.pairs_per_token, expert,      experts};
-          kProduct(product, queue);
+          const TiledGemmArgs gemm{{x, tokens}, {weight, columns},    chunks.width, args.out, routes.first_pair, column,
+                                   routes,      args.pairs_per_token, expert,       experts};
+          kGemm(gemm, queue);
         }
       }
     }

@@ -1,4 +1,4 @@
-// A few tokens times F32, F16 or BF16 weights, in fp32: a sub-group for each row and token.
+// GEMV for a few tokens and F32, F16 or BF16 weights, in fp32. A sub-group (warp) takes one weight row and one token.
 #pragma once
 
 #include "backends/simt/moe/sort_by_expert.h"
@@ -20,7 +20,7 @@ struct FloatMatvec {
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
-    // The tokens of a row are neighbours, so that they share its bytes in the cache.
+    // Neighbouring sub-groups take the same row for different tokens, so that they share its bytes in the cache.
     const int64_t item = global_thread(simt) / Simt::kLanes;
     const int64_t row = divide(item, args.out.count);
     const int64_t pair = item - row * args.out.count;
@@ -41,7 +41,7 @@ struct FloatMatvec {
   }
 };
 
-/// The same for aligned rows of one dtype, with several loads in flight, and a weight shared by `kTokens` tokens.
+/// The same for aligned rows of one dtype. It keeps several loads in flight, and uses each weight for `kTokens` tokens.
 template <class Simt, class T, int kTokens>
 struct AlignedMatvec {
   using Piece = Stored<T, 16 / sizeof(T)>;
@@ -50,10 +50,10 @@ struct AlignedMatvec {
   static constexpr bool kWantsRegisters = true;
   static constexpr int kLoads = 4;
   static constexpr int kSubGroups = kMaxThreads / Simt::kLanes;
-  // The first wave of work-groups fetches these while the kernel before drains. In later ones it costs time.
+  // The first wave of work-groups prefetches this much while the previous kernel drains. In later waves it costs time.
   static constexpr int kPrefetchBytes = 4096;
   MatmulArgs args;
-  int row_threads;  // A sub-group, or for long rows the work-group, so that small matrices fill the chip too.
+  int row_threads;  // A sub-group, or for long rows the work-group, so that small matrices fill the GPU too.
   int64_t first_wave;
 
   static void run(const MatmulArgs& args, const Queue& queue) {

@@ -1,8 +1,11 @@
-// A token times block-quantised weights, at the speed of memory and in one launch. Several tokens, or a token's
-// experts, go to work-groups of their own.
+// GEMV for block-quantised weights, with int8 dot products (dp4a). It is one launch, bound by memory bandwidth. Several
+// tokens, or a token's experts, go to work-groups (blocks) of their own.
 //
-// A thread rounds one slice of the token to int8 and keeps it in registers. Its sub-group then streams that segment
-// of the work-group's rows through a ring of local buffers, with no barrier between sub-groups until the final sum.
+// Tile: a sub-group (warp) has one segment of K, a slice of 32 values for each lane, in up to 128 rows. Each thread
+// quantises its slice of the token to int8, and keeps it in registers.
+//
+// Pipeline: the sub-group streams its segment of two rows at a step through a ring in local (shared) memory. No barrier
+// ties the sub-groups together until the final sum.
 #pragma once
 
 #include "backends/simt/gemm/token_slice.h"
@@ -10,8 +13,8 @@
 
 namespace ferrule::simt {
 
-/// The format-free part of the kernel. A thread has a few hundred instructions to spend, so the host works out all that
-/// it can, in 32 bits.
+/// The part of the kernel that is the same for all formats. A thread has only a few hundred instructions to spend, so
+/// the host works out all that it can, in 32 bits.
 struct MatvecWork {
   static constexpr int kMaxThreads = 512;
   static constexpr int kStepRows = 2;
@@ -19,7 +22,7 @@ struct MatvecWork {
 
   MatmulArgs args;
   int64_t first_pair;
-  Divisor pairs;  // In this launch. Neighbouring work-groups take the same rows for each.
+  Divisor pairs;  // In this launch. Neighbouring work-groups take the same rows for different pairs.
   int row_bytes;
   int width;
   bool whole_pieces;
@@ -39,7 +42,7 @@ struct MatvecWork {
     teams = max_of(min_of(kUsualThreads / Simt::kLanes, most_sub_groups) / team_sub_groups, 1);
     const int sub_groups = teams * team_sub_groups;
 
-    // As many work-groups as run at once, where the rows allow: each must round the token for itself.
+    // Launch no more work-groups than run at once, where the rows allow, since each must quantise the token for itself.
     const int core_groups = max_of(min_of(Simt::MatvecTuning::kCoreThreads / Simt::kLanes, fitting) / sub_groups, 1);
     const int64_t pair_groups = max_of<int64_t>(int64_t{limits.cores} * core_groups / pairs.value, 1);
     team_rows = static_cast<int>(
@@ -51,13 +54,13 @@ struct MatvecWork {
 
 template <class Simt, class Format>
 struct Matvec : MatvecWork {
-  using Stretch = Segment<Simt, Format>;
+  using RowSegment = Segment<Simt, Format>;
   using Tuning = typename Simt::MatvecTuning;
   static constexpr int kCoreThreads = Tuning::kCoreThreads;
   static constexpr bool kDependentLaunch = true;
   static constexpr bool kWantsRegisters = true;
   static constexpr int kStages = Tuning::kStages;
-  static constexpr int kStepBytes = kStepRows * Stretch::kLocalBytes;
+  static constexpr int kStepBytes = kStepRows * RowSegment::kLocalBytes;
   static constexpr int kRingBytes = kStages * kStepBytes;
   static constexpr int kCopiers = Simt::kLanes / kStepRows;  // The lanes that copy one row of a step.
 
@@ -67,7 +70,7 @@ struct Matvec : MatvecWork {
       Matvec kernel{{args, first, Divisor::of(min_of(launch_pairs, args.out.count - first)),
                      static_cast<int>(args.weight.bytes.width), static_cast<int>(args.x.width),
                      args.weight.bytes.in_whole_pieces()}};
-      const Grid grid = kernel.template divide<Simt>(Simt::limits(queue), kRingBytes, Stretch::kSlackBytes);
+      const Grid grid = kernel.template divide<Simt>(Simt::limits(queue), kRingBytes, RowSegment::kSlackBytes);
       Simt::launch(queue, grid, kernel);
     }
   }
@@ -79,14 +82,16 @@ struct Matvec : MatvecWork {
     bool may_round_out;
   };
 
-  /// Worked out at each use, since keeping them would take registers from the loop.
-  FERRULE_INLINE uint32_t band(const Simt& simt) const { return pairs.divide(static_cast<uint32_t>(simt.group())); }
+  /// These are computed at each use, since keeping them would take registers from the mainloop.
+  FERRULE_INLINE uint32_t row_chunk(const Simt& simt) const {
+    return pairs.divide(static_cast<uint32_t>(simt.group()));
+  }
   FERRULE_INLINE int64_t pair(const Simt& simt) const {
-    return first_pair + (static_cast<uint32_t>(simt.group()) - band(simt) * pairs.value);
+    return first_pair + (static_cast<uint32_t>(simt.group()) - row_chunk(simt) * pairs.value);
   }
   FERRULE_INLINE int team(const Simt& simt) const { return simt.sub_group() * team_reciprocal >> 16; }
   FERRULE_INLINE int64_t first_row(const Simt& simt) const {
-    return (int64_t{band(simt)} * teams + team(simt)) * team_rows;
+    return (int64_t{row_chunk(simt)} * teams + team(simt)) * team_rows;
   }
   FERRULE_INLINE int64_t expert(const Simt& simt) const {
     return args.has_experts ? expert_of(args.expert_ids, pair(simt), args.experts) : 0;
@@ -101,7 +106,7 @@ struct Matvec : MatvecWork {
       if (expert(simt) < 0) return {matrix, 0, false};
       matrix = args.weight.bytes.row(expert(simt) * args.out.width);
     }
-    // In a dense matrix, the bytes around an inner row are the matrix's own.
+    // In a dense matrix, the bytes around an inner row are the matrix's own, so a copy may round out to 16 bytes.
     return {matrix + first_row(simt) * pitch(), static_cast<int>(min_of<int64_t>(rows_left, team_rows)),
             whole_pieces || (pitch() == row_bytes && first_row(simt) > 0 && rows_left > team_rows)};
   }
@@ -113,10 +118,10 @@ struct Matvec : MatvecWork {
       simt.prefetch(share.bytes + simt.lane() * pitch(), row_bytes);
     }
 
-    const int sums_at = simt.threads() / Simt::kLanes * kRingBytes + Stretch::kSlackBytes;
+    const int sums_at = simt.threads() / Simt::kLanes * kRingBytes + RowSegment::kSlackBytes;
     float* sums = reinterpret_cast<float*>(simt.local() + sums_at) + simt.sub_group() * team_rows;
     FERRULE_NO_UNROLL
-    for (int segment = member; segment * Stretch::kBytes < row_bytes; segment += team_sub_groups) {
+    for (int segment = member; segment * RowSegment::kBytes < row_bytes; segment += team_sub_groups) {
       add_segment(simt, share, segment, sums, segment == member);
     }
     simt.barrier();
@@ -132,18 +137,18 @@ struct Matvec : MatvecWork {
 
   FERRULE_INLINE void add_segment(const Simt& simt, const Share& share, int segment, float* sums, bool is_first) const {
     const int ring_at = simt.sub_group() * kRingBytes;
-    const int size = min_of(row_bytes - segment * Stretch::kBytes, Stretch::kBytes);
-    const uint8_t* first_bytes = share.bytes + segment * Stretch::kBytes;
+    const int size = min_of(row_bytes - segment * RowSegment::kBytes, RowSegment::kBytes);
+    const uint8_t* first_bytes = share.bytes + segment * RowSegment::kBytes;
     const uint8_t* token =
         args.x.row(args.pairs_per_token == 1 ? pair(simt) : ferrule::divide(pair(simt), args.pairs_per_token));
 
     int copied_row = simt.lane() / kCopiers;
     const uint8_t* copied_bytes = first_bytes + copied_row * pitch();
-    uint8_t* copy_target = simt.local() + ring_at + copied_row * Stretch::kLocalBytes;
+    uint8_t* copy_target = simt.local() + ring_at + copied_row * RowSegment::kLocalBytes;
     const auto start_step = [&](int stage_at) FERRULE_INLINE_LAMBDA {
       if (copied_row < share.rows) {
-        stage<Format, kCopiers, Stretch::kPieces>(simt, simt.lane() % kCopiers, copy_target + stage_at, copied_bytes,
-                                                  size, share.may_round_out);
+        stage<Format, kCopiers, RowSegment::kPieces>(simt, simt.lane() % kCopiers, copy_target + stage_at, copied_bytes,
+                                                     size, share.may_round_out);
       }
       simt.commit_copies();
       copied_row += kStepRows;
@@ -164,13 +169,14 @@ struct Matvec : MatvecWork {
     for (int row = 0; row < share.rows; row += kStepRows) {
       simt.template await_copies<kStages - 1>();
       simt.sub_group_barrier();
-      // Rows past the last are stale local memory. Their sums are never stored.
+      // Rows past the last read stale local memory. Their sums are never stored.
       float products[kStepRows] = {};
       if (has_slice) {
         FERRULE_UNROLL
         for (int i = 0; i < kStepRows; ++i, address += static_cast<uint32_t>(pitch())) {
-          products[i] = slice.times(simt, Stretch::block(simt, ring_at + stage_at + i * Stretch::kLocalBytes, address),
-                                    simt.lane() % Format::kSlices);
+          products[i] =
+              slice.times(simt, RowSegment::block(simt, ring_at + stage_at + i * RowSegment::kLocalBytes, address),
+                          simt.lane() % Format::kSlices);
         }
       }
       simt.sub_group_barrier();

@@ -1,12 +1,13 @@
-// The product of two bf16 matrices, in tiles that pass through local memory.
+// A bf16 GEMM, grouped if there are experts. Tiles of both operands pass through a ring of stages in local (shared)
+// memory, filled by asynchronous copies. The epilogue goes through local memory too, so that its stores are coalesced.
 //
-// Only the multiplication of a sub-group's share of a tile differs between devices. An `Mainloop` supplies it:
+// Only the multiplication of a sub-group's (warp's) share of a tile differs between devices. A `Mainloop` supplies it:
 //
 //     kTokens, kRows           the share
 //     kDown, kAcross           sub-groups of a work-group along the tokens and the rows
 //     kDepth, kStages          values of each row in a tile, and tiles in flight
-//     Engine(simt)             zeroes the sums
-//     add(simt, x, w, pitch)   sums += x[kTokens, kDepth] . w[kRows, kDepth]^T, from local memory
+//     Mainloop(simt)           zeroes the accumulators
+//     add(simt, x, w, pitch)   accumulators += x[kTokens, kDepth] . w[kRows, kDepth]^T, from local memory
 //     store(simt, sums)        writes them as [kTokens, kRows] to local memory
 #pragma once
 
@@ -26,7 +27,7 @@ struct TiledGemmArgs {
   Operand weight;
   int64_t width;  // With the zeros.
   Rows out;
-  int64_t first_pair;  // Where the product goes in `out`.
+  int64_t first_pair;  // Where the result goes in `out`.
   int64_t first_column;
   // With experts, `weight` is the first of several matrices, and the pairs come in tiles of `kRoutedTile`.
   Routes routes = {};
@@ -69,7 +70,7 @@ struct TiledGemm {
         args.routes.tiles != nullptr
             ? args.routes.tiles[index]
             : PairTile{0, index * kTokens, min_of(kTokens, static_cast<int>(args.x.rows) - index * kTokens)};
-    // Pairs with no expert are served with the first band.
+    // Pairs with no expert are written along with the first row chunk.
     const int64_t matrix = max_of(pairs.expert, 0) - args.first_expert;
     if (pairs.count == 0 || matrix < 0 || matrix >= args.experts) return;
     const int64_t width = pairs.expert < 0 ? 0 : args.width;
@@ -114,14 +115,14 @@ struct TiledGemm {
     store_share(simt, sums, pairs, token_share, first_row + row_share);
   }
 
-  /// Counted from `first_pair`.
+  /// The pair at a place in the tile, counted from `first_pair`.
   FERRULE_INLINE int pair_at(const PairTile& pairs, int place) const {
     return args.routes.order != nullptr ? args.routes.order[pairs.first + place] : pairs.first + place;
   }
 
   static constexpr int kRowPieces = Mainloop::kDepth / 8;
 
-  /// The operand's rows of which a thread copies a piece. Past the last, `row_at` repeats that one.
+  /// The operand's rows from which this thread copies a piece. Past the last row, `row_at` repeats that row.
   template <int kCount, class RowAt>
   static FERRULE_INLINE auto rows_to_copy(const Simt& simt, const RowAt& row_at) {
     static_assert(kCount * kRowPieces % kMaxThreads == 0);
@@ -132,7 +133,7 @@ struct TiledGemm {
     return rows;
   }
 
-  /// Past the operand's width come zeros.
+  /// Fills the tile with zeros past the operand's width.
   template <int kRounds>
   FERRULE_INLINE void copy_rows(const Simt& simt, BFloat16* tile, const Operand& operand,
                                 const Array<int, kRounds>& rows, int64_t depth) const {

@@ -7,7 +7,7 @@
 
 namespace ferrule::simt {
 
-/// A slice of a token. A misaligned one is shifted in by a loop: slower than 32 loads written out, but far less code.
+/// Loads a slice of a token. A loop shifts in a misaligned slice: slower than 32 unrolled loads, but far less code.
 template <class Simt>
 FERRULE_INLINE Array<float, kSliceSize> load_slice(const Simt& simt, const uint8_t* token, DType dtype, int first) {
   Array<float, kSliceSize> values{};
@@ -60,7 +60,7 @@ struct TokenSlice {
     }
   }
 
-  /// The product with slice number `slice` of a block.
+  /// The dot product with slice number `slice` of a quantised block.
   template <class Simt, class Block>
   FERRULE_INLINE float times(const Simt& simt, const Block& block, int slice) const {
     const auto weights = Format::codes(block, slice);

@@ -1,4 +1,4 @@
-// Rows into the latent cache, and out of it.
+// Writes rows into MLA's paged latent cache, and gathers them out of it.
 #pragma once
 
 #include "backends/simt/mla/tile_scheduler.h"
@@ -40,7 +40,7 @@ struct WriteCache {
   }
 };
 
-/// A sub-group for each row.
+/// A sub-group (warp) for each row.
 template <class Simt>
 struct GatherCache {
   static constexpr int kMaxThreads = kUsualThreads;

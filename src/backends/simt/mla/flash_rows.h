@@ -1,5 +1,7 @@
-// Latent attention in fp32, for any dtype, size and alignment. A sub-group has one query: its lanes each score a key,
-// and then each sum some channels of those keys' values.
+// The MLA fallback: flash attention in fp32, for any dtype, size and alignment.
+//
+// A work-group (block) has 8 queries, one for each sub-group (warp). Each lane scores one key, and then accumulates
+// some channels of those keys' values. Probabilities and accumulators are in local (shared) memory.
 #pragma once
 
 #include "backends/simt/mla/tile_scheduler.h"
@@ -29,7 +31,7 @@ struct FlashRows {
     work.for_each_block(simt, [&](const QueryBlock& block) FERRULE_INLINE_LAMBDA { attend(simt, block); });
   }
 
-  FERRULE_INLINE float product(const Simt& simt, const uint8_t* query, const uint8_t* key) const {
+  FERRULE_INLINE float dot(const Simt& simt, const uint8_t* query, const uint8_t* key) const {
     const Args& args = work.args;
     float sum = 0;
     FERRULE_NO_UNROLL
@@ -50,8 +52,8 @@ struct FlashRows {
     const int index = simt.sub_group();
     const int end = index < block.rows ? block.end_of(index) : 0;
     const auto width = static_cast<int>(args.out.width);
-    float* weights = reinterpret_cast<float*>(simt.local()) + index * local_floats(args);
-    float* sums = weights + Simt::kLanes;
+    float* probabilities = reinterpret_cast<float*>(simt.local()) + index * local_floats(args);
+    float* sums = probabilities + Simt::kLanes;
     for (int at = simt.lane() * kPack; at < width; at += Simt::kLanes * kPack) Sums{}.store(simt, sums + at);
 
     float largest = no_score();
@@ -59,17 +61,16 @@ struct FlashRows {
     FERRULE_NO_UNROLL
     for (int first = block.keys.begin; first < block.keys.end; first += Simt::kLanes) {
       const int key = first + simt.lane();
-      const float score = key < end
-                              ? product(simt, args.q.row(block.row(index)), args.key(block, key)) * args.score_scale()
-                              : no_score();
+      const float score =
+          key < end ? dot(simt, args.q.row(block.row(index)), args.key(block, key)) * args.score_scale() : no_score();
       const float before = largest;
       largest = simt.max(largest, score);
       FERRULE_UNROLL
       for (int distance = Simt::kLanes / 2; distance > 0; distance /= 2)
         largest = simt.max(largest, simt.shuffle_xor(largest, distance));
       const float factor = simt.exp2(before - score_base(largest));
-      weights[simt.lane()] = simt.exp2(score - score_base(largest));
-      total = simt.fma(total, factor, weights[simt.lane()]);
+      probabilities[simt.lane()] = simt.exp2(score - score_base(largest));
+      total = simt.fma(total, factor, probabilities[simt.lane()]);
       simt.sub_group_barrier();
       FERRULE_NO_UNROLL
       for (int at = simt.lane() * kPack; at < width; at += Simt::kLanes * kPack) {
@@ -77,7 +78,7 @@ struct FlashRows {
         FERRULE_NO_UNROLL
         for (int i = 0; i < min_of(end - first, int{Simt::kLanes}); ++i)
           added = added + load_values(simt, args.value(block, first + i), args.key_dtype(), at, width - at) *
-                              filled<kPack>(weights[i]);
+                              filled<kPack>(probabilities[i]);
         Sums::round(Sums::load(simt, sums + at).values() * filled<kPack>(factor) + added).store(simt, sums + at);
       }
       simt.sub_group_barrier();

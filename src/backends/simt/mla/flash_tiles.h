@@ -1,4 +1,9 @@
-// Latent attention on 16-bit tiles in local memory, for rows of whole tiles.
+// MLA on 16 x 16 matrix tiles: flash attention for 16-bit operands whose widths are multiples of 16.
+//
+// Tile: 16 to 64 queries by 32 keys, for a work-group (block) of 16 sub-groups (warps).
+//
+// Pipeline: one stage in local (shared) memory. For each tile of keys the work-group loads, computes QK^T with split-K
+// among its sub-groups, takes the online softmax and accumulates PV, with a barrier after each phase.
 #pragma once
 
 #include "backends/simt/mla/tile_scheduler.h"
@@ -11,11 +16,11 @@ struct FlashLayout {
   static constexpr int kSide = kTileSide;
   static constexpr int kKeys = 32;
   static constexpr int kSubGroups = 16;
-  static constexpr int kTilesEach = 2;  // Of the results, for a sub-group.
+  static constexpr int kTilesEach = 2;  // A sub-group's tiles of accumulators.
 
   int rows = 0;    // 0 if the arguments do not fit.
-  int splits = 0;  // Sub-groups that share the depth of a tile of scores.
-  int keys = 0, values = 0, scores = 0, weights = 0, softmax = 0, bytes = 0;
+  int splits = 0;  // Split-K: the sub-groups that share the channels of one tile of scores.
+  int keys = 0, values = 0, scores = 0, probabilities = 0, softmax = 0, bytes = 0;
 
   static bool is_aligned(const MlaDecodeArgs& args) { return args.keys.cache.aligned_to(16); }
   static bool is_aligned(const MlaPrefillArgs& args) { return args.k.aligned_to(16) && args.v.aligned_to(16); }
@@ -39,8 +44,8 @@ struct FlashLayout {
         const int keys_end = layout.keys + 2 * kKeys * (depth + kPack);
         layout.values = Args::kKeysHoldValues ? layout.keys : keys_end;
         layout.scores = keys_end + (Args::kKeysHoldValues ? 0 : 2 * kKeys * (width + kPack));
-        layout.weights = layout.scores + 4 * max_of(splits * rows * kKeys, kSubGroups * kTileRoom);
-        layout.softmax = layout.weights + 2 * rows * kKeys;
+        layout.probabilities = layout.scores + 4 * max_of(splits * rows * kKeys, kSubGroups * kTileRoom);
+        layout.softmax = layout.probabilities + 2 * rows * kKeys;
         layout.bytes = layout.softmax + 3 * 4 * rows;
         if (layout.bytes <= limits.local_bytes && kSubGroups * 32 <= limits.max_threads) return layout;
       }
@@ -127,7 +132,7 @@ struct FlashTiles {
 
     FERRULE_NO_UNROLL
     for (int first = block.keys.begin; first < block.keys.end; first += kKeys) {
-      // The last key is repeated, since the slots after it may hold NaN.
+      // Repeat the last key, since the slots after it may hold NaN.
       const auto key_of = [&](int row) FERRULE_INLINE_LAMBDA { return min_of(first + row, block.keys.end - 1); };
       load(simt, local<T>(simt, layout.keys), kKeys, depth(), args.key_dtype(),
            [&](int row) FERRULE_INLINE_LAMBDA { return args.key(block, key_of(row)); });
@@ -137,12 +142,12 @@ struct FlashTiles {
       settle(simt);
       multiply_keys(simt);
       simt.barrier();
-      weigh(simt, block, first);
+      to_probabilities(simt, block, first);
       simt.barrier();
       for_each_tile(simt, results, [&](Tile& tile, int top, int channel) FERRULE_INLINE_LAMBDA {
         tile.for_each(
             simt, [&](float& sum, int row, int /*column*/) FERRULE_INLINE_LAMBDA { sum *= softmax[top + row].factor; });
-        tile.template add<false>(simt, {local<T>(simt, layout.weights) + top * kKeys, kKeys, kSide},
+        tile.template add<false>(simt, {local<T>(simt, layout.probabilities) + top * kKeys, kKeys, kSide},
                                  {local<T>(simt, layout.values) + channel, value_pitch, kSide * value_pitch},
                                  kKeys / kSide,
                                  {local<float>(simt, layout.scores) + simt.sub_group() * kTileRoom, kSide});
@@ -169,7 +174,7 @@ struct FlashTiles {
                   [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA { scores[row * kKeys + column] = sum; });
   }
 
-  FERRULE_INLINE void weigh(const Simt& simt, const QueryBlock& block, int first) const {
+  FERRULE_INLINE void to_probabilities(const Simt& simt, const QueryBlock& block, int first) const {
     constexpr int kEach = kKeys / kRowLanes;
     const int key = simt.thread() % kRowLanes * kEach;
     FERRULE_NO_UNROLL
@@ -194,9 +199,9 @@ struct FlashTiles {
       float total = 0;
       FERRULE_UNROLL
       for (int i = 0; i < kEach; ++i) {
-        const float weight = simt.exp2(scores[i] - score_base(largest));
-        local<T>(simt, layout.weights)[row * kKeys + key + i] = round_to<T>(weight);
-        total += weight;
+        const float probability = simt.exp2(scores[i] - score_base(largest));
+        local<T>(simt, layout.probabilities)[row * kKeys + key + i] = round_to<T>(probability);
+        total += probability;
       }
       total = sum_over_lanes(simt, total, kRowLanes);
       const float factor = simt.exp2(before.largest - score_base(largest));

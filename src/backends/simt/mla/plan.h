@@ -1,11 +1,11 @@
-// The running sum of the sequences' costs, by which a decode shares out its work.
+// The prefix sum of the sequences' costs, by which tile_scheduler.h shares out the work of a decode.
 #pragma once
 
 #include "backends/simt/mla/tile_scheduler.h"
 
 namespace ferrule::simt {
 
-/// One work-group, in which each thread has a run of the sequences.
+/// One work-group (block), in which each thread has a run of the sequences.
 template <class Simt>
 struct Plan {
   static constexpr int kMaxThreads = kUsualThreads;

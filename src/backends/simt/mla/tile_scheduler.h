@@ -1,5 +1,5 @@
-// How work-groups share out latent attention. A kernel asks `for_each_block` for its blocks of queries, and is told
-// where their results go.
+// The tile scheduler of every GPU kernel for MLA. A kernel asks `for_each_block` for its blocks of queries, and is told
+// where their results go. Decode splits long sequences along the keys (split-KV), and a second kernel merges the parts.
 #pragma once
 
 #include "backends/simt/norm/teams.h"
@@ -30,7 +30,7 @@ FERRULE_INLINE Pack load_values(const Simt& simt, const uint8_t* row, DType dtyp
 template <class Args>
 struct FlashWork;
 
-/// A work-group has one block.
+/// In prefill, each work-group (a CUDA block) has one block of queries.
 template <>
 struct FlashWork<MlaPrefillArgs> {
   MlaPrefillArgs args;
@@ -46,12 +46,12 @@ struct FlashWork<MlaPrefillArgs> {
 
   template <class Simt, class Visit>
   FERRULE_INLINE void for_each_block(const Simt& simt, const Visit& visit) const {
-    // The longest go first, so that the short ones even out the cores.
-    const int64_t turn = divide(simt.group(), args.heads);
+    // The last query blocks see the most keys. They go first, so that the short ones even out the cores.
+    const int64_t rank = divide(simt.group(), args.heads);
     const TokenBlock tokens =
-        find_block(simt, args.queries, args.queries.block_count(block_rows) - 1 - turn, block_rows);
+        find_block(simt, args.queries, args.queries.block_count(block_rows) - 1 - rank, block_rows);
     const QueryBlock block =
-        args.block(tokens.sequence, static_cast<int>(simt.group() - turn * args.heads), tokens.skipped, block_rows);
+        args.block(tokens.sequence, static_cast<int>(simt.group() - rank * args.heads), tokens.skipped, block_rows);
     if (block.rows > 0) visit(block);
   }
 
@@ -64,8 +64,9 @@ struct FlashWork<MlaPrefillArgs> {
   FERRULE_INLINE float& lse(const QueryBlock& block, int index) const { return *args.lse.row<float>(block.row(index)); }
 };
 
-/// The plan lays the sequences' tiles end to end, and each worker takes an equal run of them. So a worker has at most
-/// two sequences that it shares with others, whose results wait in its slots for a second kernel.
+/// In decode, the plan lays the sequences' key tiles end to end, and each worker takes an equal run of them. So a
+/// worker shares at most two sequences with other workers. Their partial results wait in its two slots for
+/// `MergeShares`.
 template <>
 struct FlashWork<MlaDecodeArgs> {
   MlaDecodeArgs args;
@@ -86,14 +87,14 @@ struct FlashWork<MlaDecodeArgs> {
   template <class Simt>
   void finish(const Queue& queue) const;
 
-  /// A row's values, and at its end its lse.
+  /// The floats in a partial row: its values, and at the end its log-sum-exp.
   FERRULE_HOST_INLINE int64_t pitch() const { return round_up(args.out.width, kPack) + kPack; }
   FERRULE_INLINE float* partial(int slot, int64_t row) const {
     return partials + (int64_t{slot} * args.sequence_rows() + row) * pitch();
   }
 
-  /// Sequences of about one length count as the longest, so that no worker's run crosses a sequence's end. Such a run
-  /// is either whole sequences or an equal part of one.
+  /// If the sequences are of about one length, each counts as the longest, so that no worker's run crosses the end of a
+  /// sequence. A run is then either whole sequences or an equal part of one.
   struct Shares {
     int64_t tiles;
     int64_t longest = 0;
@@ -144,7 +145,7 @@ struct FlashWork<MlaDecodeArgs> {
         const int64_t tile = begin - tiles.begin;
         const bool ends_here = tiles.end <= begin + share.tiles;
         if (tile + share.tiles <= 0 || tiles.end <= begin) return;
-        // The last part goes to the true end, so a plan for other lengths misses no key.
+        // The last part goes to the sequence's true end, so a plan made for other lengths misses no key.
         block.keys = {key_of(tile, block.keys.end),
                       ends_here ? block.keys.end : key_of(tile + share.tiles, block.keys.end)};
         if (tile > 0 || !ends_here) block.slot = 2 * worker + (tile > 0 ? 0 : 1);
@@ -158,7 +159,7 @@ struct FlashWork<MlaDecodeArgs> {
         min_of<int64_t>(min_of<int64_t>(max_of<int64_t>(tile, 0), length) * PlanArgs::kTileKeys, length));
   }
 
-  /// All lanes take part.
+  /// Whether the block's length or any of its pages is out of range. All lanes take part.
   template <class Simt>
   FERRULE_INLINE bool is_bad(const Simt& simt, const QueryBlock& block) const {
     const PagedKeys& keys = args.keys;
@@ -182,8 +183,9 @@ struct FlashWork<MlaDecodeArgs> {
   }
 };
 
-/// A team of threads for each pack of a result. The fewer the sequences, the more parts each has, and the larger the
-/// team. Its members lie apart, so that neighbours read neighbouring packs.
+/// Merges the partial results of split-KV, with a team of threads for each pack of a result. With fewer sequences, each
+/// has more parts, and the team is larger. A team's threads lie apart, so that neighbouring threads read neighbouring
+/// packs.
 template <class Simt>
 struct MergeShares {
   static constexpr int kMaxThreads = kUsualThreads;
@@ -225,7 +227,8 @@ struct MergeShares {
     const int64_t channel = (item - row * packs) * kPack;
     const int64_t sequence = divide(row, args.sequence_rows());
     const int member = simt.thread() / teams;
-    // The kernel before has read the plan, and must not let this one start before it could.
+    // The plan is read before the wait. That is safe: the previous kernel has read the plan too, and must not let this
+    // one start before the plan is ready.
     const auto shares = work.shares();
     if (shares.whole > 0) return simt.group() == 0 ? simt.await_earlier_kernels() : void();
     const auto worker_of = [&](int64_t tile) FERRULE_INLINE_LAMBDA {
@@ -249,7 +252,7 @@ struct MergeShares {
         values[i] = Stored<float, kPack>::load(simt, partial + channel).values();
         lses[i] = partial[work.pitch() - 1];
       }
-      // With no branch, behind which the compiler would put the loads.
+      // This has no branch, since the compiler would move the loads behind one.
       float largest = no_score();
       FERRULE_UNROLL
       for (int i = 0; i < kPartsAtOnce; ++i) {

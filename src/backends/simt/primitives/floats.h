@@ -108,7 +108,7 @@ FERRULE_INLINE void store_floats(const Simt& simt, void* row, DType dtype, int64
       dtype, [&]<class T>(T) FERRULE_INLINE_LAMBDA { store_run(simt, static_cast<T*>(row) + first, values, count); });
 }
 
-/// As bf16, for matrix units. The top of fp32's range would round to infinity, so it is cut off instead.
+/// Rounds to bf16, for matrix units. The top of fp32's range would round to infinity, so it is truncated instead.
 FERRULE_INLINE Stored<BFloat16, 8> as_operand(Array<float, 8> values) {
   constexpr uint32_t kLargestBFloat16 = 0x7f7f0000;
   FERRULE_UNROLL

@@ -1,5 +1,6 @@
-// Packs of elementwise kernels. A branch on the dtype or the alignment makes each load wait for the one before, so the
-// usual case, whole packs of one 16-bit `T`, has kernels of its own. `void` stands for every other.
+// Loads and stores for elementwise kernels. A branch on the dtype or the alignment makes each load wait for the one
+// before. So the usual case, whole packs of one 16-bit type `T`, has kernels of its own. `T = void` is every other
+// case.
 #pragma once
 
 #include <initializer_list>

@@ -1,11 +1,11 @@
-// Searches that the lanes of a sub-group make together.
+// Searches that the lanes of a sub-group (warp) make together.
 #pragma once
 
 #include "backends/simt/simt.h"
 
 namespace ferrule::simt {
 
-/// The last index below `count` with `value_of(index) <= target`, or 0. The values rise. All lanes take part.
+/// The last index below `count` with `value_of(index) <= target`, or 0. The values must be sorted. All lanes take part.
 template <class Simt, class Value>
 FERRULE_INLINE int64_t last_at_most(const Simt& simt, int64_t count, int64_t target, const Value& value_of) {
   int64_t first = 0;
@@ -20,9 +20,9 @@ FERRULE_INLINE int64_t last_at_most(const Simt& simt, int64_t count, int64_t tar
 
 struct TokenBlock {
   int64_t sequence;
-  int skipped;  // The sequence's tokens before it.
+  int skipped;  // The sequence's tokens before this block.
   int begin;
-  int end;  // Not past `begin` for an unused number.
+  int end;  // At most `begin` if the block's number is unused.
 };
 
 /// A block of `size` tokens, by its number.

@@ -1,10 +1,11 @@
-// Products of 16-bit operands in local memory. A `Tile` is a sub-group's 16 x 16 sums:
+// Small matrix multiplications of 16-bit operands in local (shared) memory. A `Tile` is the 16 x 16 accumulators of a
+// sub-group (warp):
 //
 //     Value                                the type of its operands
 //     Tile(simt)                           zeros
-//     add<kTransposes>(simt, left, right, steps, room)    so many products of 16 x 16 operands. It may use the room,
-//                                          which is for 8 x 16 floats.
-//     for_each(simt, visit)                calls `visit(sum, row, column)` for the lane's sums, which it may change
+//     add<kTransposes>(simt, left, right, steps, room)    adds `steps` products of 16 x 16 operands. `room` is scratch
+//                                          space for 8 x 16 floats.
+//     for_each(simt, visit)                calls `visit(sum, row, column)` for the lane's accumulators, by reference
 #pragma once
 
 #include "backends/simt/norm/teams.h"

@@ -4,7 +4,7 @@
 
 namespace ferrule::simt {
 
-/// A thread for each block. Weights are quantised once, at load, so this is kept simple.
+/// A thread for each quantised block. Weights are quantised once, at load, so this is kept simple.
 template <class Simt, class Format>
 struct Quantize {
   static constexpr int kMaxThreads = kUsualThreads;

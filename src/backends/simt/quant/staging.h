@@ -1,4 +1,4 @@
-// Blocks come to local memory in aligned 16-byte copies, and are decoded from there.
+// Quantised blocks come to local (shared) memory in aligned 16-byte copies, and are unpacked from there.
 //
 // Most formats align their blocks to 2 bytes only. Staging makes every global access wide and coalesced all the same,
 // so GGUF order is as fast as any other, and GPUs need no packed layout.
@@ -16,7 +16,7 @@ FERRULE_INLINE uint32_t low_bits(const void* address) {
   return static_cast<uint32_t>(reinterpret_cast<uintptr_t>(address));
 }
 
-/// Kernels that decode in registers index a row in 32 bits.
+/// Kernels that dequantise in registers index a row in 32 bits.
 inline constexpr int kMaxIndexedWidth = 1 << 30;
 
 /// Staged bytes keep their offset from a 16-byte boundary.
@@ -104,7 +104,7 @@ struct WordBlock : LocalBlock<Simt, Format> {
   }
 };
 
-/// The stretch of a row that a sub-group decodes at once: a slice for each lane.
+/// The part of a row that a sub-group (warp) dequantises at once: a slice for each lane.
 template <class Simt, class Format>
 struct Segment {
   static constexpr int kBlocks = Simt::kLanes / Format::kSlices;
