@@ -1,6 +1,6 @@
 // The vocabulary of block formats.
 //
-// A format says how a block's bytes decode to small integer codes, and to a scale and an offset per group:
+// A format says how a block's bytes unpack to small integer codes, and to a scale and an offset per group:
 //
 //     value = scale * (code - kCodeBias) + offset
 //
@@ -18,7 +18,7 @@
 //     static Word lookup(table, Word)  an entry of a code book
 //     static choose<Levels>(Word)      two words of codes: those that its low nibbles choose, and its high ones
 //
-// Decoding goes by slices of 32 values: `codes(block, slice)` gives 8 words of 4 codes, in the values' order.
+// A block is unpacked in slices of 32 values: `codes(block, slice)` gives 8 words of 4 codes, in the values' order.
 #pragma once
 
 #include "base/float16.h"

@@ -33,7 +33,7 @@ FERRULE_INLINE Word eight_signs(const Word& bits) {
   return seven_signs<kBit>(bits) | ((bits & 0x80U) << (21 + kBit));
 }
 
-/// The eighth sign is not stored: it makes the number of negative values even. The product sums the others.
+/// The eighth sign is not stored: it makes the number of negative values even. The multiplication sums the others.
 template <int kBit, class Word>
 FERRULE_INLINE Word even_signs(const Word& bits) {
   const Word seven = seven_signs<kBit>(bits);

@@ -1,4 +1,4 @@
-// What the encoders share. Each step is one rounded fp32 operation, as in the `gguf` package.
+// What the quantisers share. Each step is one rounded fp32 operation, as in the `gguf` package.
 #pragma once
 
 #include "formats/format.h"
@@ -47,7 +47,7 @@ FERRULE_INLINE int round_away(float value) {
   return whole + truncate(2.0F * (value - static_cast<float>(whole)));
 }
 
-/// Stores a scale as fp16, and returns what a decoder will see.
+/// Stores a scale as fp16, and returns the value that dequantisation will see.
 FERRULE_INLINE float store_half(uint8_t* bytes, float value) {
   const Half half = to_half(value);
   bytes[0] = static_cast<uint8_t>(half.bits);

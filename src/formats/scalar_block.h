@@ -1,4 +1,4 @@
-// Decoding one row at a time, with a scalar for a word.
+// Dequantises one row at a time, with a scalar for a word.
 #pragma once
 
 #include "formats/format.h"

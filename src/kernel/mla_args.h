@@ -37,7 +37,7 @@ struct SoftmaxEnd {
 };
 
 struct FlashArgs {
-  /// Kernels keep a row on the stack or in local memory.
+  /// Kernels keep a row on the stack or in shared memory.
   static constexpr int kMaxWidth = 1280;
 
   Rows out;  // A row for each token and head.
@@ -58,7 +58,7 @@ struct MlaDecodeArgs : FlashArgs {
   FERRULE_HOST_INLINE int sequence_rows() const { return queries * heads; }
   FERRULE_HOST_INLINE DType key_dtype() const { return keys.cache.dtype; }
   FERRULE_INLINE float value_scale() const { return scale_or_one(keys.cache.scale); }
-  /// From products to exponents of 2.
+  /// The factor from dot products to exponents of 2.
   FERRULE_INLINE float score_scale() const { return scale * kLog2E * scale_or_one(q_scale) * value_scale(); }
 
   FERRULE_INLINE QueryBlock block(int64_t sequence, int first, int most_rows) const {

@@ -5,7 +5,7 @@
 namespace ferrule::cpu {
 
 Kernel choose_amx(int args_kind, const void* args, const Queue& queue) {
-  // Below this many tokens for a matrix, decoding it to bf16 costs more than the tiles save.
+  // Below this many tokens for a matrix, dequantising it to bf16 costs more than the AMX tiles save.
   constexpr int64_t kLeastBatch = 128;
   const auto* product = args_kind == kArgsKind<MatmulArgs> ? static_cast<const MatmulArgs*>(args) : nullptr;
   if (product == nullptr || formats::is_float_type(product->weight.type) ||

@@ -17,10 +17,11 @@ struct DeviceFacts {
   bool has_large_registers;
 };
 
-/// Why kernels of that sub-group width cannot run there, or null.
+/// Why kernels of this sub-group width cannot run on the queue's device, or null.
 ErrorText problem(const Queue& queue, int sub_group_width);
 
-/// The caller's queue. A caller with none, or with CPU tensors, gets one of the module's. For a queue with no problem.
+/// The caller's queue. A caller with none, or with CPU tensors, gets one of the module's. `problem` must have accepted
+/// the queue.
 sycl::queue& queue_of(const Queue& queue);
 
 const DeviceFacts& facts(const Queue& queue);

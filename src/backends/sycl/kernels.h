@@ -10,7 +10,7 @@ namespace ferrule::intel {
 
 template <int kLanes>
 struct MatrixKernels {
-  /// Up to here, reading a matrix again for each token costs less than decoding it to memory.
+  /// Up to this many tokens, a GEMV that reads the matrix again for each costs less than dequantising it to memory.
   static bool prefers_matvec(const MatmulArgs& args) { return args.out.count <= 8 * args.experts; }
 
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {

@@ -1,4 +1,5 @@
-// The tile products, each built in a file of its own, since each compiles only for some GPUs.
+// The kernels on matrix tiles: GEMM, MLA and the delta rule. Each kind of tile is built in a file of its own, since
+// each compiles only for some GPUs.
 #pragma once
 
 #include "backends/simt/deltanet/delta_chunks.h"
@@ -7,7 +8,7 @@
 
 namespace ferrule::intel {
 
-using Product = void (*)(const simt::TiledGemmArgs& args, const Queue& queue);
+using Gemm = void (*)(const simt::TiledGemmArgs& args, const Queue& queue);
 
 template <int kLanes>
 void sub_group_gemm(const simt::TiledGemmArgs& args, const Queue& queue);

@@ -12,7 +12,7 @@ namespace experimental = sycl::ext::oneapi::experimental;
 template <int kWidth>
 struct Simt {
   static constexpr int kLanes = kWidth;
-  static constexpr bool kEarlyAccesses = false;  // They spill on Alchemist.
+  static constexpr bool kEarlyAccesses = false;  // Early accesses spill registers on Alchemist.
 
   /// Copies are not asynchronous here, so one stage is enough, and other threads hide their latency.
   struct MatvecTuning {
@@ -35,7 +35,7 @@ struct Simt {
   FERRULE_INLINE int threads() const { return static_cast<int>(item.get_local_range(0)); }
   FERRULE_INLINE int sub_group() const { return static_cast<int>(item.get_sub_group().get_group_linear_id()); }
   FERRULE_INLINE int lane() const { return static_cast<int>(item.get_sub_group().get_local_linear_id()); }
-  /// Made of the two above, since SYCL leaves open which work-items share a sub-group.
+  /// Computed from `sub_group()` and `lane()`, since SYCL leaves open which work-items share a sub-group.
   FERRULE_INLINE int thread() const { return sub_group() * kLanes + lane(); }
   FERRULE_INLINE uint8_t* local() const { return local_memory; }
 
@@ -151,7 +151,7 @@ struct Simt {
         handler.parallel_for(sycl::nd_range<1>(items, grid.threads), Function{Entry<Body>{body, first, local}});
       });
     }
-    // Whoever owns CPU tensors has no queue to wait on.
+    // The owner of CPU tensors has no queue to wait on, so wait here.
     if (queue.host_tensors) target.wait_and_throw();
   }
 };

@@ -15,7 +15,7 @@
 namespace ferrule::intel {
 namespace {
 
-// More than one tile each way, and none of them whole.
+// More than one tile in each dimension, and no dimension a multiple of the tile.
 constexpr int kTokens = 75;
 constexpr int kRows = 83;
 constexpr int kWidth = 152;
@@ -48,7 +48,7 @@ std::shared_ptr<T> upload(const std::vector<T>& values, sycl::queue& queue) {
 }
 
 // Small whole numbers, whose sums are exact in any order.
-std::vector<float> results_of(Product product, sycl::queue& queue) {
+std::vector<float> results_of(Gemm gemm, sycl::queue& queue) {
   std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): both products must get the same operands.
   std::vector<BFloat16> values(size_t{kTokens + kRows} * kWidth);
   for (BFloat16& value : values) value = to_bfloat16(static_cast<float>(random() % 31) - 15);
@@ -56,13 +56,13 @@ std::vector<float> results_of(Product product, sycl::queue& queue) {
 
   const auto operands = upload(values, queue);
   const auto out = upload(results, queue);
-  product({{operands.get(), kTokens},
-           {operands.get() + kTokens * kWidth, kRows},
-           kWidth,
-           Rows::dense(out.get(), DType::kFloat32, kTokens, kRows),
-           0,
-           0},
-          {.stream = &queue});
+  gemm({{operands.get(), kTokens},
+        {operands.get() + kTokens * kWidth, kRows},
+        kWidth,
+        Rows::dense(out.get(), DType::kFloat32, kTokens, kRows),
+        0,
+        0},
+       {.stream = &queue});
   queue.copy(out.get(), results.data(), results.size()).wait_and_throw();
   return results;
 }
@@ -116,7 +116,7 @@ XmxVerdict check_xmx(sycl::queue& queue) {
 
 }  // namespace
 
-std::string compare_with_sub_groups(Product candidate, sycl::queue& queue) {
+std::string compare_with_sub_groups(Gemm candidate, sycl::queue& queue) {
   return compare(candidate, has_sub_groups(queue.get_device(), 16) ? sub_group_gemm<16> : sub_group_gemm<32>, 0, queue);
 }
 

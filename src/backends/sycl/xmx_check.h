@@ -1,4 +1,4 @@
-// XMX is used on a device only after it has agreed there with the sub-group product.
+// XMX is used on a device only after its results have agreed there with those of the plain sub-group kernels.
 #pragma once
 
 #include <string>
@@ -9,15 +9,15 @@
 namespace ferrule::intel {
 
 struct XmxVerdict {
-  int columns;  // Of the matrix units' product: 8 or 16, or 0 if they must not be used.
+  int columns;  // Of the matrix units' tile: 8 or 16, or 0 if they must not be used.
   std::string summary;
 };
 
-/// For the queue's device, which is checked on the first call.
+/// The verdict for the queue's device. The first call runs the check.
 const XmxVerdict& xmx_verdict(const Queue& queue);
 
-/// Why `candidate` cannot stand in for the sub-group product, or nothing if it gives the same results. This waits.
-std::string compare_with_sub_groups(Product candidate, sycl::queue& queue);
+/// Why `candidate` cannot replace the sub-group GEMM, or nothing if it gives the same results. Waits for the device.
+std::string compare_with_sub_groups(Gemm candidate, sycl::queue& queue);
 std::string compare_with_sub_groups(Flash<MlaPrefillArgs> candidate, sycl::queue& queue);
 
 }  // namespace ferrule::intel

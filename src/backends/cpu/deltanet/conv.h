@@ -1,4 +1,5 @@
-// The causal convolution. Channels lie across the lanes, and a thread walks a block of tokens for a run of them.
+// Gated DeltaNet's depthwise causal convolution. Channels lie across the lanes, and a thread slides a window over a
+// block of 128 tokens, for a run of channels.
 #pragma once
 
 #include "backends/cpu/norm/activation.h"
@@ -6,7 +7,7 @@
 
 namespace ferrule::cpu {
 
-/// `kWidth` is the convolution's, or 0 for any.
+/// `kWidth` is the convolution's width, or 0 for any width.
 template <class Simd, class T, int kWidth>
 class Conv {
  public:
@@ -15,7 +16,7 @@ class Conv {
     const TokenRuns& runs = args.pool.runs;
     const int64_t blocks = runs.block_count(kBlockTokens);
     const int channel_runs = args.run_count(kChannels);
-    // Few tokens are shared out by channel, so that a thread turns each weight once.
+    // Few tokens are shared out by channel alone, so that each weight is converted and transposed only once.
     const int64_t share = runs.tokens <= 8 * runs.count ? blocks : 1;
     const int64_t shares = ceil_div(blocks, share);
     const int64_t cost = (runs.tokens + runs.count * args.width) / shares * kChannels * 16;
@@ -66,7 +67,7 @@ class Conv {
     if (args_.bias.exists()) gather(&bias_, {args_.bias.data, 0, 1, 0, args_.bias.dtype}, 0, 0, 1);
   }
 
-  /// The block that has a sequence's first token also has all that read the state, so it alone writes it.
+  /// A sequence's first block holds every token that reads the state, so that block alone can safely write the state.
   void convolve(const Sequence& sequence, int begin, int end) {
     const int history = width() - 1;
     if (begin > sequence.begin) {

@@ -1,4 +1,4 @@
-// The delta rule for a chunk of tokens at a time, as matrix products.
+// The gated delta rule (Yang et al., "Gated Delta Networks") for a chunk of 16 or 32 tokens at a time, as fp32 GEMMs.
 //
 // With d(t, j) the decay from token j to token t, and d(t) that from the chunk's start:
 //
@@ -61,7 +61,7 @@ class DeltaChunks {
   float* vector(int64_t index) { return vectors_ + index * pitch_; }
   Line* panel(int row) { return state_ + row / kWidth * round_up(size_, 4); }
 
-  /// Turns vectors `step` apart so that they lie across the lanes.
+  /// Transposes the vectors that are `step` apart, so that they lie across the lanes.
   void transpose(Line* lines, int count, int step) {
     const uint8_t* rows[kWidth];
     for (int i = 0; i < kWidth; ++i) rows[i] = reinterpret_cast<const uint8_t*>(vector(min_of(i, count - 1) * step));
@@ -140,7 +140,7 @@ class DeltaChunks {
   const DeltaStrip<Simd>& strip_;
   const DeltaRuleArgs& args_;
   const int size_;
-  const int pitch_;  // No multiple of the cache's ways.
+  const int pitch_;  // Padded, so that the vectors fall in different cache sets.
   alignas(kCacheLine) Line state_[DeltaStrip<Simd>::kMostValues / kWidth];
   float vectors_[2 * kWidth * kMostPitch];
   Line overlaps_[2 * kWidth];  // Of each vector with the keys, decayed. Those of keys are negated.

@@ -10,7 +10,7 @@ namespace ferrule::cpu {
 template <class Simd>
 class DeltaRule {
  public:
-  /// Whether any sequence can be long enough, if none is empty.
+  /// Whether any sequence can be long enough for chunks, assuming that none is empty.
   static bool has_chunks(const DeltaRuleArgs& args) {
     return !args.pool.slot_a_token && args.pool.likely_longest() >= kLeastChunked;
   }
@@ -37,7 +37,7 @@ class DeltaRule {
  private:
   using Strip = DeltaStrip<Simd>;
   using Values = Pair<Simd>;
-  /// Turning the state for the products costs as much as a few tokens.
+  /// Transposing the state for the chunks' GEMMs costs as much as a few tokens.
   static constexpr int kLeastChunked = 12;
 
   static void compute(const Strip& strip) {
@@ -72,7 +72,7 @@ class DeltaRule {
     }
   }
 
-  /// The result is d S q + u (k . q), so one pass over a row gives both of its products.
+  /// The result is d S q + u (k . q), so one pass over a row of S gives both S k and S q.
   template <class RowOf>
   static void step(const Strip& strip, int token, const RowOf& row_of) {
     constexpr int kRowsAhead = 12;

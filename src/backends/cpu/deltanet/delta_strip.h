@@ -9,7 +9,7 @@ namespace ferrule::cpu {
 template <class Simd>
 struct DeltaStrip {
   using Values = Pair<Simd>;
-  /// Of its state, which stays on the stack in fp32.
+  /// The most values of the state in a strip. They stay on the stack, in fp32.
   static constexpr int kMostValues = 128 * 128;
 
   struct Math {
@@ -66,8 +66,8 @@ struct DeltaStrip {
     });
   }
 
-  /// A head's tokens are pages apart, where no prefetcher looks. Rows [row, row + step) fetch their share of them.
-  /// Unless it is inlined, GCC finds that it has no effect, and drops it.
+  /// A head's tokens are pages apart, where no hardware prefetcher looks. Rows [row, row + step) prefetch their share
+  /// of the tokens. This must be inlined: otherwise GCC finds that the function has no effect, and drops the call.
   FERRULE_INLINE void prefetch_tokens(int first, int count, int row, int step) const {
     const int end = min_of(first + min_of(count * (row + step) / rows, count), sequence.end);
     for (int token = first + count * row / rows; token < end; ++token) {
@@ -83,7 +83,7 @@ struct DeltaStrip {
     for (int64_t at = 0; at < tensor.row_bytes(); at += kCacheLine) __builtin_prefetch(bytes + at, 0, 2);
   }
 
-  /// Returns their sum of squares.
+  /// Returns the values' sum of squares.
   FERRULE_INLINE float load_pairs(float* to, const void* from, DType dtype) const {
     Values squares{};
     on_float_type(dtype, [&]<class T>(T) FERRULE_INLINE_LAMBDA {

@@ -1,6 +1,10 @@
-// Many tokens on AMX: a chunk of two panels is decoded to bf16, and multiplied with 32 tokens at a time.
+// The dequantising GEMM on AMX, for many tokens.
 //
-// A panel has a row in each lane, which is how a tile wants its second operand: a line of it is two values of each row.
+// Tile: 32 tokens by 32 weight rows, in four AMX tiles of accumulators. A chunk of 512 values of K is dequantised to
+// bf16 in L1 for two panels, and then multiplied with every token of the batch.
+//
+// A panel has a weight row in each lane, which is the layout of AMX's B operand: each line holds two values of each
+// row.
 #pragma once
 
 #include "backends/cpu/gemm/amx_tile_scope.h"
@@ -9,10 +13,10 @@
 
 namespace ferrule::cpu {
 
-/// The part that knows no format.
+/// The part that is the same for all formats.
 class AmxTiles {
  public:
-  /// By chunk, then by token. A tile may read, and ignores, up to 31 rows past the last.
+  /// Tokens are stored by chunk of K, and then by token. A tile may read, and ignores, up to 31 rows past the last.
   static size_t prepared_bytes(int64_t tokens, int64_t width) {
     return (tokens * round_up(width, kChunk) + kGroup * kChunk) * sizeof(BFloat16);
   }
@@ -21,7 +25,7 @@ class AmxTiles {
     on_float_type(dtype, [&]<class T>(T) {
       for (int64_t at = 0; at < prepared.width; at += Avx512::kLanes) {
         const Floats loaded = Avx512::load(static_cast<const T*>(values) + at);
-        // The top of fp32's range would round to infinity, so it is cut off instead.
+        // The top of fp32's range would round to infinity, so it is truncated instead.
         const auto cut = bit_cast<Floats>(bit_cast<Words>(loaded) & 0xffff0000U);
         Avx512::store(row_of(prepared, at / kChunk, token) + at % kChunk,
                       finite_magnitude<Words>(loaded) > 0x1.fep127F ? cut : loaded);
@@ -34,23 +38,23 @@ class AmxTiles {
   using Words = Avx512::Words;
   static constexpr int kSide = 16;
   static constexpr int kGroup = 2 * kSide;  // Of tokens.
-  static constexpr int kChunk = 512;        // Two decoded panels of it take 32 KiB of the 48 in L1.
+  static constexpr int kChunk = 512;        // Of K. Two dequantised panels take 32 KiB of the 48 in L1.
 
-  /// Decodes a chunk of a panel, as a line for each two values.
+  /// Dequantises a chunk of a panel, as a line for each two values.
   using Dequantize = void (*)(Words* lines, const WeightRows& weight, int64_t panel, int64_t chunk);
 
   static void multiply(const Batch& batch, int64_t first_panel, int64_t end_panel, Dequantize dequantize) {
-    constexpr int64_t kBandPanels = 8;  // They share a chunk of the tokens while it is in L2.
-    Floats totals[kBandPanels][kMaxBatch];
+    constexpr int64_t kRowChunkPanels = 8;  // They share a chunk of the tokens while it is in L2.
+    Floats totals[kRowChunkPanels][kMaxBatch];
     Words lines[2][kChunk / 2];
     const TileScope tiles;
-    for (int64_t band = first_panel; band < end_panel; band += kBandPanels) {
-      const int64_t panels = min_of(kBandPanels, end_panel - band);
+    for (int64_t row_chunk = first_panel; row_chunk < end_panel; row_chunk += kRowChunkPanels) {
+      const int64_t panels = min_of(kRowChunkPanels, end_panel - row_chunk);
       for (int64_t chunk = 0; chunk * kChunk < batch.prepared.width; ++chunk) {
         for (int64_t i = 0; i < panels; i += 2) {
-          // After a last, odd panel comes that panel again.
+          // An odd last panel is paired with itself.
           for (const int64_t half : {0, 1})
-            dequantize(lines[half], batch.weight, band + min_of(i + half, panels - 1), chunk);
+            dequantize(lines[half], batch.weight, row_chunk + min_of(i + half, panels - 1), chunk);
           for (int64_t first = 0; first < batch.count; first += kGroup) {
             multiply_group(batch, chunk, first, lines[0], lines[1], totals[i] + first, totals[i + 1] + first);
           }
@@ -58,7 +62,7 @@ class AmxTiles {
       }
       for (int64_t pair = 0; pair < batch.count; ++pair) {
         for (int64_t i = 0; i < panels; ++i)
-          store_panel<Avx512>(batch.out, batch.pairs[pair].out_row, (band + i) * kPanelRows, &totals[i][pair]);
+          store_panel<Avx512>(batch.out, batch.pairs[pair].out_row, (row_chunk + i) * kPanelRows, &totals[i][pair]);
       }
     }
   }
@@ -71,7 +75,7 @@ class AmxTiles {
   /// The tile instructions do not tell the compiler what memory they touch.
   static FERRULE_INLINE void expose(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
 
-  /// Tiles 0 to 3 are sums, 4 and 5 tokens, and 6 and 7 weights.
+  /// Tiles 0 to 3 are accumulators, 4 and 5 tokens, and 6 and 7 weights.
   static void multiply_group(const Batch& batch, int64_t chunk, int64_t first, const Words* left, const Words* right,
                              Floats* left_totals, Floats* right_totals) {
     const int64_t count = min_of<int64_t>(kGroup, batch.count - first);

@@ -8,8 +8,8 @@
 
 namespace ferrule::cpu {
 
-/// While it lives, the thread has eight AMX tiles of 16 rows by 64 bytes. Then it gets back the shapes that it had:
-/// ggml sets its own once for each thread, and dies of an illegal instruction if they are gone.
+/// For its lifetime, configures the thread's eight AMX tiles as 16 rows by 64 bytes. Then it restores the previous
+/// configuration: ggml sets its own once for each thread, and dies of an illegal instruction if that is gone.
 class TileScope {
  public:
   FERRULE_INLINE TileScope() {
@@ -36,7 +36,7 @@ class TileScope {
     uint8_t rows[16] = {};
   };
 
-  /// Not the intrinsic, which tells GCC of the first 8 bytes alone.
+  /// Avoids the intrinsic, which tells GCC that only the first 8 bytes are read.
   static FERRULE_INLINE void load(const Config& config) { asm volatile("ldtilecfg %0" : : "m"(config) : "memory"); }
 
   Config previous_;

@@ -24,23 +24,23 @@ struct Pass {
   size_t ends_at;
   size_t bytes;
 
-  Pass(const Product& product, const MatmulArgs& args) {
+  Pass(const GemmSteps& gemm, const MatmulArgs& args) {
     // Experts get few tokens each, so a pass takes as many as the workspace allows.
     constexpr size_t kPassBytes = 128 << 20;
-    const size_t token_bytes = product.prepared_bytes(2, args.x.width) - product.prepared_bytes(1, args.x.width) +
+    const size_t token_bytes = gemm.prepared_bytes(2, args.x.width) - gemm.prepared_bytes(1, args.x.width) +
                                args.pairs_per_token * (sizeof(Pairing) + sizeof(Share));
     const auto fitting = static_cast<int64_t>(max_of<size_t>(kPassBytes / token_bytes, 1));
     const int64_t most = args.has_experts ? fitting : min_of(fitting, kMaxBatch);
     tokens = ceil_div(args.x.count, ceil_div(args.x.count, most));
     const int64_t pairs = tokens * args.pairs_per_token;
-    pairs_at = round_up(product.prepared_bytes(tokens, args.x.width), kCacheLine);
+    pairs_at = round_up(gemm.prepared_bytes(tokens, args.x.width), kCacheLine);
     shares_at = pairs_at + pairs * sizeof(Pairing);
     ends_at = shares_at + (min_of(args.experts, pairs) + pairs / kMaxBatch) * sizeof(Share);
     bytes = ends_at + args.experts * sizeof(int64_t);
   }
 };
 
-/// Sorts the pass's pairs by expert, into shares of at most a batch. Pairs with no expert get their zeros.
+/// Sorts the pass's pairs by expert, into shares of at most a batch. Writes zeros for the pairs that have no expert.
 std::span<const Share> route(const MatmulArgs& args, int64_t first_token, int64_t tokens, Pairing* pairs, Share* shares,
                              int64_t* ends) {
   const int64_t first_pair = first_token * args.pairs_per_token;
@@ -71,18 +71,18 @@ std::span<const Share> route(const MatmulArgs& args, int64_t first_token, int64_
 
 }  // namespace
 
-size_t gemm_scratch_bytes(const Product& product, const MatmulArgs& args) { return Pass(product, args).bytes; }
+size_t gemm_scratch_bytes(const GemmSteps& gemm, const MatmulArgs& args) { return Pass(gemm, args).bytes; }
 
-void run_gemm(const Product& product, const MatmulArgs& args, const Queue& queue) {
+void run_gemm(const GemmSteps& gemm, const MatmulArgs& args, const Queue& queue) {
   check_expert_ids(args);
-  const Pass pass(product, args);
+  const Pass pass(gemm, args);
   auto* pairs = reinterpret_cast<Pairing*>(queue.scratch + pass.pairs_at);
   const int64_t panels = ceil_div(args.out.width, kPanelRows);
   for (int64_t first_token = 0; first_token < args.x.count; first_token += pass.tokens) {
     const Prepared prepared{queue.scratch, min_of(pass.tokens, args.x.count - first_token), args.x.width};
     parallel_for(queue, prepared.tokens, 4 * args.x.width, [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token)
-        product.prepare(prepared, token, args.x.row(first_token + token), args.x.dtype);
+        gemm.prepare(prepared, token, args.x.row(first_token + token), args.x.dtype);
     });
     const auto shares =
         route(args, first_token, prepared.tokens, pairs, reinterpret_cast<Share*>(queue.scratch + pass.shares_at),
@@ -95,8 +95,8 @@ void run_gemm(const Product& product, const MatmulArgs& args, const Queue& queue
     parallel_for(queue, count * panels, cost, [&](int64_t begin, int64_t end) {
       for (int64_t index = begin / panels; index * panels < end; ++index) {
         const Share& share = shares[index];
-        product.multiply({args.matrix(share.expert), args.out, prepared, pairs + share.first, share.count},
-                         max_of<int64_t>(begin - index * panels, 0), min_of(end - index * panels, panels));
+        gemm.multiply({args.matrix(share.expert), args.out, prepared, pairs + share.first, share.count},
+                      max_of<int64_t>(begin - index * panels, 0), min_of(end - index * panels, panels));
       }
     });
   }

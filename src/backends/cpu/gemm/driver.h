@@ -1,4 +1,5 @@
-// What every CPU product shares: tokens are prepared once, sorted by expert, and multiplied in batches, by panels.
+// The driver that every CPU GEMM and GEMV shares. It prepares the tokens once, sorts them by expert, and shares out
+// batches of tokens by panels of weight rows among the threads.
 #pragma once
 
 #include "backends/cpu/parallel.h"
@@ -10,7 +11,7 @@ namespace ferrule::cpu {
 /// The rows of a weight that are multiplied together.
 inline constexpr int kPanelRows = 16;
 
-/// The tokens of one pass, in a product's own form.
+/// The tokens of one pass, in the form that the kernel wants.
 struct Prepared {
   uint8_t* data;
   int64_t tokens;
@@ -31,29 +32,29 @@ struct Batch {
   int64_t count;
 };
 
-/// One chunk of this many tokens takes about 200 KiB, and stays in L2 while a band of panels uses it.
+/// One chunk of K for this many tokens takes about 200 KiB, and stays in L2 while several panels use it.
 inline constexpr int64_t kMaxBatch = 256;
 
-struct Product {
+struct GemmSteps {
   size_t (*prepared_bytes)(int64_t tokens, int64_t width);
   void (*prepare)(const Prepared& prepared, int64_t token, const void* values, DType dtype);
   void (*multiply)(const Batch& batch, int64_t first_panel, int64_t end_panel);
 };
 
-size_t gemm_scratch_bytes(const Product& product, const MatmulArgs& args);
-void run_gemm(const Product& product, const MatmulArgs& args, const Queue& queue);
+size_t gemm_scratch_bytes(const GemmSteps& gemm, const MatmulArgs& args);
+void run_gemm(const GemmSteps& gemm, const MatmulArgs& args, const Queue& queue);
 
-/// For a class with the members of a `Product`, as static ones.
+/// For a class that has the members of `GemmSteps` as static functions.
 template <class Steps>
-inline constexpr Product kProductOf{Steps::prepared_bytes, Steps::prepare, Steps::multiply};
+inline constexpr GemmSteps kStepsOf{Steps::prepared_bytes, Steps::prepare, Steps::multiply};
 
 template <class Steps>
 void run_steps(const MatmulArgs& args, const Queue& queue) {
-  run_gemm(kProductOf<Steps>, args, queue);
+  run_gemm(kStepsOf<Steps>, args, queue);
 }
 template <class Steps>
 Kernel gemm_kernel(const char* name, const MatmulArgs& args) {
-  return make_kernel<run_steps<Steps>>(name, gemm_scratch_bytes(kProductOf<Steps>, args));
+  return make_kernel<run_steps<Steps>>(name, gemm_scratch_bytes(kStepsOf<Steps>, args));
 }
 
 /// Stores one pair's results for the panel that starts at `first_row`.

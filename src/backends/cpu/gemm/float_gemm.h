@@ -1,4 +1,7 @@
-// F32, F16 and BF16 weights, multiplied in fp32 with nothing rounded.
+// GEMM and GEMV for F32, F16 and BF16 weights, in fp32 with no operand rounded.
+//
+// Few tokens take dot products along K, in tiles of 3 tokens by 4 rows. From 32 tokens on, chunks of the weight are
+// transposed into L1 for float_microkernel.h.
 #pragma once
 
 #include "backends/cpu/gemm/driver.h"
@@ -20,8 +23,8 @@ class FloatMatmul {
   static void multiply(const Batch& batch, int64_t begin, int64_t end) {
     const int64_t end_row = min_of(end * kPanelRows, batch.out.width);
     if (batch.count >= kLeastPanelTokens) {
-      for (int64_t row = begin * kPanelRows; row < end_row; row += kBandRows)
-        multiply_band(batch, row, min_of(row + kBandRows, end_row));
+      for (int64_t row = begin * kPanelRows; row < end_row; row += kChunkRows)
+        multiply_row_chunk(batch, row, min_of(row + kChunkRows, end_row));
       return;
     }
     for (int64_t row = begin * kPanelRows; row < end_row; row += kRows) {
@@ -31,12 +34,13 @@ class FloatMatmul {
 
  private:
   using Panel = FloatPanel<Simd>;
-  // From here on, transposing the weight costs less than sums across lanes, and than converting it for every 3 tokens.
+  // From this many tokens on, transposing the weight costs less than summing across lanes, and less than converting the
+  // weight again for every 3 tokens.
   static constexpr int64_t kLeastPanelTokens = 32;
-  // A transposed chunk takes 16 KiB of L1, and the tokens' chunks stay in L2 for a band of rows.
+  // A transposed chunk of K takes 16 KiB of L1, and the tokens' chunks stay in L2 for a whole row chunk.
   static constexpr int64_t kChunk = 4096 / Panel::kWidth;
-  static constexpr int64_t kBandRows = 96;
-  // 12 sums, 3 tokens and a weight fill 16 registers.
+  static constexpr int64_t kChunkRows = 96;
+  // 12 accumulators, 3 tokens and a weight fill 16 registers.
   static constexpr int kRows = 4;
   static constexpr int kTokens = 3;
 
@@ -47,9 +51,9 @@ class FloatMatmul {
     return reinterpret_cast<float*>(prepared.data) + token * pitch_of(prepared.width);
   }
 
-  static void multiply_band(const Batch& batch, int64_t first_row, int64_t end_row) {
+  static void multiply_row_chunk(const Batch& batch, int64_t first_row, int64_t end_row) {
     const int64_t panels = ceil_div(end_row - first_row, Panel::kWidth);
-    typename Panel::Line totals[kBandRows / Panel::kWidth * kMaxBatch];
+    typename Panel::Line totals[kChunkRows / Panel::kWidth * kMaxBatch];
     memset(static_cast<void*>(totals), 0, panels * batch.count * sizeof(totals[0]));
     typename Panel::Line panel[kChunk];
     for (int64_t first = 0; first < batch.weight.width; first += kChunk) {

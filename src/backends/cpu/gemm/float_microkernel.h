@@ -1,4 +1,5 @@
-// The inner loop of every fp32 matrix product: one operand lies across the lanes, and the other is broadcast.
+// The microkernel of every fp32 GEMM, attention's and the delta rule's too. One operand lies across the lanes, and 6
+// rows of the other are broadcast.
 #pragma once
 
 #include "backends/cpu/simd/vectors.h"
@@ -9,7 +10,7 @@ template <class Simd>
 struct FloatPanel {
   static constexpr int kWidth = max_of(16, 2 * Simd::kLanes);
   static constexpr int kVectors = kWidth / Simd::kLanes;
-  /// Their sums, a line and a broadcast value fill the registers.
+  /// The accumulators of this many rows, a line and a broadcast value fill the registers.
   static constexpr int kRows = 6;
 
   struct Line {

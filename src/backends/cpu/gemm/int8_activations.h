@@ -1,4 +1,4 @@
-// Activations rounded to int8, in the order in which the matmul kernels read them.
+// Quantises activations to int8, in the order in which the int8 GEMM and GEMV read them.
 #pragma once
 
 #include "backends/cpu/gemm/driver.h"
@@ -10,7 +10,7 @@ namespace ferrule::cpu {
 using formats::kSliceSize;
 using formats::kSliceWords;
 
-/// The kernels walk a row in chunks of this many slices. A decoded chunk of a panel takes a third of a 32 KiB L1.
+/// The kernels walk K in chunks of this many slices. An unpacked chunk of a panel takes a third of a 32 KiB L1.
 inline constexpr int kChunkSlices = 16;
 
 /// All that the integer arithmetic needs to know of a format. Formats with the same coding share their tile kernel.
@@ -34,7 +34,7 @@ struct TokenSlice {
   float scale;
 };
 
-/// Prepared tokens are slices by chunk, and then by token.
+/// Prepared slices are stored by chunk of K, and then by token.
 template <class Coding>
 FERRULE_INLINE TokenSlice<Coding>* slice_of(const Prepared& prepared, int64_t token, uint64_t slice) {
   return reinterpret_cast<TokenSlice<Coding>*>(prepared.data) +

@@ -1,4 +1,7 @@
-// Several tokens: a chunk of a panel is decoded once into a tile in L1, and multiplied with every token.
+// The int8 GEMM, for block-quantised weights and several tokens.
+//
+// Tile: a panel of 16 weight rows by a chunk of 512 values of K. It is unpacked once into L1, and multiplied with every
+// token of the batch, while the next tile's bytes are prefetched.
 #pragma once
 
 #include "backends/cpu/gemm/int8_gemv.h"
@@ -20,7 +23,7 @@ struct Tile {
   WeightSlice<Simd, Coding, kVectors> slices[kChunkSlices];
   int count;
 
-  /// totals[pair] += tile . the pair's token, of those whose slices start at `chunk`.
+  /// totals[pair] += tile . the pair's token. The tokens' slices start at `chunk`.
   template <int kTokens = Simd::kTileTokens>
   void multiply(Floats* totals, const TokenSlice<Coding>* chunk, const Pairing* pairs, int64_t pair_count,
                 NextTile next) const {
@@ -50,7 +53,7 @@ struct Tile {
   }
 };
 
-/// The `Product` for a block format.
+/// The `GemmSteps` for a block format.
 template <class Simd, class Format>
 class Matmul {
  public:
@@ -66,9 +69,10 @@ class Matmul {
 
   static void multiply(const Batch& batch, int64_t begin, int64_t end) {
     if (batch.count == 1) return Matvec<Simd, Format>::multiply(batch, begin, end);
-    // With few tokens, all of them stay in L2, and one panel at a time reads memory in order.
-    const int64_t band = prepared_bytes(batch.count, batch.weight.width) > kL2Bytes ? kBandPanels : 1;
-    for (int64_t panel = begin; panel < end; panel += band) multiply_band(batch, panel, min_of(band, end - panel));
+    // Few tokens all stay in L2, so the panels go one at a time, which reads memory in order.
+    const int64_t row_chunk = prepared_bytes(batch.count, batch.weight.width) > kL2Bytes ? kRowChunkPanels : 1;
+    for (int64_t panel = begin; panel < end; panel += row_chunk)
+      multiply_row_chunk(batch, panel, min_of(row_chunk, end - panel));
   }
 
  private:
@@ -76,13 +80,13 @@ class Matmul {
   static constexpr int kVectors = kPanelRows / Simd::kLanes;
   static constexpr int kChunkBlocks = kChunkSlices / Format::kSlices;
   static constexpr int kChunkBytes = kChunkBlocks * Format::kBlockBytes;
-  static constexpr int64_t kBandPanels = 4;
+  static constexpr int64_t kRowChunkPanels = 4;
   static constexpr size_t kL2Bytes = 256 << 10;
 
-  static void multiply_band(const Batch& batch, int64_t first_panel, int64_t panels) {
+  static void multiply_row_chunk(const Batch& batch, int64_t first_panel, int64_t panels) {
     const int64_t tokens = batch.count;
     const int64_t chunks = ceil_div(batch.weight.width / kSliceSize, kChunkSlices);
-    Floats totals[kBandPanels * kMaxBatch * kVectors];
+    Floats totals[kRowChunkPanels * kMaxBatch * kVectors];
     memset(static_cast<void*>(totals), 0, panels * tokens * kVectors * sizeof(Floats));
 
     Tile<Simd, Coding> tile;
@@ -90,10 +94,10 @@ class Matmul {
       for (int64_t i = 0; i < panels; ++i) {
         dequantize(tile, batch.weight, first_panel + i, chunk);
         const bool ends_chunk = i + 1 == panels;
-        const bool ends_band = ends_chunk && chunk + 1 == chunks;
-        const NextTile next = ends_chunk && !ends_band
+        const bool ends_row_chunk = ends_chunk && chunk + 1 == chunks;
+        const NextTile next = ends_chunk && !ends_row_chunk
                                   ? locate(batch.weight, first_panel, chunk + 1)
-                                  : locate(batch.weight, first_panel + i + 1, ends_band ? 0 : chunk);
+                                  : locate(batch.weight, first_panel + i + 1, ends_row_chunk ? 0 : chunk);
         tile.multiply(totals + i * tokens * kVectors, slice_of<Coding>(batch.prepared, 0, chunk * kChunkSlices),
                       batch.pairs, tokens, next);
       }

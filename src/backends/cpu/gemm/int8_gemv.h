@@ -1,4 +1,5 @@
-// One token: the weights stream from memory once, and are decoded in registers.
+// The int8 GEMV, for block-quantised weights and one token. The weights stream from memory once, in panels of 16 rows,
+// and are unpacked in registers.
 #pragma once
 
 #include "backends/cpu/gemm/int8_microkernel.h"
@@ -21,9 +22,9 @@ class Matvec {
   using Floats = typename Simd::Floats;
   static constexpr int kVectors = kPanelRows / Simd::kLanes;
   static constexpr int kPanelBlockBytes = kPanelRows * Format::kBlockBytes;
-  // A core reads several distant streams a third faster than one, while their blocks fit L1.
+  // A core reads several distant streams a third faster than one stream, as long as their blocks fit in L1.
   static constexpr int kStreams = kPanelBlockBytes > 2500 ? 2 : 4;
-  // A block's first slice may need its last byte, so the latency of memory comes on top of a whole block.
+  // A block's first slice may need the block's last byte, so prefetch a whole block ahead, plus the memory's latency.
   static constexpr int kPrefetchBytes = kPanelBlockBytes + 1536;
 
   static void multiply_in_place(const Batch& batch, int64_t begin, int64_t end) {
@@ -97,7 +98,7 @@ class Matvec {
       weights.template dequantize<Format>({block, vector * Simd::kLanes}, slice, 0);
       add_slice_product<1>(totals + vector, weights, {token}, 0);
     };
-    // A block of 8 slices is written out once, and no more, so that it fits the cache of decoded instructions.
+    // Unroll at most 8 slices, so that the loop fits the core's micro-op cache.
     if constexpr (Format::kSlices * kVectors <= 8) {
       FERRULE_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) add_vector(vector);

@@ -1,4 +1,4 @@
-// The step that both matmul kernels repeat, so that a token's result does not depend on the batch.
+// The microkernel of the int8 GEMM and GEMV. Both use it, so a token's result does not depend on the batch.
 #pragma once
 
 #include "backends/cpu/gemm/int8_activations.h"
@@ -7,7 +7,7 @@
 
 namespace ferrule::cpu {
 
-/// A decoded slice of `kVectors` vectors of weight rows.
+/// An unpacked slice of `kVectors` vectors of weight rows: its integer codes, scales and offsets.
 template <class Simd, class Coding, int kVectors>
 struct WeightSlice {
   typename Simd::Words codes[kSliceWords][kVectors];

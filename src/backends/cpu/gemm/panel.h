@@ -59,7 +59,7 @@ class WeightRow {
     bytes_ = weight.bytes.row(row - max_of(lane_, 0));
   }
 
-  /// The block's bytes in GGUF order: where they lie, or else gathered into `buffer`.
+  /// The block's bytes in GGUF order. If they are interleaved, they are gathered into `buffer`.
   FERRULE_INLINE const uint8_t* block(int64_t index, uint8_t* buffer) const {
     if (lane_ < 0) return bytes_ + index * Format::kBlockBytes;
     const uint8_t* from = bytes_ + index * kPanelRows * Format::kBlockBytes;
@@ -72,7 +72,7 @@ class WeightRow {
 
  private:
   const uint8_t* bytes_;
-  int lane_ = -1;  // In its panel, if it is in one.
+  int lane_ = -1;  // The row's place in its panel, or -1 if it is in GGUF order.
 };
 
 /// The `Block` of format.h over one block of a panel, with a row in each lane.
@@ -122,7 +122,7 @@ class Panel {
 
   const uint8_t* row(int lane) const { return rows_[lane]; }
 
-  /// Fetches one sixteenth of a run of blocks.
+  /// Prefetches one sixteenth of a run of blocks.
   FERRULE_INLINE void prefetch_part(int64_t first, int count, int part) const {
     const int bytes = count * Format::kBlockBytes;
     const int64_t at =
@@ -130,7 +130,7 @@ class Panel {
     for (int line = 0; line < bytes; line += kCacheLine) prefetch(rows_[in_place_ ? 0 : part], at + line);
   }
 
-  /// A run of interleaved blocks: where they lie, or else made in `buffer`.
+  /// A run of interleaved blocks. If the panel is in GGUF order, they are interleaved into `buffer`.
   FERRULE_INLINE const uint8_t* blocks(int64_t first, int64_t count, uint8_t* buffer) const {
     if (in_place_) return rows_[0] + first * kPanelRows * Format::kBlockBytes;
     interleave<Simd, Format>(buffer, rows_, first, count);

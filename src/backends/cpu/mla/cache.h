@@ -1,4 +1,4 @@
-// Rows into the latent cache, and out of it.
+// Writes rows into MLA's paged latent cache, and gathers them out of it.
 #pragma once
 
 #include <algorithm>
@@ -51,7 +51,7 @@ void write_cache(const WriteCacheArgs& args, const Queue& queue) {
                            memcpy(to + i, codes, lanes);
                          });
   };
-  // A slot belongs to one thread, so that of two writes to it one wins whole.
+  // Each slot belongs to one thread, so two writes to the same slot never mix.
   constexpr int kOwners = 8;
   constexpr int kOwnedRun = 16;
   parallel_for(queue, kOwners, args.tokens * cache.width / 2, [&](int64_t begin, int64_t end) {

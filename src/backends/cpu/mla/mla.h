@@ -1,4 +1,5 @@
-// Latent attention. Decode has enough heads for one key to fill the lanes with queries, as prefill has tokens.
+// Multi-head latent attention (MLA), as flash attention with a query in each SIMD lane. Prefill fills the lanes with
+// tokens. Decode fills them with heads, which all share one key.
 #pragma once
 
 #include "backends/cpu/attention/merge.h"
@@ -6,7 +7,8 @@
 
 namespace ferrule::cpu {
 
-/// A sequence's keys go in parts, whose number depends on the lengths and not on the threads.
+/// Split-KV: a long sequence's keys are cut into parts, whose results are merged. The number of parts depends on the
+/// lengths and not on the threads, so the bits do not depend on the threads either.
 template <class Simd>
 class MlaDecode {
  public:
@@ -99,7 +101,7 @@ void mla_prefill(const MlaPrefillArgs& args, const Queue& queue) {
       (args.keys.tokens / (args.keys.count + 1) + 8) * args.q.width * min_of(rows, args.queries.tokens);
   parallel_for(queue, args.heads * blocks, cost, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
-      // The longest go first, so that the short ones even out the threads.
+      // The last query blocks see the most keys. They go first, so that the short ones even out the threads.
       const int64_t number = blocks - 1 - index % blocks;
       const int64_t sequence = sequence_of_block(args.queries, number, rows);
       const auto first = static_cast<int>(number - args.queries.first_block(sequence, rows)) * rows;

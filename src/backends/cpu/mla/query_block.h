@@ -1,4 +1,4 @@
-// Latent attention of one block of queries, on a worker's stack.
+// Flash attention for one block of MLA queries, with all of its state on the thread's stack.
 #pragma once
 
 #include <cmath>
@@ -8,7 +8,7 @@
 
 namespace ferrule::cpu {
 
-/// A block of queries, as a few groups of lanes that share each tile of keys once it is converted.
+/// Up to 8 groups of queries, each across the lanes. They share each tile of keys once it is converted to fp32.
 template <class Simd, class Args>
 class BlockAttention {
  public:
@@ -53,7 +53,7 @@ class BlockAttention {
 
   template <class Row>
   FloatTile convert_tile(int first, int count, int64_t width, const Row& row) {
-    // The values' product walks down the rows, which a power of two would put in few sets of the cache.
+    // PV walks down the rows. A pitch that is a power of two would put them all in a few sets of the cache.
     const int64_t pitch = round_up(width, 16) | 16;
     for (int i = 0; i < count; ++i) {
       const uint8_t* ahead = row(min_of(first + i + kRowsAhead, block_.keys.end - 1));
@@ -78,18 +78,18 @@ class BlockAttention {
         seers[key] = seeing;
       }
       if (counts[group] > 0)
-        groups_[group].weigh_keys(weights_[group], tile, counts[group], seers,
+        groups_[group].weigh_keys(probabilities_[group], tile, counts[group], seers,
                                   [&](auto products) FERRULE_INLINE_LAMBDA { return products * scale; });
     }
     if (!Args::kKeysHoldValues)
       tile = convert_tile(first, count, args_.out.width, [&](int key) { return args_.value(block_, key); });
     for (int group = 0; group < group_count_; ++group) {
-      if (counts[group] > 0) groups_[group].add_values(weights_[group], tile, counts[group]);
+      if (counts[group] > 0) groups_[group].add_values(probabilities_[group], tile, counts[group]);
     }
   }
 
   typename Lanes::Line lines_[kLines];
-  typename Lanes::Line weights_[kMaxGroups][Lanes::kTileKeys];
+  typename Lanes::Line probabilities_[kMaxGroups][Lanes::kTileKeys];
   Lanes groups_[kMaxGroups];
   float buffer_[Lanes::kTileKeys * (FlashArgs::kMaxWidth + 16)];
   const Args& args_;

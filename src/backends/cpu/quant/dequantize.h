@@ -1,3 +1,4 @@
+// Dequantises rows of a weight in either layout, or gathers them by id for an embedding.
 #pragma once
 
 #include "backends/cpu/gemm/panel.h"

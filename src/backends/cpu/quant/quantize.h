@@ -10,7 +10,7 @@ void quantize(const QuantizeArgs& args, const Queue& queue) {
   constexpr int kCostPerValue = 16;
   parallel_for(queue, args.values.count, kCostPerValue * args.values.width, [&](int64_t begin, int64_t end) {
     float values[Format::kBlockSize];
-    uint8_t bytes[Format::kBlockBytes];  // Cannot alias `values`, so the encoder's loops vectorise.
+    uint8_t bytes[Format::kBlockBytes];  // Cannot alias `values`, so the quantiser's loops vectorise.
     for (int64_t row = begin; row < end; ++row) {
       const uint8_t* from = args.values.row(row);
       uint8_t* out = args.out.row(row);

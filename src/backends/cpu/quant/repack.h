@@ -5,7 +5,7 @@
 
 namespace ferrule::cpu {
 
-/// Changes a weight from one layout to the other.
+/// Converts a weight between GGUF order and the interleaved layout of panel.h.
 template <class Simd, class Format>
 void repack(const RepackArgs& args, const Queue& queue) {
   const WeightRows& weight = args.weight;

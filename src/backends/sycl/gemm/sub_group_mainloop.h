@@ -1,5 +1,5 @@
-// The `Mainloop` of tiled_gemm.h for devices with no matrix units. XMX shares its tile, so all but the multiplication
-// is tested wherever this runs.
+// The `Mainloop` of tiled_gemm.h for devices with no matrix units. The XMX mainloop has the same tile, so wherever this
+// one runs, it tests all of that GEMM but the multiplication.
 #pragma once
 
 #include "backends/sycl/matrix_kernels.h"
@@ -7,12 +7,13 @@
 
 namespace ferrule::intel {
 
-/// 64 tokens by 64 rows in 36 KiB of local memory. A share's sums take a quarter of Alchemist's registers.
+/// 64 tokens by 64 rows, in 36 KiB of local (shared) memory. The accumulators of a sub-group (warp) take a quarter of
+/// Alchemist's registers.
 struct Tile {
   static constexpr int kTokens = 16, kRows = 16, kDown = 4, kAcross = 4, kDepth = 64, kStages = 2;
 };
 
-/// A lane keeps one weight row's sums, for all of the share's tokens or for half of them.
+/// A lane keeps one weight row's accumulators, for all of the sub-group's tokens or for half of them.
 template <int kLanes>
 class SubGroupMainloop : public Tile {
  public:

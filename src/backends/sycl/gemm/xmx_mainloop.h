@@ -1,4 +1,4 @@
-// The `Mainloop` of tiled_gemm.h on the matrix units.
+// The `Mainloop` of tiled_gemm.h on XMX, Intel's counterpart of tensor cores.
 #pragma once
 
 #include "backends/sycl/gemm/sub_group_mainloop.h"

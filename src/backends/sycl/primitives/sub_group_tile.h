@@ -7,7 +7,7 @@
 
 namespace ferrule::intel {
 
-/// A lane keeps one column's sums, for all of the rows or for half of them.
+/// A lane keeps one column's accumulators, for all of the rows or for half of them.
 template <int kLanes, class T>
 class SubGroupTile {
  public:

@@ -1,4 +1,4 @@
-// The `Tile` of tile.h on the matrix units.
+// The `Tile` of tile.h on XMX, Intel's counterpart of tensor cores.
 #pragma once
 
 #include "backends/simt/deltanet/delta_rule.h"
@@ -7,7 +7,8 @@
 
 namespace ferrule::intel {
 
-/// Intel's GPU compiler crashes on a matrix's single elements, so products reach the lanes' sums through local memory.
+/// Intel's GPU compiler crashes on access to a matrix's single elements, so each result reaches the lanes' accumulators
+/// through local (shared) memory.
 template <int kColumns>
 class XmxTile {
  public:
@@ -46,7 +47,7 @@ class XmxTile {
 
   template <class Visit>
   FERRULE_INLINE void for_each(const Simt<kColumns>& simt, const Visit& visit) {
-    // The compiler cannot move a shuffle out of a loop, so it keeps no address in a register for each sum.
+    // The compiler cannot hoist a shuffle out of a loop. That stops it from keeping an address for each accumulator.
     const int lane = sycl::select_from_group(simt.item.get_sub_group(), simt.lane(), simt.lane());
     FERRULE_UNROLL
     for (int i = 0; i < kParts * kXmxHeight; ++i)
