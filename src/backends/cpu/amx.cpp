@@ -1,3 +1,6 @@
+// First, since it silences a false warning of GCC 12 in <immintrin.h>.
+#include "backends/cpu/simd/avx512.h"
+// The kernels.
 #include "backends/cpu/gemm/amx_gemm.h"
 #include "backends/cpu/instruction_sets.h"
 #include "formats/all.h"
