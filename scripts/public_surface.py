@@ -12,7 +12,7 @@ import torch
 
 import ferrule
 from ferrule.cli import _parser
-from ferrule.vllm.registration import PARTS
+from ferrule.vllm.plugin import PARTS
 
 ROOT = Path(__file__).parents[1]
 LIST = ROOT / "tests/surface.txt"

@@ -22,7 +22,7 @@ RAN_ON = {
 }
 
 
-def _product(tokens: int, qtype: str) -> Callable[[Tensor], object]:
+def _matmul(tokens: int, qtype: str) -> Callable[[Tensor], object]:
     return lambda x: ferrule.quantized_matmul(x[:tokens], ferrule.quantize(x, qtype), qtype)
 
 
@@ -35,8 +35,8 @@ def _experts(tokens: int) -> Callable[[Tensor], object]:
 
 
 def _rope_write_cache(x: Tensor) -> object:
-    q, angles, cache = x[None, None], x[:1], x.new_zeros(1, 64, 1, 64)
-    return ferrule.rope_write_cache(q, q, q, angles, angles, cache, cache.clone(), x[:1, :1].long() - 1)
+    q, cos, cache = x[None, None], x[:1], x.new_zeros(1, 64, 1, 64)
+    return ferrule.rope_write_cache(q, q, q, cos, cos, cache, cache.clone(), x[:1, :1].long() - 1)
 
 
 def _decode(heads: int) -> Callable[[Tensor], object]:
@@ -73,12 +73,12 @@ CALLS: dict[str, Callable[[Tensor], object]] = {
     "`dequantize`": lambda x: ferrule.dequantize(ferrule.quantize(x, "q4_0"), "q4_0"),
     "`quantized_embedding`": lambda x: ferrule.quantized_embedding(x[0].long(), ferrule.quantize(x, "q4_0"), "q4_0"),
     "`pack`": lambda x: ferrule.pack(ferrule.quantize(x, "q4_0"), "q4_0"),
-    "`quantized_matmul`, 1 token": _product(1, "q4_0"),
-    "`quantized_matmul`, 64 tokens": _product(64, "q4_0"),
+    "`quantized_matmul`, 1 token": _matmul(1, "q4_0"),
+    "`quantized_matmul`, 64 tokens": _matmul(64, "q4_0"),
     "`quantized_moe`, 1 token": _experts(1),
     "`quantized_moe`, 4096 tokens": _experts(4096),
-    "`quantized_matmul`, F16, 1 token": _product(1, "f16"),
-    "`quantized_matmul`, F16, 64 tokens": _product(64, "f16"),
+    "`quantized_matmul`, F16, 1 token": _matmul(1, "f16"),
+    "`quantized_matmul`, F16, 64 tokens": _matmul(64, "f16"),
     "`linear`": lambda x: ferrule.linear(x[:1], x),
     "`swiglu`": lambda x: ferrule.swiglu(x, x),
     "`geglu`": lambda x: ferrule.geglu(x, x),

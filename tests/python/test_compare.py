@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import ferrule
+from ferrule.bench.models import candidate
+from ferrule.bench.models.baseline_speedups import SPEEDUPS
+from ferrule.bench.models.job import Job
+from ferrule.bench.models.report import MEASURES
 from ferrule.cli import compare, main
-from ferrule.compare import contender
-from ferrule.compare.job import Job
-from ferrule.compare.report import MEASURES
-from ferrule.compare.stock_speedups import SPEEDUPS
 from tiny_models import stock_model, write_gguf
 
 SMALL = ["--prompt-tokens", "6", "--new-tokens", "4", "--rounds", "2", "--processes", "1", "--scored-tokens", "40"]
@@ -23,7 +23,7 @@ def _in_this_process(monkeypatch):
 
     def run(job):
         try:
-            return contender.measure(job, 0)
+            return candidate.measure(job, 0)
         except (OSError, ValueError) as error:
             return {"error": str(error)}
 
@@ -40,7 +40,7 @@ def results_of(capsys, *arguments):
     return json.loads(capsys.readouterr().out)["results"]
 
 
-def test_three_contenders_in_their_own_processes(capsys, device, tmp_path):
+def test_three_candidates_in_their_own_processes(capsys, device, tmp_path):
     stock_model("llama", num_hidden_layers=1).config.save_pretrained(tmp_path)
     plot = tmp_path / "plot.png"
     options = ["--random-weights", "--device", device, "--dtype", "float32", "--plot", str(plot)]
@@ -55,7 +55,7 @@ def test_three_contenders_in_their_own_processes(capsys, device, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
-def test_the_graph_contender_gives_the_stock_tokens(cuda, architecture):
+def test_the_graph_candidate_gives_the_stock_tokens(cuda, architecture):
     model = stock_model(architecture).to(cuda)
     job = Job("graph", "", None, True, None, cuda, "float32", 2, 5, 12, 1, None, 0, "")
     prompts = torch.randint(3, 50, (3, 2, 5), device=cuda)
@@ -96,7 +96,7 @@ def test_the_gated_routes(capsys, tmp_path):
     job = Job("", config, None, True, None, "cpu", "float32", 1, 4, 1, 1, None, 0, "")
     for route in ("fused", "split"):
         with ferrule.trace() as calls:
-            contender.measure(replace(job, contender=f"ferrule-{route}"), 0)
+            candidate.measure(replace(job, candidate=f"ferrule-{route}"), 0)
         assert {"split" in call.kernel for call in calls if call.op == "gated_rms_norm"} == {route == "split"}
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import ferrule
+from ferrule.bench.models.text import open_text, read_tokens
 from ferrule.cli import main
-from ferrule.compare.text import open_text, read_tokens
 from ferrule.gguf.tokenizer import build_tokenizer
 from tiny_models import gguf_metadata, stock_model, write_gguf
 

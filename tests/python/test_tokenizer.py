@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import ferrule
 from ferrule.gguf.tokenizer import build_tokenizer, end_token_ids
-from ferrule.gguf.vocabulary import BYTE_OF
+from ferrule.gguf.tokenizer.vocabulary import BYTE_OF
 from ferrule.transformers.templates.chat_templates import limit_chat_templates
 from tiny_models import gguf_metadata, stock_model
 

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from ferrule.cli.stream import Stream
-from ferrule.gguf import token_roles
-from ferrule.gguf.pre_tokenizers import SPLITS
-from ferrule.gguf.tokenizer import build_tokenizer, end_token_ids
-from ferrule.gguf.vocabulary import BYTE_OF
+from ferrule.gguf.tokenizer import build_tokenizer, end_token_ids, token_roles
+from ferrule.gguf.tokenizer.pre_tokenizers import SPLITS
+from ferrule.gguf.tokenizer.vocabulary import BYTE_OF
 from llama_cpp_vocabulary import LlamaCppVocabulary, find_library, write_vocabulary
 
 SPELLING = {byte: character for character, byte in BYTE_OF.items()}

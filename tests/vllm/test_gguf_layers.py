@@ -6,8 +6,8 @@ from vllm.model_executor.model_loader import get_model
 
 import ferrule
 from ferrule import QuantType
-from ferrule.vllm.gguf_cuts import own_columns, own_rows
-from ferrule.vllm.gguf_loader import FerruleGgufConfig
+from ferrule.vllm.gguf.cuts import own_columns, own_rows
+from ferrule.vllm.gguf.loader import FerruleGgufConfig
 from oracles import relative_error
 from tiny_models import stock_model, write_gguf
 
@@ -36,7 +36,7 @@ def load(configure, tmp_path):
 @pytest.mark.parametrize("is_known", [True, False])
 def test_a_llama_with_parts_of_three_types(load, monkeypatch, backend, is_known):
     if not is_known:
-        monkeypatch.setattr("ferrule.vllm.gguf_loader._KNOWN_TYPES", set())
+        monkeypatch.setattr("ferrule.vllm.gguf.loader._KNOWN_TYPES", set())
     types = {"blk.0.attn_k.weight": QuantType.Q5_1, "blk.0.attn_v.weight": QuantType.F16}
     x, ids = torch.randn(5, 64), torch.tensor([0, 263, 7])
     with ferrule.use_backend(backend):

@@ -109,7 +109,7 @@ def test_what_has_no_kernel_is_left_to_vllm(configure):
         (QuantFP8(False, GroupShape(1, 100), use_ue8m0=True), [x]),
     ]
     for layer, inputs in cases:
-        assert layer.obstacle(*inputs)
+        assert layer.unsupported_reason(*inputs)
         with ferrule.trace() as calls:
             got = layer(*inputs)
         assert not calls

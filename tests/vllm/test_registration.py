@@ -8,8 +8,8 @@ from vllm import envs
 from vllm.model_executor import custom_op
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
-from ferrule.vllm import registration
-from ferrule.vllm.norms import FerruleGemmaRMSNorm, FerruleRMSNorm
+from ferrule.vllm import plugin
+from ferrule.vllm.layers.norms import FerruleGemmaRMSNorm, FerruleRMSNorm
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def register(monkeypatch, caplog):
     def run(**variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        registration.register.__wrapped__()
+        plugin.register.__wrapped__()
         return [
             record.getMessage()
             for record in caplog.records
@@ -28,7 +28,7 @@ def register(monkeypatch, caplog):
 
     monkeypatch.setattr(custom_op, "op_registry_oot", {})
     monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
-    monkeypatch.setattr(registration, "PARTS", {"rms_norm": "norms", "gemma_rms_norm": "norms"})
+    monkeypatch.setattr(plugin, "PARTS", {"rms_norm": "layers.norms", "gemma_rms_norm": "layers.norms"})
     log = logging.getLogger("vllm.ferrule")
     monkeypatch.setattr(log, "handlers", [caplog.handler])
     monkeypatch.setattr(log, "propagate", False)
@@ -67,7 +67,7 @@ def test_a_part_is_switched_off_by_name(configure, register):
     ],
 )
 def test_vllm_keeps_everything(register, monkeypatch, version, variables, words):
-    monkeypatch.setattr(registration, "version", lambda _: version)
+    monkeypatch.setattr(plugin, "version", lambda _: version)
     (summary,) = register(**variables)
     assert "replaces nothing" in summary
     assert words in summary
@@ -75,12 +75,12 @@ def test_vllm_keeps_everything(register, monkeypatch, version, variables, words)
 
 
 def test_another_version_can_be_tried(register, monkeypatch):
-    monkeypatch.setattr(registration, "version", lambda _: "0.99.0")
+    monkeypatch.setattr(plugin, "version", lambda _: "0.99.0")
     assert register(FERRULE_VLLM_ANY_VERSION="1")[0].endswith("replaces rms_norm, gemma_rms_norm.")
 
 
 def test_a_missing_hook_or_a_rival_costs_only_its_part(register):
-    registration.PARTS["gguf"] = "gone"
+    plugin.PARTS["gguf"] = "gone"
     custom_op.op_registry_oot["GemmaRMSNorm"] = GemmaRMSNorm
     (summary,) = register()
     assert "replaces rms_norm. vLLM keeps gemma_rms_norm (AssertionError: Duplicate op name" in summary

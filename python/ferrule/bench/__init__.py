@@ -1,1 +1,1 @@
-"""The benchmarks behind `ferrule bench`, one family to a file."""
+"""Benchmarks of single kernels and of whole models."""

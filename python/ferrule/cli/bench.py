@@ -7,8 +7,8 @@ from contextlib import nullcontext
 import torch
 
 import ferrule
-from ferrule.bench import call, deltanet, fp8, matmul, mla, moe, norm, plot, route
-from ferrule.bench.timing import Plan, Result, measure
+from ferrule.bench.kernels import call, deltanet, fp8, matmul, mla, moe, norm, plot, route
+from ferrule.bench.kernels.timing import Plan, Result, measure
 from ferrule.cli.arguments import add_device_and_backend, check_plot, positive
 from ferrule.cli.machine import describe_hardware, describe_machine
 from ferrule.cli.terminal import ProgressLine, one_line, table

@@ -1,4 +1,4 @@
-"""Time a whole model in stock Transformers, under torch.compile and with Ferrule, and compare its accuracy."""
+"""Time a whole model in plain Transformers, under torch.compile and with Ferrule, and compare its accuracy."""
 
 import argparse
 import json
@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import ferrule
+from ferrule.bench.models import report
+from ferrule.bench.models.job import REFERENCE, Job, run_in_process
+from ferrule.bench.models.text import FIRST_READ, open_text
 from ferrule.cli.arguments import DTYPES, add_device_argument, add_model_arguments, check_plot, positive
 from ferrule.cli.machine import describe_hardware, describe_machine
 from ferrule.cli.terminal import ProgressLine, one_line, table
-from ferrule.compare import report
-from ferrule.compare.job import REFERENCE, Job, run_in_process
-from ferrule.compare.text import FIRST_READ, open_text
 from ferrule.runtime.devices import choose_device, default_dtype
 
-_CONTENDERS = ("eager", "compile", "graph", "ferrule")
+_CANDIDATES = ("eager", "compile", "graph", "ferrule")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--random-weights", action="store_true", help="read only MODEL's config, which may be a JSON file"
     )
     parser.add_argument(
-        "--only", nargs="+", choices=_CONTENDERS, default=("eager", "compile", "ferrule"), help="default: all but graph"
+        "--only", nargs="+", choices=_CANDIDATES, default=("eager", "compile", "ferrule"), help="default: all but graph"
     )
     parser.add_argument(
         "--gated-routes", action="store_true", help="run Ferrule with the fused and the split gated norm"
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--new-tokens", 64, "tokens in its answer"),
         ("--batch", 1, "sequences in a request"),
         ("--rounds", 3, "timed requests in a process"),
-        ("--processes", 2, "for each contender"),
+        ("--processes", 2, "for each candidate"),
         ("--scored-tokens", 512, "at most, for the accuracy"),
     ):
         parser.add_argument(flag, type=positive, default=default, metavar="N", help=f"{meaning} (default: %(default)s)")
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--reference-dtype",
         choices=DTYPES,
-        help="of the stock model that accuracy is measured from (default: --dtype)",
+        help="of the original model that accuracy is measured from (default: --dtype)",
     )
     parser.add_argument("--plot", metavar="FILE", help="draw the result; needs matplotlib")
 
@@ -69,13 +69,13 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _jobs(options: argparse.Namespace, first: Job) -> list[Job]:
-    """The contenders take turns. Each is scored once, and the reference before the others."""
-    names = [name for name in _CONTENDERS if name in options.only]
+    """The candidates take turns. Each is scored once, and the reference before the others."""
+    names = [name for name in _CANDIDATES if name in options.only]
     if options.gated_routes:
         names = [*(name for name in names if name != "ferrule"), "ferrule-fused", "ferrule-split"]
     jobs = [
-        replace(first, contender=name, scored_tokens=first.scored_tokens if turn == 0 else 0)
-        for turn in range(options.processes)
+        replace(first, candidate=name, scored_tokens=first.scored_tokens if process == 0 else 0)
+        for process in range(options.processes)
         for name in names
     ]
     reference = replace(first, dtype=options.reference_dtype or first.dtype, rounds=0)
@@ -86,11 +86,11 @@ def _jobs(options: argparse.Namespace, first: Job) -> list[Job]:
 def _run_all(jobs: list[Job], progress: ProgressLine) -> dict[str, dict[str, Any]]:
     answers: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for done, job in enumerate(jobs):
-        progress(f"running {job.contender}", done + 1, len(jobs) + 1)
-        if any("error" in answer for answer in answers[job.contender]):
+        progress(f"running {job.candidate}", done + 1, len(jobs) + 1)
+        if any("error" in answer for answer in answers[job.candidate]):
             continue
-        lacks_reference = done > 0 and "error" in answers[jobs[0].contender][0]
-        answers[job.contender].append(run_in_process(replace(job, scored_tokens=0) if lacks_reference else job))
+        lacks_reference = done > 0 and "error" in answers[jobs[0].candidate][0]
+        answers[job.candidate].append(run_in_process(replace(job, scored_tokens=0) if lacks_reference else job))
     return {name: report.summarise(each) for name, each in answers.items()}
 
 
@@ -100,7 +100,9 @@ def _print(job: Job, hardware: str, results: dict[str, dict[str, Any]], referenc
     print(table(report.rows_of(results), left_columns=1), end="\n\n")
     if any("kl_divergence" in result for result in results.values()):
         print(
-            one_line(f"Accuracy is beside the stock model in {reference.dtype}, on {job.text_file or 'random tokens'}.")
+            one_line(
+                f"Accuracy is beside the original model in {reference.dtype}, on {job.text_file or 'random tokens'}."
+            )
         )
     for name, result in results.items():
         if "error" in result:

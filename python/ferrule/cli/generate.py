@@ -11,10 +11,10 @@ from typing import Any, TextIO
 import torch
 
 import ferrule
+from ferrule.bench.models.text import read_tokens
 from ferrule.cli.arguments import add_device_and_backend, add_model_arguments, positive
 from ferrule.cli.stream import Stream
 from ferrule.cli.terminal import ProgressLine, printable
-from ferrule.compare.text import read_tokens
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

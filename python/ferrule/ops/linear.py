@@ -1,4 +1,4 @@
-"""Products with unquantised weights."""
+"""GEMM and GEMV with unquantised weights."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""What comes before and after the products of a mixture of experts."""
+"""What comes before and after the GEMMs of a mixture of experts."""
 
 from typing import Any
 

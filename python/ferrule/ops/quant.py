@@ -43,7 +43,7 @@ def _result_dtype(op: str, dtype: torch.dtype | None, out: Tensor | None) -> tor
 def dequantize(
     weight: Tensor | PackedWeight, qtype: QuantTypeLike, dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
-    """The weight's values `[..., K]`, exactly as ggml decodes them. `dtype` defaults to `out`'s, or float32."""
+    """The weight's values `[..., K]`, exactly as ggml dequantises them. `dtype` defaults to `out`'s, or float32."""
     stored = unwrap("dequantize", weight, qtype)
     dtype = _result_dtype("dequantize", dtype, out)
     if out is not None:

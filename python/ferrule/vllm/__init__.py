@@ -1,5 +1,5 @@
 """The plug-in for vLLM, which calls `register` in each of its processes."""
 
-from ferrule.vllm.registration import register
+from ferrule.vllm.plugin import register
 
 __all__ = ["register"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ferrule.gguf.architectures import architecture_of
 from ferrule.gguf.reader import GgufFile, read_gguf
 from ferrule.gguf.tokenizer import build_tokenizer, has_tokenizer
 from ferrule.progress import Progress
@@ -13,10 +14,9 @@ from ferrule.runtime.devices import choose_device, default_dtype
 from ferrule.runtime.quant_type import QuantTypeLike
 from ferrule.transformers.accelerate import fuse_modules
 from ferrule.transformers.loading.checkpoint import load_checkpoint
-from ferrule.transformers.loading.gguf_model import build_model, family_of
+from ferrule.transformers.loading.gguf_model import build_model
 from ferrule.transformers.loading.placement import Placement
 from ferrule.transformers.loading.sources import find_gguf
-from ferrule.transformers.packed_methods import override_for_packed_weights
 from ferrule.transformers.quantize import block_type, warn_if_unmet
 from ferrule.transformers.templates.chat_templates import limit_chat_templates
 
@@ -33,7 +33,7 @@ def _choose_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torc
 
 
 def _load_gguf(file: GgufFile, placement: Placement, progress: Progress) -> tuple[Any, Any]:
-    family_of(file)  # What is refused is refused before the long part.
+    architecture_of(file)  # What is refused is refused before the long part.
     tokenizer = build_tokenizer(file.metadata) if has_tokenizer(file.metadata) else None
     return build_model(file, placement, progress), tokenizer
 
@@ -62,7 +62,6 @@ def load(
     elif tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token  # Padded batches need one.
     fuse_modules(model)
-    override_for_packed_weights(model)
     if placement.quantize is not None:
         warn_if_unmet("load", model, placement.quantize)
     return model, tokenizer if tokenizer is None else limit_chat_templates(tokenizer)

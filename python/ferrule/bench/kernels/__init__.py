@@ -1,0 +1,1 @@
+"""The benchmarks behind `ferrule bench`, one family to a file."""

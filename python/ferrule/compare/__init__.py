@@ -1,1 +1,0 @@
-"""Whole models, stock and accelerated, each in a process of its own. `ferrule compare` is its front."""

@@ -1,0 +1,1 @@
+"""The loader and the layers with which vLLM serves a GGUF file."""

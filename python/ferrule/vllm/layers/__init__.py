@@ -1,0 +1,1 @@
+"""The replacements of vLLM's layers, one family of ops to a file."""
