@@ -34,13 +34,22 @@ ferrule_status ferrule_rope_write_cache(const ferrule_context* context, const fe
   });
 }
 
+ferrule_status ferrule_rope_cos_sin(const ferrule_context* context, const ferrule_tensor* cosines,
+                                    const ferrule_tensor* sines, const ferrule_tensor* positions,
+                                    const ferrule_tensor* inv_freq, const ferrule_tensor* axes, float scale) {
+  return run_op("rope_cos_sin", context, [&](const Context& in) {
+    return rope_cos_sin(in, FERRULE_VIEW(cosines), FERRULE_VIEW(sines), FERRULE_VIEW(positions), FERRULE_VIEW(inv_freq),
+                        {FERRULE_OPTIONAL(axes), scale});
+  });
+}
+
 ferrule_status ferrule_attention(const ferrule_context* context, const ferrule_tensor* out, const ferrule_tensor* q,
                                  const ferrule_tensor* keys, const ferrule_tensor* values,
                                  const ferrule_tensor* lengths, const ferrule_tensor* mask, float scale, bool causal,
-                                 int64_t window, float softcap) {
+                                 int64_t window, float softcap, const ferrule_tensor* sinks) {
   return run_op("attention", context, [&](const Context& in) {
-    return attention(in, FERRULE_VIEW(out), FERRULE_VIEW(q), {FERRULE_VIEW(keys), FERRULE_VIEW(values)},
-                     FERRULE_OPTIONAL(lengths),
-                     {scale, causal, unless_zero(window), unless_zero(softcap), FERRULE_OPTIONAL(mask)});
+    return attention(
+        in, FERRULE_VIEW(out), FERRULE_VIEW(q), {FERRULE_VIEW(keys), FERRULE_VIEW(values)}, FERRULE_OPTIONAL(lengths),
+        {scale, causal, unless_zero(window), unless_zero(softcap), FERRULE_OPTIONAL(mask), FERRULE_OPTIONAL(sinks)});
   });
 }

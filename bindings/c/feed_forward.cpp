@@ -28,6 +28,22 @@ ferrule_status ferrule_linear(const ferrule_context* context, const ferrule_tens
   });
 }
 
+ferrule_status ferrule_activation(const ferrule_context* context, const ferrule_tensor* out, const ferrule_tensor* x,
+                                  int32_t kind) {
+  return run_op("activation", context, [&](const Context& in) {
+    return activation(in, FERRULE_VIEW(out), FERRULE_VIEW(x), member("kind", kind, Activation::kTanh));
+  });
+}
+
+ferrule_status ferrule_glu(const ferrule_context* context, const ferrule_tensor* out, const ferrule_tensor* gate,
+                           const ferrule_tensor* up, int32_t kind, float alpha, float limit, float up_offset) {
+  return run_op("glu", context, [&](const Context& in) {
+    return glu(
+        in, FERRULE_VIEW(out), FERRULE_VIEW(gate), FERRULE_VIEW(up),
+        {member("kind", kind, Activation::kTanh), unless_zero(alpha).value_or(1), unless_zero(limit), up_offset});
+  });
+}
+
 ferrule_status ferrule_swiglu(const ferrule_context* context, const ferrule_tensor* out, const ferrule_tensor* gate,
                               const ferrule_tensor* up) {
   return run_op("swiglu", context,
@@ -58,7 +74,7 @@ ferrule_status ferrule_moe_route(const ferrule_context* context, const ferrule_t
                                  const ferrule_tensor* ids, const ferrule_tensor* logits,
                                  const ferrule_route_options* options) {
   return run_op("moe_route", context, [&](const Context& in) {
-    return moe_route_with(in, FERRULE_VIEW(weights), FERRULE_VIEW(ids), FERRULE_VIEW(logits), route_options(options));
+    return moe_route(in, FERRULE_VIEW(weights), FERRULE_VIEW(ids), FERRULE_VIEW(logits), route_options(options));
   });
 }
 

@@ -53,6 +53,15 @@ ferrule_status ferrule_gated_rms_norm(const ferrule_context* context, const ferr
   });
 }
 
+ferrule_status ferrule_layer_norm(const ferrule_context* context, const ferrule_tensor* out, const ferrule_tensor* x,
+                                  const ferrule_tensor* weight, const ferrule_tensor* bias, float eps,
+                                  float weight_offset) {
+  return run_op("layer_norm", context, [&](const Context& in) {
+    return layer_norm(in, FERRULE_VIEW(out), FERRULE_VIEW(x), FERRULE_OPTIONAL(weight), FERRULE_OPTIONAL(bias),
+                      {eps, weight_offset});
+  });
+}
+
 ferrule_status ferrule_quantize_fp8(const ferrule_context* context, const ferrule_tensor* q,
                                     const ferrule_tensor* scale, const ferrule_tensor* x,
                                     const ferrule_fp8_options* options) {

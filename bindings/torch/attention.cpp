@@ -39,21 +39,38 @@ Tensor rope_write_cache(const Tensor& keys, const Tensor& values, const Tensor& 
   return out;
 }
 
+void rope_cos_sin_into(const Tensor& cos, const Tensor& sin, const Tensor& positions, const Tensor& inv_freq,
+                       const MaybeTensor& axes, double scale) {
+  const Scope scope("rope_cos_sin", positions);
+  scope.finish(ferrule::rope_cos_sin(scope.context(), view(cos), view(sin), view(positions), view(inv_freq),
+                                     {view(axes), static_cast<float>(scale)}),
+               cos, sin, positions, inv_freq, axes, scale);
+}
+
+std::tuple<Tensor, Tensor> rope_cos_sin(const Tensor& positions, const Tensor& inv_freq, const MaybeTensor& axes,
+                                        double scale, ScalarType dtype) {
+  const Dims shape{positions.dim() >= 2 ? shape_of(positions)[-2] : 0, last_size(positions), 2 * last_size(inv_freq)};
+  const Tensor cos = allocate(positions, shape, dtype);
+  const Tensor sin = allocate(positions, shape, dtype);
+  rope_cos_sin_into(cos, sin, positions, inv_freq, axes, scale);
+  return {cos, sin};
+}
+
 void attention_into(const Tensor& out, const Tensor& q, const Tensor& keys, const Tensor& values,
                     const MaybeTensor& lengths, const MaybeTensor& mask, std::optional<double> scale, bool causal,
-                    std::optional<int64_t> window, std::optional<double> softcap) {
-  const AttentionOptions options{scale, causal, window, softcap, view(mask)};
+                    std::optional<int64_t> window, std::optional<double> softcap, const MaybeTensor& sinks) {
+  const AttentionOptions options{scale, causal, window, softcap, view(mask), view(sinks)};
   const Scope scope("attention", q);
   scope.finish(
       ferrule::attention(scope.context(), view(out), view(q), {view(keys), view(values)}, view(lengths), options), out,
-      q, keys, values, lengths, mask, scale, causal, window, softcap);
+      q, keys, values, lengths, mask, scale, causal, window, softcap, sinks);
 }
 
 Tensor attention(const Tensor& q, const Tensor& keys, const Tensor& values, const MaybeTensor& lengths,
                  const MaybeTensor& mask, std::optional<double> scale, bool causal, std::optional<int64_t> window,
-                 std::optional<double> softcap) {
+                 std::optional<double> softcap, const MaybeTensor& sinks) {
   Tensor out = allocate(q, shape_of(q));
-  attention_into(out, q, keys, values, lengths, mask, scale, causal, window, softcap);
+  attention_into(out, q, keys, values, lengths, mask, scale, causal, window, softcap, sinks);
   return out;
 }
 
@@ -63,9 +80,13 @@ Tensor attention(const Tensor& q, const Tensor& keys, const Tensor& values, cons
   define_both<rope_write_cache, rope_write_cache_into>("rope_write_cache", "Tensor(a!) out",
                                                        "Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor q, Tensor "
                                                        "k, Tensor v, Tensor cos, Tensor sin, Tensor slots");
-  define_both<attention, attention_into>("attention", "Tensor(a!) out",
-                                         "Tensor q, Tensor key_cache, Tensor value_cache, Tensor? seq_lens, Tensor? "
-                                         "mask, float? scale, bool causal, int? window, float? softcap");
+  define_both<rope_cos_sin, rope_cos_sin_into>("rope_cos_sin", "Tensor(a!) cos, Tensor(b!) sin",
+                                               "Tensor positions, Tensor inv_freq, Tensor? axes, float scale",
+                                               "ScalarType dtype");
+  define_both<attention, attention_into>(
+      "attention", "Tensor(a!) out",
+      "Tensor q, Tensor key_cache, Tensor value_cache, Tensor? seq_lens, Tensor? "
+      "mask, float? scale, bool causal, int? window, float? softcap, Tensor? sinks=None");
   return true;
 }();
 

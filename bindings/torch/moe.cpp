@@ -14,7 +14,7 @@ void moe_route_into(const Tensor& weights, const Tensor& ids, const Tensor& logi
                     const MaybeTensor& bias, int64_t groups, int64_t top_groups, double scale) {
   const RouteOptions options{normalize, sigmoid, view(bias), groups, top_groups, static_cast<float>(scale)};
   const Scope scope("moe_route", logits);
-  scope.finish(ferrule::moe_route_with(scope.context(), view(weights), view(ids), view(logits), options), weights, ids,
+  scope.finish(ferrule::moe_route(scope.context(), view(weights), view(ids), view(logits), options), weights, ids,
                logits, normalize, sigmoid, bias, groups, top_groups, scale);
 }
 

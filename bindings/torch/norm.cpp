@@ -63,6 +63,20 @@ Tensor gated_rms_norm(const Tensor& x, const MaybeTensor& gate, const MaybeTenso
   return out;
 }
 
+void layer_norm_into(const Tensor& out, const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias, double eps,
+                     double offset) {
+  const Scope scope("layer_norm", x);
+  scope.finish(ferrule::layer_norm(scope.context(), view(out), view(x), view(weight), view(bias),
+                                   {static_cast<float>(eps), static_cast<float>(offset)}),
+               out, x, weight, bias, eps, offset);
+}
+
+Tensor layer_norm(const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias, double eps, double offset) {
+  Tensor out = allocate(x, shape_of(x));
+  layer_norm_into(out, x, weight, bias, eps, offset);
+  return out;
+}
+
 [[maybe_unused]] const bool kIsDefined = [] {
   define_both<rms_norm, rms_norm_into>("rms_norm", "Tensor(a!) out",
                                        "Tensor x, Tensor? weight, float eps, float weight_offset");
@@ -74,6 +88,8 @@ Tensor gated_rms_norm(const Tensor& x, const MaybeTensor& gate, const MaybeTenso
   define_both<gated_rms_norm, gated_rms_norm_into>("gated_rms_norm", "Tensor(a!) out",
                                                    "Tensor x, Tensor? gate, Tensor? weight, float eps, int activation, "
                                                    "bool norm_before_gate, int? group_size, int route");
+  define_both<layer_norm, layer_norm_into>("layer_norm", "Tensor(a!) out",
+                                           "Tensor x, Tensor? weight, Tensor? bias, float eps, float weight_offset");
   return true;
 }();
 

@@ -57,18 +57,19 @@ Tensor quantized_matmul(const Tensor& x, const Tensor& weight, int64_t qtype, in
 }
 
 void quantized_moe_into(const Tensor& out, const Tensor& x, const Tensor& weight, int64_t qtype, int64_t layout,
-                        const Tensor& expert_ids) {
+                        const Tensor& expert_ids, const MaybeTensor& bias) {
   const Scope scope("quantized_moe", x);
-  scope.finish(
-      ferrule::quantized_moe(scope.context(), view(out), view(x), weight_of(weight, qtype, layout), view(expert_ids)),
-      out, x, weight, qtype, layout, expert_ids);
+  scope.finish(ferrule::quantized_moe(scope.context(), view(out), view(x), weight_of(weight, qtype, layout),
+                                      view(expert_ids), view(bias)),
+               out, x, weight, qtype, layout, expert_ids, bias);
 }
 
-Tensor quantized_moe(const Tensor& x, const Tensor& weight, int64_t qtype, int64_t layout, const Tensor& expert_ids) {
+Tensor quantized_moe(const Tensor& x, const Tensor& weight, int64_t qtype, int64_t layout, const Tensor& expert_ids,
+                     const MaybeTensor& bias) {
   Dims shape = shape_of(expert_ids);
   shape.push_back(weight.dim() == 3 ? weight.size(1) : 0);
   Tensor out = allocate(x, shape);
-  quantized_moe_into(out, x, weight, qtype, layout, expert_ids);
+  quantized_moe_into(out, x, weight, qtype, layout, expert_ids, bias);
   return out;
 }
 
@@ -103,8 +104,9 @@ Tensor pack(const Tensor& weight, int64_t qtype, int64_t layout, int64_t to_layo
   define_both<quantize, quantize_into>("quantize", "Tensor(a!) out", "Tensor values, int qtype");
   define_both<quantized_matmul, quantized_matmul_into>("quantized_matmul", "Tensor(a!) out",
                                                        "Tensor x, Tensor weight, int qtype, int layout");
-  define_both<quantized_moe, quantized_moe_into>("quantized_moe", "Tensor(a!) out",
-                                                 "Tensor x, Tensor weight, int qtype, int layout, Tensor expert_ids");
+  define_both<quantized_moe, quantized_moe_into>(
+      "quantized_moe", "Tensor(a!) out",
+      "Tensor x, Tensor weight, int qtype, int layout, Tensor expert_ids, Tensor? bias=None");
   define_both<quantized_embedding, quantized_embedding_into>(
       "quantized_embedding", "Tensor(a!) out", "Tensor ids, Tensor weight, int qtype, int layout", "ScalarType dtype");
   define<pack>("pack(Tensor weight, int qtype, int layout, int to_layout) -> Tensor");

@@ -18,7 +18,8 @@ struct Problem {
   int64_t capacity;
   Values lengths;
   AttentionOptions options = {};
-  Values mask = {};  // For each token and slot.
+  Values mask = {};   // For each token and slot.
+  Values sinks = {};  // For each head.
   Values q = {};
   Values keys = {};
   Values values = {};
@@ -52,7 +53,7 @@ struct Problem {
     for (int64_t row = 0; row * size < count_of(query_shape()); ++row) {
       const int64_t token = row / group / key_heads;
       const int64_t first = (token / queries * key_heads + row / group % key_heads) * capacity;
-      double total = 0;
+      double total = sinks.empty() ? 0 : std::exp(sinks[row % (key_heads * group)]);
       for (int64_t key = 0; key < capacity; ++key) {
         if (!sees(token, key)) continue;
         double score = 0;
@@ -76,6 +77,10 @@ struct Problem {
                         fixture.input(kBool, {sequences(), queries, mask.empty() ? 0 : capacity}, mask, layout)};
     AttentionOptions all = options;
     if (!mask.empty()) all.mask = in[4];
+    std::optional<Tensor> sink_logits;
+    if (!sinks.empty())
+      all.sinks =
+          sink_logits.emplace(fixture.input(fixture.pick(kFloatTypes), {key_heads * group}, sinks, layout)).view();
     return fixture.attempt(
         [&](const Context& context) { return attention(context, out, in[0], {in[1], in[2]}, in[3], all); });
   }
@@ -134,6 +139,22 @@ const Case kOptions("attention: windows, masks, caps and scales, in every layout
   }
 });
 
+const Case kSinks("attention: sinks, in every kernel, with and without split keys", [](Fixture& fixture) {
+  for (const int64_t size : {13, 32, 64, 128, 256}) {
+    for (const auto& [queries, length] :
+         {std::pair<int64_t, double>{1, 3}, {1, 64}, {1, 65}, {1, 700}, {2, 33}, {70, 75}}) {
+      Problem problem{fixture.pick(kFloatTypes),    queries,    2, fixture.pick(std::array{1, 5, 9}), size,
+                      static_cast<int64_t>(length), {length, 0}};
+      if (fixture.below(2) == 0) problem.options.softcap = 2.0F;
+      if (fixture.below(3) == 0) problem.options.window = 40;
+      for (int64_t head = 0; head < 2 * problem.group; ++head)
+        problem.sinks.push_back(fixture.pick(std::array<double, 8>{-INFINITY, -2.5, 0, 1, 3, 4.5, 8, 200}));
+      problem.fill(fixture).check(fixture,
+                                  fixture.pick(std::array{Layout::kDense, Layout::kDense, Layout::kMisaligned}));
+    }
+  }
+});
+
 const Case kLarge("attention: large scores overflow nothing, and a NaN stays in its head", [](Fixture& fixture) {
   for (const int64_t queries : {1, 20}) {
     Problem problem{kFloat16, queries, 1, 3, 64, 200, {200}};
@@ -155,6 +176,7 @@ const Case kOutside("attention: a length outside the cache reads nothing", [](Fi
   for (const double length : {-1.0, 9.0, 2e9}) {
     for (const int64_t queries : {1, 20}) {
       Problem problem{kFloat32, queries, 1, 2, 8, 8, {8, 0}};
+      if (length > 0) problem.sinks = {0, 1};
       Values expected = problem.fill(fixture).expected();
       problem.lengths[1] = length;
       const Tensor out = fixture.output(kFloat32, problem.query_shape());

@@ -131,6 +131,40 @@ const Case kKnownValues("quantized_moe: 8192 tokens, each to all 8 experts", [](
   expect_equal(out.values(), expected);
 });
 
+const Case kBias("quantized_moe: a bias joins the rounded product, but not the zeros of a negative id",
+                 [](Fixture& fixture) {
+                   for (const QuantType type : {QuantType::kQ8_0, QuantType::kF16}) {
+                     for (const int64_t rows : {1, 8, 31, 32, 33}) {
+                       for (const Layout layout : kLayouts) {
+                         fixture.trying(info_of(type)->name, " ", name_of(layout), ", ", rows, " rows");
+                         const Experts experts{random_blocks(fixture, *info_of(type), 4 * rows, 64), 4};
+                         const Placed placed = experts.place(fixture);
+                         const int64_t tokens = fixture.pick(std::array{1, 40});
+                         const DType dtype = fixture.pick(kFloatTypes);
+                         const DType bias_dtype = fixture.below(2) == 0 ? dtype : fixture.pick(kFloatTypes);
+                         Values ids = random_ids(fixture, 2 * tokens, 4);
+                         if (!fixture.on_host()) ids.back() = 4;
+                         const Values biases = fixture.normal(4 * rows, bias_dtype);
+                         const std::array in{fixture.input(dtype, {tokens, 64}, fixture.normal(tokens * 64, dtype)),
+                                             fixture.input(index_type(fixture), {tokens, 2}, ids, layout),
+                                             fixture.input(bias_dtype, {4, rows}, biases, layout)};
+                         const std::array out{fixture.output(dtype, {tokens, 2, rows}, layout),
+                                              fixture.output(dtype, {tokens, 2, rows}, layout)};
+                         expect_ok(multiply(fixture, out[0], in[0], placed.weight, in[1]));
+                         fixture.run([&](const Context& context) {
+                           return quantized_moe(context, out[1], in[0], placed.weight, in[1], in[2].view());
+                         });
+                         Values expected = out[0].values();
+                         for (size_t i = 0; i < expected.size(); ++i) {
+                           const auto expert = static_cast<int64_t>(ids[i / rows]);
+                           if (expert >= 0 && expert < 4) expected[i] += biases[expert * rows + i % rows];
+                         }
+                         expect_equal(out[1].values(), rounded(rounded(expected, kFloat32), dtype));
+                       }
+                     }
+                   }
+                 });
+
 const Case kBadIds("quantized_moe: ids past the experts", [](Fixture& fixture) {
   for (const QuantType type : {QuantType::kQ8_0, QuantType::kF16}) {
     const Experts experts{random_blocks(fixture, *info_of(type), int64_t{4} * 5, 64), 4};

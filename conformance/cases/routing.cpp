@@ -14,7 +14,7 @@ std::pair<Values, Values> route(Fixture& fixture, DType dtype, const Values& log
   const Tensor in = fixture.input(dtype, {tokens, experts}, logits, layout);
   const Tensor weights = fixture.output(kFloat32, {tokens, chosen}, layout);
   const Tensor ids = fixture.output(fixture.pick(std::array{kInt32, kInt64}), {tokens, chosen}, layout);
-  fixture.run([&](const Context& context) { return moe_route(context, weights, ids, in, normalize); });
+  fixture.run([&](const Context& context) { return moe_route(context, weights, ids, in, {.normalize = normalize}); });
   return {weights.values(), ids.values()};
 }
 
@@ -52,8 +52,7 @@ const Case kGroups("moe_route: groups, sigmoids and a bias", [](Fixture& fixture
   const Tensor weights = fixture.output(kFloat32, {1, 2});
   const Tensor ids = fixture.output(kInt64, {1, 2});
   const auto attempt = [&](const RouteOptions& options) {
-    return fixture.attempt(
-        [&](const Context& context) { return moe_route_with(context, weights, ids, logits, options); });
+    return fixture.attempt([&](const Context& context) { return moe_route(context, weights, ids, logits, options); });
   };
   const auto gives = [&](const RouteOptions& options, const Values& experts, const Values& expected) {
     expect_ok(attempt(options));

@@ -37,6 +37,18 @@ FERRULE_API Status rope_write_cache(const Context& context, const TensorView& q_
                                     const TensorView& k, const TensorView& v, const Angles& angles,
                                     const KeyValues& cache, const TensorView& slots);
 
+struct CosSinOptions {
+  /// For M-RoPE, [R / 2] indices: the axis of the positions that each frequency follows.
+  std::optional<TensorView> axes = {};
+  float scale = 1;
+};
+
+/// `cos` and `sin` [B, S, R] as `rope` takes them, times `scale`, from `positions` [B, S], or [A, B, S] with `axes`.
+/// An angle is the fp32 product of a position and its one of `inv_freq` [R / 2], as in Transformers.
+FERRULE_API Status rope_cos_sin(const Context& context, const TensorView& cos, const TensorView& sin,
+                                const TensorView& positions, const TensorView& inv_freq,
+                                const CosSinOptions& options = {});
+
 struct AttentionOptions {
   /// By default 1 / sqrt(D).
   std::optional<float> scale = {};
@@ -48,6 +60,8 @@ struct AttentionOptions {
   std::optional<float> softcap = {};
   /// bool [B or 1, S or 1, capacity]: a key is seen only where this is true, too.
   std::optional<TensorView> mask = {};
+  /// [heads]: one more logit in each head's softmax, with no value. It is neither scaled nor capped.
+  std::optional<TensorView> sinks = {};
 };
 
 /// Grouped-query attention of q [B, S, heads, D] over the first `lengths` [B] keys of each sequence, by default all.

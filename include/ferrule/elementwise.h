@@ -4,10 +4,28 @@
 
 #include <optional>
 
+#include "ferrule/activation.h"
 #include "ferrule/context.h"
 #include "ferrule/tensor.h"
 
 namespace ferrule {
+
+/// out = kind(x)
+FERRULE_API Status activation(const Context& context, const TensorView& out, const TensorView& x, Activation kind);
+
+/// gpt-oss has an alpha of 1.702, a limit of 7 and an offset of 1.
+struct GluOptions {
+  Activation kind = Activation::kSilu;
+  /// Only for SiLU, which becomes x * sigmoid(alpha * x).
+  float alpha = 1;
+  std::optional<float> limit = {};
+  float up_offset = 0;
+};
+
+/// out = kind(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset). If `gate` and `up` are the even and odd
+/// columns of one tensor, they are read in place.
+FERRULE_API Status glu(const Context& context, const TensorView& out, const TensorView& gate, const TensorView& up,
+                       const GluOptions& options = {});
 
 /// out = SiLU(gate) * up
 FERRULE_API Status swiglu(const Context& context, const TensorView& out, const TensorView& gate, const TensorView& up);

@@ -1,7 +1,7 @@
 /* The C API. Each op is the C++ function of the same name, whose header gives its shapes.
  *
- * The caller owns all memory. A tensor that may be left out is NULL, and so is the default context. No struct or
- * function of this header will change: later releases only add to it, and raise FERRULE_ABI_VERSION when they do. */
+ * The caller owns all memory. A tensor that may be left out is NULL, and so is the default context. FERRULE_ABI_VERSION
+ * rises with any change to this header. */
 #ifndef FERRULE_FERRULE_H
 #define FERRULE_FERRULE_H
 
@@ -17,9 +17,9 @@
 extern "C" {
 #endif
 
-#define FERRULE_ABI_VERSION 1
+#define FERRULE_ABI_VERSION 2
 
-/* The library serves this header if its version is at least FERRULE_ABI_VERSION. */
+/* The library serves this header if its version equals FERRULE_ABI_VERSION. */
 FERRULE_API int32_t ferrule_abi_version(void);
 
 typedef int32_t ferrule_status;
@@ -92,9 +92,22 @@ FERRULE_API ferrule_status ferrule_recording_create(ferrule_recording** recordin
 FERRULE_API ferrule_status ferrule_recording_replay(const ferrule_context* context, const ferrule_recording* recording);
 FERRULE_API void ferrule_recording_destroy(ferrule_recording* recording);
 
+/* activation.h */
+
+enum {
+  FERRULE_NO_ACTIVATION = -1,
+  FERRULE_SILU = 0,
+  FERRULE_SIGMOID = 1,
+  FERRULE_GELU = 2,
+  FERRULE_GELU_TANH = 3,
+  FERRULE_QUICK_GELU = 4,
+  FERRULE_RELU = 5,
+  FERRULE_RELU2 = 6,
+  FERRULE_TANH = 7
+};
+
 /* norm.h */
 
-enum { FERRULE_NO_ACTIVATION = -1, FERRULE_SILU = 0, FERRULE_SIGMOID = 1 };
 enum { FERRULE_ROUTE_AUTO = 0, FERRULE_ROUTE_FUSED = 1, FERRULE_ROUTE_SPLIT = 2 };
 
 FERRULE_API ferrule_status ferrule_rms_norm(const ferrule_context* context, const ferrule_tensor* out,
@@ -112,6 +125,9 @@ FERRULE_API ferrule_status ferrule_gated_rms_norm(const ferrule_context* context
                                                   const ferrule_tensor* x, const ferrule_tensor* gate,
                                                   const ferrule_tensor* weight, float eps, int32_t activation,
                                                   bool norm_before_gate, int64_t group_size, int32_t route);
+FERRULE_API ferrule_status ferrule_layer_norm(const ferrule_context* context, const ferrule_tensor* out,
+                                              const ferrule_tensor* x, const ferrule_tensor* weight,
+                                              const ferrule_tensor* bias, float eps, float weight_offset);
 
 /* fp8.h */
 
@@ -168,7 +184,7 @@ FERRULE_API ferrule_status ferrule_quantized_matmul(const ferrule_context* conte
                                                     const ferrule_tensor* x, const ferrule_weight* weight);
 FERRULE_API ferrule_status ferrule_quantized_moe(const ferrule_context* context, const ferrule_tensor* out,
                                                  const ferrule_tensor* x, const ferrule_weight* weight,
-                                                 const ferrule_tensor* expert_ids);
+                                                 const ferrule_tensor* expert_ids, const ferrule_tensor* bias);
 FERRULE_API ferrule_status ferrule_quantized_embedding(const ferrule_context* context, const ferrule_tensor* out,
                                                        const ferrule_tensor* ids, const ferrule_weight* weight);
 FERRULE_API ferrule_status ferrule_packed_layout(const ferrule_context* context, const ferrule_weight* weight,
@@ -191,6 +207,12 @@ typedef struct ferrule_route_options {
 FERRULE_API ferrule_status ferrule_linear(const ferrule_context* context, const ferrule_tensor* out,
                                           const ferrule_tensor* x, const ferrule_tensor* weight,
                                           const ferrule_tensor* bias);
+FERRULE_API ferrule_status ferrule_activation(const ferrule_context* context, const ferrule_tensor* out,
+                                              const ferrule_tensor* x, int32_t kind);
+/* An `alpha` of 0 stands for 1, and a `limit` of 0 is none. */
+FERRULE_API ferrule_status ferrule_glu(const ferrule_context* context, const ferrule_tensor* out,
+                                       const ferrule_tensor* gate, const ferrule_tensor* up, int32_t kind, float alpha,
+                                       float limit, float up_offset);
 FERRULE_API ferrule_status ferrule_swiglu(const ferrule_context* context, const ferrule_tensor* out,
                                           const ferrule_tensor* gate, const ferrule_tensor* up);
 FERRULE_API ferrule_status ferrule_geglu(const ferrule_context* context, const ferrule_tensor* out,
@@ -220,12 +242,16 @@ FERRULE_API ferrule_status ferrule_rope_write_cache(const ferrule_context* conte
                                                     const ferrule_tensor* sines, int32_t pairs,
                                                     const ferrule_tensor* keys, const ferrule_tensor* values,
                                                     const ferrule_tensor* slots);
+FERRULE_API ferrule_status ferrule_rope_cos_sin(const ferrule_context* context, const ferrule_tensor* cosines,
+                                                const ferrule_tensor* sines, const ferrule_tensor* positions,
+                                                const ferrule_tensor* inv_freq, const ferrule_tensor* axes,
+                                                float scale);
 /* A `window` or a `softcap` of 0 is none. `scale` has no default here: the usual one is 1 / sqrt(head size). */
 FERRULE_API ferrule_status ferrule_attention(const ferrule_context* context, const ferrule_tensor* out,
                                              const ferrule_tensor* q, const ferrule_tensor* keys,
                                              const ferrule_tensor* values, const ferrule_tensor* lengths,
                                              const ferrule_tensor* mask, float scale, bool causal, int64_t window,
-                                             float softcap);
+                                             float softcap, const ferrule_tensor* sinks);
 
 /* mla.h */
 

@@ -8,12 +8,7 @@
 
 namespace ferrule {
 
-/// `ids` [..., k] (int32 or int64) = the experts with the largest `logits` [..., E], in falling order, and the lower
-/// one of a tie first. `weights` [..., k] = their softmax over all experts, or with `normalize` over the chosen ones.
-FERRULE_API Status moe_route(const Context& context, const TensorView& weights, const TensorView& ids,
-                             const TensorView& logits, bool normalize = true);
-
-/// DeepSeek's ways of choosing and weighting.
+/// All but `normalize` are DeepSeek's ways of choosing and weighting.
 struct RouteOptions {
   bool normalize = true;
   /// A score is the sigmoid of a logit, and not the softmax. With `normalize`, the chosen ones sum to 1.
@@ -28,8 +23,10 @@ struct RouteOptions {
   float scale = 1;
 };
 
-FERRULE_API Status moe_route_with(const Context& context, const TensorView& weights, const TensorView& ids,
-                                  const TensorView& logits, const RouteOptions& options);
+/// `ids` [..., k] (int32 or int64) = the experts with the largest `logits` [..., E], in falling order, and the lower
+/// one of a tie first. `weights` [..., k] = their softmax over all experts, or with `normalize` over the chosen ones.
+FERRULE_API Status moe_route(const Context& context, const TensorView& weights, const TensorView& ids,
+                             const TensorView& logits, const RouteOptions& options = {});
 
 /// out [..., N] = the sum of `results` [..., k, N], each times its one of `weights` [..., k].
 FERRULE_API Status moe_combine(const Context& context, const TensorView& out, const TensorView& results,

@@ -14,6 +14,12 @@ struct NormOptions {
   float weight_offset = 0.0F;
 };
 
+struct LayerNormOptions {
+  float eps = 1e-5F;
+  /// Added to the weight in fp32.
+  float weight_offset = 0.0F;
+};
+
 enum class Route : std::uint8_t {
   /// Fused, unless FERRULE_SPLIT_GATED_RMS_NORM was 1 when the library loaded and x is a matrix of 1024 rows or more.
   kAuto = 0,
@@ -49,5 +55,11 @@ FERRULE_API Status add_rms_norm_(const Context& context, const TensorView& x, co
 FERRULE_API Status gated_rms_norm(const Context& context, const TensorView& out, const TensorView& x,
                                   const std::optional<TensorView>& gate, const std::optional<TensorView>& weight,
                                   const GatedNormOptions& options = {});
+
+/// out = (x - mean(x)) * rsqrt(variance(x) + eps) * (weight_offset + weight) + bias over the last axis. `out` may be
+/// `x`.
+FERRULE_API Status layer_norm(const Context& context, const TensorView& out, const TensorView& x,
+                              const std::optional<TensorView>& weight, const std::optional<TensorView>& bias = {},
+                              const LayerNormOptions& options = {});
 
 }  // namespace ferrule

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "ferrule/context.h"
 #include "ferrule/quant_type.h"
 #include "ferrule/tensor.h"
@@ -24,9 +26,11 @@ FERRULE_API Status quantized_matmul(const Context& context, const TensorView& ou
                                     const Weight& weight);
 
 /// out [T, k, N] = each token of x times the transposes of its k experts, from weight [E, N, K] by `expert_ids` [T, k].
-/// x is [T, K], or [T, k, K] with a row for each expert. A negative id gives zeros.
+/// x is [T, K], or [T, k, K] with a row for each expert. A negative id gives zeros. Otherwise the expert's row of
+/// `bias` [E, N] is added to the rounded product.
 FERRULE_API Status quantized_moe(const Context& context, const TensorView& out, const TensorView& x,
-                                 const Weight& weight, const TensorView& expert_ids);
+                                 const Weight& weight, const TensorView& expert_ids,
+                                 const std::optional<TensorView>& bias = {});
 
 /// out [..., K] = the weight's rows at `ids` [...].
 FERRULE_API Status quantized_embedding(const Context& context, const TensorView& out, const TensorView& ids,

@@ -102,6 +102,6 @@ struct ReadProbeArgs {
 using AllArgs = TypeList<CopyArgs, NormArgs, GateArgs, Fp8Args, NormFp8Args, DequantizeArgs, QuantizeArgs, MatmulArgs,
                          RepackArgs, FillArgs, ReadProbeArgs, RopeArgs, AttentionArgs, TopExpertsArgs, CombineArgs,
                          ExpertScoresArgs, WriteCacheArgs, GatherCacheArgs, PlanArgs, MlaDecodeArgs, MlaPrefillArgs,
-                         MergeArgs, ConvArgs, DeltaRuleArgs>;
+                         MergeArgs, ConvArgs, DeltaRuleArgs, LayerNormArgs, CosSinArgs>;
 
 }  // namespace ferrule

@@ -45,6 +45,22 @@ struct RopeArgs {
   }
 };
 
+struct CosSinArgs {
+  Rows cos;  // A row for each token.
+  Rows sin;
+  Rows inv_freq;      // One row.
+  Indices positions;  // For each axis and token.
+  Indices axes;       // For each frequency, or none.
+  int64_t axis_count;
+  float scale;
+
+  /// NaN if the frequency's axis does not exist.
+  FERRULE_INLINE float position(int64_t token, int64_t frequency) const {
+    const int64_t axis = axes.data == nullptr ? 0 : axes[frequency];
+    return axis >= 0 && axis < axis_count ? static_cast<float>(positions[axis * cos.count + token]) : quiet_nan();
+  }
+};
+
 struct KeyRange {
   int begin;
   int end;
@@ -69,7 +85,13 @@ struct AttentionArgs {
   int window;
   bool causal;
   float scale;
-  float softcap;  // Or 0.
+  float softcap;    // Or 0.
+  Rows sinks = {};  // One row, with a logit for each head, or none.
+
+  /// The sink's logit for a row of `out`.
+  FERRULE_INLINE float sink(int64_t row) const {
+    return load_float(sinks.data, sinks.dtype, row - divide(row, sinks.width) * sinks.width);
+  }
 
   FERRULE_INLINE int64_t length(int64_t sequence) const {
     return lengths.data == nullptr ? capacity : lengths[sequence];

@@ -9,11 +9,12 @@
 namespace ferrule {
 
 /// Throws unless every id names a row. Ids are read when a kernel runs, since a replay may bring others.
-inline void check_ids(const Indices& ids, int64_t count, int64_t rows) {
+inline void check_ids(const Indices& ids, int64_t count, int64_t rows, const char* name = "ids") {
   if (ids.data == nullptr) return;
   for (int64_t position = 0; position < count; ++position) {
     if (ids[position] < 0 || ids[position] >= rows) {
-      throw std::out_of_range(text("ids must be in [0, ", rows, "), got ", ids[position], " at position ", position));
+      throw std::out_of_range(
+          text(name, " must be in [0, ", rows, "), got ", ids[position], " at position ", position));
     }
   }
 }

@@ -37,6 +37,17 @@ auto visit_norm(const NormArgs& args, const Visit& visit) {
   });
 }
 
+/// The mean is taken twice: the mean of x minus the first one is that one's rounding error, which matters in a row
+/// whose mean is far larger than its deviation. This is the corrected two-pass algorithm.
+struct LayerNormArgs {
+  Rows out;
+  Rows x;
+  Rows weight;  // This and the bias repeat one row.
+  Rows bias;
+  float weight_offset;
+  float eps;
+};
+
 enum class ScaleStep : uint8_t {
   kRead,   // Codes are made with the scales that are there.
   kWrite,  // Each span gets its own scale, and then its codes.

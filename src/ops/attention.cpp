@@ -102,6 +102,25 @@ Status rope_write_cache(const Context& context, const TensorView& q_out, const T
   return call.run(args);
 }
 
+Status rope_cos_sin(const Context& context, const TensorView& cos, const TensorView& sin, const TensorView& positions,
+                    const TensorView& inv_freq, const CosSinOptions& options) {
+  const auto& axes = options.axes;
+  Check check("rope_cos_sin");
+  check.indices("positions", positions).rank("positions", positions, axes ? 3 : 2).floats("inv_freq", inv_freq, 1);
+  if (axes) check.indices("axes", *axes).shape("axes", *axes, inv_freq.shape());
+  check.that(std::isfinite(options.scale), "scale must be finite, got ", options.scale);
+  if (!check) return check.error();
+  check.output("out[0]", cos).floating("out[0]", cos);
+  check.shape("out[0]", cos, {positions.size(-2), positions.size(-1), 2 * inv_freq.size(0)});
+  check.output("out[1]", sin).like("out[1]", sin, cos);
+  if (!check) return check.error();
+
+  Call call(context, "rope_cos_sin", positions.device());
+  if (cos.element_count() == 0) return call.run_nothing();
+  return call.run(CosSinArgs{call.output(cos), call.output(sin), call.input(inv_freq), call.indices(positions),
+                             axes ? call.indices(*axes) : Indices{}, axes ? positions.size(0) : 1, options.scale});
+}
+
 Status attention(const Context& context, const TensorView& out, const TensorView& q, const KeyValues& cache,
                  const std::optional<TensorView>& lengths, const AttentionOptions& options) {
   Check check("attention");
@@ -122,6 +141,7 @@ Status attention(const Context& context, const TensorView& out, const TensorView
   if (const auto& mask = options.mask) {
     check.tensor("mask", *mask).dtype("mask", *mask, {DType::kBool}).broadcasts("mask", *mask, mask_shape);
   }
+  if (const auto& sinks = options.sinks) check.floats("sinks", *sinks).shape("sinks", *sinks, {q.size(2)});
   check.output("out", out).like("out", out, q);
   if (!check) return check.error();
 
@@ -133,7 +153,7 @@ Status attention(const Context& context, const TensorView& out, const TensorView
       lengths ? call.indices(*lengths) : Indices{}, q.size(0) * q.size(1), q.size(1), key_heads, q.size(2) / key_heads,
       static_cast<int>(capacity), static_cast<int>(min_of(options.window.value_or(capacity), capacity)), options.causal,
       options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q.size(3))))),
-      options.softcap.value_or(0)});
+      options.softcap.value_or(0), call.optional_input(options.sinks)});
 }
 
 }  // namespace ferrule

@@ -27,12 +27,7 @@ void check_options(Check& check, const RouteOptions& options, int64_t experts, i
 }  // namespace
 
 Status moe_route(const Context& context, const TensorView& weights, const TensorView& ids, const TensorView& logits,
-                 bool normalize) {
-  return moe_route_with(context, weights, ids, logits, {.normalize = normalize});
-}
-
-Status moe_route_with(const Context& context, const TensorView& weights, const TensorView& ids,
-                      const TensorView& logits, const RouteOptions& options) {
+                 const RouteOptions& options) {
   Check check("moe_route");
   check.floats("logits", logits).has_rows("logits", logits);
   check.output("out[0]", weights).floating("out[0]", weights).has_rows("out[0]", weights);

@@ -57,7 +57,7 @@ Status quantized_matmul(const Context& context, const TensorView& out, const Ten
 }
 
 Status quantized_moe(const Context& context, const TensorView& out, const TensorView& x, const Weight& weight,
-                     const TensorView& expert_ids) {
+                     const TensorView& expert_ids, const std::optional<TensorView>& bias) {
   Check check("quantized_moe");
   check.floats("x", x);
   check_weight(check, weight);
@@ -71,14 +71,23 @@ Status quantized_moe(const Context& context, const TensorView& out, const Tensor
   const Dims separate{tokens, chosen, width_of(weight)};
   check.that(x.shape() == shared || x.shape() == separate, "x must have shape ", shared, " or ", separate, ", got ",
              x.shape());
+  if (bias) check.floats("bias", *bias).shape("bias", *bias, without_width(weight.data.shape()));
   check.output("out", out).dtype("out", out, {x.dtype()}).shape("out", out, {tokens, chosen, weight.data.size(1)});
   if (!check) return check.error();
 
   Call call(context, "quantized_moe", out.device());
   if (out.element_count() == 0) return call.run_nothing();
-  if (x.size(-1) == 0) return call.run(FillArgs{call.output(out).as_bytes(), 0});
-  return call.run(MatmulArgs{call.output(out), call.input(x), readable_rows(call, weight), true,
-                             call.indices(expert_ids), weight.data.size(0), x.rank() == 2 ? chosen : 1});
+  const Rows product = call.output(out);
+  const Indices ids = call.indices(expert_ids);
+  const auto finish = [&](const auto& args) {
+    if (!bias) return call.run(args);
+    const Rows addend = call.input(*bias);
+    call.run_first(args);
+    return call.run(GateArgs{product, product, ActivationFn::kNone, {}, addend, ids});
+  };
+  if (x.size(-1) == 0) return finish(FillArgs{product.as_bytes(), 0});
+  return finish(MatmulArgs{product, call.input(x), readable_rows(call, weight), true, ids, weight.data.size(0),
+                           x.rank() == 2 ? chosen : 1});
 }
 
 Status quantized_embedding(const Context& context, const TensorView& out, const TensorView& ids, const Weight& weight) {

@@ -1,6 +1,7 @@
 // The choice of kernel. Each instruction set compiles this once, in a file of its own.
 #pragma once
 
+#include "backends/cpu/attention/cos_sin.h"
 #include "backends/cpu/attention/decode.h"
 #include "backends/cpu/attention/prefill.h"
 #include "backends/cpu/attention/rope.h"
@@ -12,6 +13,7 @@
 #include "backends/cpu/mla/mla.h"
 #include "backends/cpu/moe/moe.h"
 #include "backends/cpu/norm/fp8.h"
+#include "backends/cpu/norm/layer_norm.h"
 #include "backends/cpu/quant/dequantize.h"
 #include "backends/cpu/quant/quantize.h"
 #include "backends/cpu/quant/repack.h"
@@ -33,6 +35,10 @@ struct Kernels {
     return visit_norm(args, [&]<class T, NormForm kForm> {
       return make_kernel<norm<Simd, T, kForm>>(args.gate.exists() ? "gated_norm" : "norm");
     });
+  }
+
+  static Kernel choose(const LayerNormArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.x.dtype, []<class T>(T) { return make_kernel<layer_norm<Simd, T>>("layer_norm"); });
   }
 
   static Kernel choose(const GateArgs& args, const Queue& /*queue*/) {
@@ -69,6 +75,10 @@ struct Kernels {
 
   static Kernel choose(const RopeArgs& args, const Queue& /*queue*/) {
     return visit_float_type(args.q.dtype, []<class T>(T) { return make_kernel<rope<Simd, T>>("rope"); });
+  }
+
+  static Kernel choose(const CosSinArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.cos.dtype, []<class T>(T) { return make_kernel<cos_sin<Simd, T>>("cos_sin"); });
   }
 
   static Kernel choose(const AttentionArgs& args, const Queue& /*queue*/) {

@@ -105,6 +105,8 @@ struct Simt {
   static FERRULE_INLINE float abs(float value) { return fabsf(value); }
   static FERRULE_INLINE float max(float a, float b) { return fmaxf(a, b); }
   static FERRULE_INLINE float rsqrt(float value) { return rsqrtf(value); }
+  static FERRULE_INLINE float cos(float angle) { return cosf(angle); }
+  static FERRULE_INLINE float sin(float angle) { return sinf(angle); }
   static FERRULE_INLINE float log2(float value) { return log2f(value); }
   static FERRULE_INLINE float exp2(float value) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));

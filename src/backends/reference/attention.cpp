@@ -29,6 +29,18 @@ void run(const RopeArgs& args, const Queue& /*queue*/) {
   }
 }
 
+void run(const CosSinArgs& args, const Queue& /*queue*/) {
+  const int64_t half = args.inv_freq.width;
+  check_ids(args.axes, half, args.axis_count, "axes");
+  for (int64_t token = 0; token < args.cos.count; ++token) {
+    for (int64_t i = 0; i < args.cos.width; ++i) {
+      const double angle = args.position(token, i % half) * static_cast<float>(element(args.inv_freq, 0, i % half));
+      set_element(args.cos, token, i, std::cos(angle) * args.scale);
+      set_element(args.sin, token, i, std::sin(angle) * args.scale);
+    }
+  }
+}
+
 void run(const AttentionArgs& args, const Queue& /*queue*/) {
   check_lengths(args);
   for (int64_t row = 0; row < args.q.count; ++row) {
@@ -47,7 +59,7 @@ void run(const AttentionArgs& args, const Queue& /*queue*/) {
       scores.emplace_back(first_slot + key, score);
       largest = std::max(largest, score);
     }
-    double total = 0;
+    double total = args.sinks.exists() ? std::exp(args.sink(row) - largest) : 0;
     for (auto& [slot, score] : scores) total += score = std::exp(score - largest);
     for (int64_t i = 0; i < args.q.width; ++i) {
       double sum = 0;

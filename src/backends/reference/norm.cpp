@@ -12,11 +12,28 @@ double activated(Activation activation, double gate) {
   return (activation == Activation::kSilu ? gate : 1) / (1 + std::exp(-gate));
 }
 
-double apply_activation(ActivationFn activation, double x) {
-  if (activation == ActivationFn::kNone) return x;
-  if (activation != ActivationFn::kGelu)
-    return activated(activation == ActivationFn::kSilu ? Activation::kSilu : Activation::kSigmoid, x);
-  return x * activated(Activation::kSigmoid, 2 * std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x));
+double apply_activation(const GateArgs& args, double x) {
+  const auto sigmoid = [](double value) { return activated(Activation::kSigmoid, value); };
+  const double positive = x < 0 ? 0 : x;
+  switch (args.activation) {
+    case ActivationFn::kSilu:
+      return x * sigmoid(args.alpha * x);
+    case ActivationFn::kSigmoid:
+      return sigmoid(x);
+    case ActivationFn::kGelu:
+      return x * std::erfc(-x / std::numbers::sqrt2) / 2;
+    case ActivationFn::kGeluTanh:
+      return x * sigmoid(2 * std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x));
+    case ActivationFn::kRelu:
+      return positive;
+    case ActivationFn::kRelu2:
+      return positive * positive;
+    case ActivationFn::kTanh:
+      return std::tanh(x);
+    case ActivationFn::kNone:
+      break;
+  }
+  return x;
 }
 
 // The sum with the residual is stored on the way.
@@ -64,13 +81,37 @@ void run(const NormArgs& args, const Queue& /*queue*/) {
   }
 }
 
+void run(const LayerNormArgs& args, const Queue& /*queue*/) {
+  const auto width = static_cast<double>(args.x.width);
+  for (int64_t row = 0; row < args.x.count; ++row) {
+    double sum = 0;
+    for (int64_t i = 0; i < args.x.width; ++i) sum += element(args.x, row, i);
+    const auto centred = [&](int64_t i) { return element(args.x, row, i) - sum / width; };
+    double squares = 0;
+    for (int64_t i = 0; i < args.x.width; ++i) squares += centred(i) * centred(i);
+    const double deviation = std::sqrt(squares / width + args.eps);
+    for (int64_t i = 0; i < args.x.width; ++i) {
+      const float gain =
+          args.weight_offset + (args.weight.exists() ? static_cast<float>(element(args.weight, row, i)) : 0);
+      set_element(args.out, row, i,
+                  centred(i) / deviation * gain + (args.bias.exists() ? element(args.bias, row, i) : 0));
+    }
+  }
+}
+
 void run(const GateArgs& args, const Queue& /*queue*/) {
+  const double limit = args.limit;
   for (int64_t row = 0; row < args.out.count; ++row) {
+    const uint8_t* addends = args.addend_row(row);
     for (int64_t i = 0; i < args.out.width; ++i) {
-      const double gate = element(args.gate, row, i);
-      const double factor = args.factor.exists() ? element(args.factor, row, i) : 1;
-      const double product = apply_activation(args.activation, gate) * factor;
-      set_element(args.out, row, i, args.addend.exists() ? product + element(args.addend, row, i) : product);
+      double gate = element(args.gate, row, args.is_interleaved ? 2 * i : i);
+      double factor = args.factor.exists() ? element(args.factor, row, args.is_interleaved ? 2 * i + 1 : i) : 1;
+      if (args.clamps) {
+        gate = std::min(gate, limit);
+        factor = std::clamp(factor, -limit, limit) + args.factor_offset;
+      }
+      const double product = apply_activation(args, gate) * factor;
+      set_element(args.out, row, i, addends != nullptr ? product + load_float(addends, args.addend.dtype, i) : product);
     }
   }
 }

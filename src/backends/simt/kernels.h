@@ -3,6 +3,7 @@
 
 #include <concepts>
 
+#include "backends/simt/attention/cos_sin.h"
 #include "backends/simt/attention/decode.h"
 #include "backends/simt/attention/merge.h"
 #include "backends/simt/attention/rope.h"
@@ -45,6 +46,8 @@ struct Kernels {
 
   static Kernel choose(const NormArgs& args, const Queue& queue) { return RowKernels<Simt>::choose(args, queue); }
 
+  static Kernel choose(const LayerNormArgs& args, const Queue& queue) { return RowKernels<Simt>::choose(args, queue); }
+
   static Kernel choose(const NormFp8Args& args, const Queue& queue) { return RowKernels<Simt>::choose(args, queue); }
 
   static Kernel choose(const Fp8Args& args, const Queue& queue) { return RowKernels<Simt>::choose(args, queue); }
@@ -71,6 +74,10 @@ struct Kernels {
   }
 
   static Kernel choose(const RopeArgs& args, const Queue& /*queue*/) { return rope_kernel<Simt>(args); }
+
+  static Kernel choose(const CosSinArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<CosSin<Simt>::run>("cos_sin");
+  }
 
   static Kernel choose(const AttentionArgs& args, const Queue& queue) { return attention_kernel<Simt>(args, queue); }
 

@@ -33,6 +33,7 @@
 //     local_atomic_add(word, value)             returns the word as it was
 //     max(a, b)                                 the other, if one is NaN
 //     rsqrt(x), log2(x), exp2(x), reciprocal(x) within a few ulp; the last two may flush subnormals
+//     cos(x), sin(x)                            likewise, for angles of any size
 //     fp8_codes(a, b, c, d)                     a word of their `fp8_code`s
 //     limits(queue), launch(queue, grid, kernel)    on the host
 #pragma once

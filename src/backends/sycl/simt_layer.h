@@ -81,6 +81,8 @@ struct Simt {
   static FERRULE_INLINE float abs(float value) { return sycl::fabs(value); }
   static FERRULE_INLINE float max(float a, float b) { return sycl::fmax(a, b); }
   static FERRULE_INLINE float rsqrt(float value) { return sycl::rsqrt(value); }
+  static FERRULE_INLINE float cos(float angle) { return sycl::cos(angle); }
+  static FERRULE_INLINE float sin(float angle) { return sycl::sin(angle); }
   static FERRULE_INLINE float log2(float value) { return sycl::log2(value); }
   static FERRULE_INLINE float exp2(float value) { return sycl::exp2(value); }
   static FERRULE_INLINE float reciprocal(float value) { return 1.0F / value; }

@@ -99,7 +99,7 @@ class DecodeAttention {
     }
     for (int h = 0; h < kHeads; ++h) {
       if (split.parts == 1) {
-        store(args, first_row + h, heads[h].sums, heads[h].total);
+        store(args, first_row + h, heads[h].sums, heads[h].largest, heads[h].total);
         continue;
       }
       float* partial = split.partial(first_row + h, piece.part);
@@ -196,11 +196,11 @@ class DecodeAttention {
                     Simd::fma(load_some<Simd>(partial + i, lanes), Simd::splat(factor), Simd::load(sums + i)));
       });
     }
-    store(args, row, sums, total);
+    store(args, row, sums, largest, total);
   }
 
-  static void store(const AttentionArgs& args, int64_t row, const float* sums, float total) {
-    const float inverse = inverse_total(total);
+  static void store(const AttentionArgs& args, int64_t row, const float* sums, float largest, float total) {
+    const float inverse = inverse_total(with_sink<Simd>(args, row, largest, total));
     for_each_vector<Simd>(0, args.q.width, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
       store_some<Simd>(args.out.row<T>(row) + i, lanes, Simd::load(sums + i) * inverse);
     });

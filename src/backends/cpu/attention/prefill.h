@@ -72,7 +72,8 @@ class PrefillAttention {
       if (count > 0) add_tile(count);
     }
     for (int lane = 0; lane < lanes_; ++lane) {
-      queries_.read_sums(buffer_, lane, inverse_total(queries_.total(lane)));
+      const float total = with_sink<Simd>(args_, out_rows_[lane], queries_.largest(lane), queries_.total(lane));
+      queries_.read_sums(buffer_, lane, inverse_total(total));
       convert<Simd>(args_.out.row<T>(out_rows_[lane]), buffer_, width_);
     }
   }

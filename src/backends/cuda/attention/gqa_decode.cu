@@ -59,7 +59,7 @@ struct GroupedAttention : simt::AttentionWork {
     FERRULE_NO_UNROLL
     for (int first = range.begin + Simt::sub_group() * kWarpKeys; first < range.end; first += kWarps * kWarpKeys)
       add_keys(simt, head, share, first, range.end);
-    finish(head, share);
+    finish(simt, head, share);
   }
 
   FERRULE_INLINE void add_keys(const Simt& simt, Head& head, const Share& share, int first, int end) const {
@@ -126,7 +126,7 @@ struct GroupedAttention : simt::AttentionWork {
     }
   }
 
-  FERRULE_INLINE void finish(const Head& head, const Share& share) const {
+  FERRULE_INLINE void finish(const Simt& simt, const Head& head, const Share& share) const {
     Local& local = *reinterpret_cast<Local*>(Simt::local());
     const int warp = Simt::sub_group();
     const int row = Simt::lane() / 4;
@@ -155,6 +155,7 @@ struct GroupedAttention : simt::AttentionWork {
           sums[i] = Simt::fma(factor, local.sums[other][h][32 * i + Simt::lane()], sums[i]);
       }
       if (split.parts == 1) {
+        total += sink_share(simt, share.first_row + h, largest);
         FERRULE_UNROLL
         for (int i = 0; i < kSize / 32; ++i)
           store(share.token, share.first_row + h, 32 * i + Simt::lane(), sums[i], total);

@@ -61,6 +61,13 @@ struct AttentionWork {
     return tanh * args.softcap * kLog2E;
   }
 
+  /// The sink's share of the softmax's denominator. It has no value, and so can join last. If its power overflows, the
+  /// result is 0, as it should be. A query with no key keeps its total of 0, which `store` goes by.
+  template <class Simt>
+  FERRULE_INLINE float sink_share(const Simt& simt, int64_t row, float largest) const {
+    return args.sinks.exists() && largest != no_score() ? simt.exp2(args.sink(row) * kLog2E - largest) : 0.0F;
+  }
+
   FERRULE_INLINE void store(int64_t token, int64_t row, int channel, float sum, float total) const {
     float result = sum / total;
     if (total == 0) result = args.fits(divide(token, args.sequence_tokens)) ? 0.0F : quiet_nan();
@@ -114,7 +121,7 @@ struct MergeParts : AttentionWork {
         total = simt.fma(weight, loaded[i][2], total);
       }
     }
-    store(token, row, channel, sum, total);
+    store(token, row, channel, sum, total + sink_share(simt, row, largest));
   }
 };
 
@@ -288,6 +295,8 @@ struct Attention : AttentionWork {
       float largest = no_score();
       for (int other = 0; other < teams; ++other) largest = simt.max(largest, largests[h * teams + other]);
       rescale(simt, heads[h], largest);
+      if (simt.thread() == 0 && split.parts == 1 && h < head_count)
+        heads[h].total += sink_share(simt, first_row + h, largest);
       if (leads) totals[h * teams + team] = heads[h].total;
       if (simt.thread() == 0 && split.parts > 1 && h < head_count)
         split.partial(first_row + h, part)[split.width] = largest;

@@ -1,6 +1,7 @@
 // The norm and FP8 kernels: each joins a source of rows to a sink.
 #pragma once
 
+#include "backends/simt/norm/layer_norm.h"
 #include "backends/simt/norm/row_sinks.h"
 #include "kernel/define.h"
 
@@ -47,6 +48,14 @@ class RowKernels {
     });
   }
 
+  static Kernel choose(const LayerNormArgs& args, const Queue& queue) {
+    if (!fits(args.x, queue) || !in_packs(args.x) || !in_packs(args.weight) || !in_packs(args.bias) ||
+        !in_packs(args.out))
+      return make_kernel<layer_norm<StreamedLayerNorm>>("streaming_layer_norm");
+    return visit_float_type(args.x.dtype,
+                            []<class T>(T) { return make_kernel<layer_norm<HeldLayerNorm<T>>>("layer_norm"); });
+  }
+
   static Kernel choose(const NormFp8Args& args, const Queue& queue) {
     const NormArgs& norm = args.norm;
     if (!can_hold(norm, queue) || !fp8_sink(norm.out, args.scales, queue).can_hold()) {
@@ -88,6 +97,11 @@ class RowKernels {
   template <class Source>
   static void norm(const NormArgs& args, const Queue& queue) {
     launch(args.out, Source(args), FloatSink{args.out}, queue);
+  }
+
+  template <class Source>
+  static void layer_norm(const LayerNormArgs& args, const Queue& queue) {
+    launch(args.out, Source{args}, FloatSink{args.out}, queue);
   }
 
   template <class Source>

@@ -23,6 +23,20 @@ FERRULE_INLINE Held<T> load_held(const Simt& simt, const Rows& rows, const Membe
   return packs;
 }
 
+/// A weight or a bias of any dtype, plus an offset. One that does not exist counts as zeros.
+template <class Simt>
+FERRULE_INLINE Array<Pack, kHeldPacks> load_held_plus(const Simt& simt, const Rows& rows, float offset,
+                                                      const Member& member) {
+  Array<Pack, kHeldPacks> packs;
+  const Member reader{member.row, rows.exists() ? member.width : 0, member.number, member.team_threads};
+  on_float_type(rows.dtype, [&]<class W>(W) FERRULE_INLINE_LAMBDA {
+    const Held<W> stored = load_held<W>(simt, rows, reader);
+    FERRULE_UNROLL
+    for (int slot = 0; slot < kHeldPacks; ++slot) packs[slot] = stored[slot].values() + filled<kPack>(offset);
+  });
+  return packs;
+}
+
 template <class T, class Simt>
 FERRULE_INLINE void store_held(const Simt& simt, const Rows& rows, const Member& member, const Held<T>& packs) {
   T* row = rows.row<T>(member.row);
@@ -74,7 +88,7 @@ struct HeldNorm : NormSteps {
     Held<T> other{};
     if constexpr (kForm != NormForm::kPlain)
       other = load_held<T>(simt, kForm == NormForm::kAdd ? args.residual : args.gate, member);
-    Array<Pack, kHeldPacks> gains = load_gains(simt, member);
+    Array<Pack, kHeldPacks> gains = load_held_plus(simt, args.weight, args.weight_offset, member);
 
     Pack values[kHeldPacks];
     float squares = 0.0F;
@@ -94,21 +108,6 @@ struct HeldNorm : NormSteps {
     FERRULE_UNROLL
     for (int slot = 0; slot < kHeldPacks; ++slot) x[slot] = Stored<T, kPack>::round(values[slot] * scale * gains[slot]);
     return x;
-  }
-
- private:
-  template <class Simt>
-  FERRULE_INLINE Array<Pack, kHeldPacks> load_gains(const Simt& simt, const Member& member) const {
-    Array<Pack, kHeldPacks> gains;
-    // With no weight, all its packs are zeros, and the offset is 1.
-    const Member reader{member.row, args.weight.exists() ? member.width : 0, member.number, member.team_threads};
-    on_float_type(args.weight.dtype, [&]<class W>(W) FERRULE_INLINE_LAMBDA {
-      const Held<W> weights = load_held<W>(simt, args.weight, reader);
-      FERRULE_UNROLL
-      for (int slot = 0; slot < kHeldPacks; ++slot)
-        gains[slot] = weights[slot].values() + filled<kPack>(args.weight_offset);
-    });
-    return gains;
   }
 };
 

@@ -82,8 +82,9 @@ struct Teams {
   }
 };
 
-/// Combines values that are at least 0 over `threads` adjacent threads, among which the caller is `number`. The whole
-/// work-group must call it. Beyond a sub-group it uses local memory: a kernel may do so once for each `kSlot`, 0 and 1.
+/// Combines values over `threads` adjacent threads, among which the caller is `number`. Combining with 0 must change
+/// nothing. The whole work-group must call it. Beyond a sub-group it uses local memory, so calls must alternate between
+/// `kSlot` 0 and 1: one call's barrier frees the other slot.
 template <int kSlot, class Simt, class Combine, class OverSubGroup>
 FERRULE_INLINE float combine_over(const Simt& simt, float value, int number, int threads, const Combine& combine,
                                   const OverSubGroup& over_sub_group) {
@@ -113,9 +114,9 @@ FERRULE_INLINE float combine_over(const Simt& simt, float value, int number, int
   return over_sub_group(value);
 }
 
-template <class Simt>
+template <int kSlot = 0, class Simt>
 FERRULE_INLINE float sum_over_team(const Simt& simt, float value, const Member& member) {
-  return combine_over<0>(
+  return combine_over<kSlot>(
       simt, value, member.number, member.team_threads, [](float a, float b) FERRULE_INLINE_LAMBDA { return a + b; },
       [&](float own) FERRULE_INLINE_LAMBDA { return sum_over_lanes(simt, own); });
 }

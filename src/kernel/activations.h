@@ -1,0 +1,58 @@
+// The activations of the elementwise kernel, for a CPU's vectors and a GPU thread's scalars alike.
+//
+// A `Math` class has the type `Values`, the functions `sigmoid`, `exp2` and `reciprocal` of it, and `map(batch, f)`.
+// Every comparison here lets a NaN through.
+#pragma once
+
+#include "kernel/gate_args.h"
+#include "kernel/sigmoid.h"
+
+namespace ferrule {
+
+/// The normal distribution's CDF. Its tail is computed directly, since 1 + erf(x) cancels where x is negative.
+template <class Math, class Values>
+FERRULE_INLINE Values normal_cdf(const Math& math, Values x) {
+  // The tail is t * 2^(P(t) - x^2 log2(e) / 2) with t = 1 / (1 + |x| / 4). P is a least-squares fit at Chebyshev nodes
+  // for |x| <= 14.5, which leaves a relative error of 3e-7.
+  const Values t = math.reciprocal((x < 0.0F ? -x : x) * 0.25F + 1.0F);
+  const Values high = (((t * -0.328386754F + 1.81840146F) * t - 3.8142972F) * t + 3.76250482F) * t - 2.15625525F;
+  const Values fit = (((high * t + 1.13398194F) * t + 0.445377439F) * t + 1.46562064F) * t - 3.32694674F;
+  const Values tail = t * math.exp2(fit - x * x * (kLog2E / 2));
+  return x < 0.0F ? tail : 1.0F - tail;
+}
+
+template <class Math, class Batch>
+FERRULE_INLINE Batch activate(const Math& math, const GateArgs& args, const Batch& batch) {
+  using Values = typename Math::Values;
+  const float alpha = args.alpha;
+  if (args.activation == ActivationFn::kNone) return batch;
+  if (args.activation == ActivationFn::kSilu)
+    return math.map(batch, [&](Values x) FERRULE_INLINE_LAMBDA { return math.sigmoid(x * alpha) * x; });
+  if (args.activation == ActivationFn::kGeluTanh)
+    return math.map(batch, [&](Values x) FERRULE_INLINE_LAMBDA { return math.sigmoid(gelu_argument(x)) * x; });
+  if (args.activation == ActivationFn::kSigmoid)
+    return math.map(batch, [&](Values x) FERRULE_INLINE_LAMBDA { return math.sigmoid(x); });
+  if (args.activation == ActivationFn::kGelu)
+    return math.map(batch, [&](Values x) FERRULE_INLINE_LAMBDA { return normal_cdf(math, x) * x; });
+  if (args.activation == ActivationFn::kTanh) {
+    return math.map(batch, [&](Values x) FERRULE_INLINE_LAMBDA {
+      return x * x < kSmallTanhSquare ? small_tanh(x) : math.sigmoid(x * 2.0F) * 2.0F - 1.0F;
+    });
+  }
+  if (args.activation == ActivationFn::kRelu)
+    return math.map(batch, [](Values x) FERRULE_INLINE_LAMBDA { return x < 0.0F ? Values{} : x; });
+  return math.map(batch, [](Values x) FERRULE_INLINE_LAMBDA { return x < 0.0F ? Values{} : x * x; });
+}
+
+template <class Math, class Batch>
+FERRULE_INLINE void clamp_operands(const Math& math, const GateArgs& args, Batch& gates, Batch& factors) {
+  using Values = typename Math::Values;
+  const Values limit = args.limit - Values{};
+  const float offset = args.factor_offset;
+  gates = math.map(gates, [&](Values x) FERRULE_INLINE_LAMBDA { return x > limit ? limit : x; });
+  factors = math.map(factors, [&](Values x) FERRULE_INLINE_LAMBDA {
+    return (x > limit ? limit : (x < -limit ? -limit : x)) + offset;
+  });
+}
+
+}  // namespace ferrule
