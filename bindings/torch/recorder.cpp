@@ -115,9 +115,6 @@ FERRULE_API void ferrule_py_find_uses(const Recorder* recorder, uintptr_t begin,
   }
 }
 
-FERRULE_API const char* ferrule_py_resume(const Recorder* recorder, size_t position) noexcept;
-FERRULE_API const char* ferrule_py_replay(const Recorder* recorder) noexcept { return ferrule_py_resume(recorder, 0); }
-
 /// Runs Ferrule's ops from `position` to the next foreign op, or to the end of their part.
 FERRULE_API const char* ferrule_py_resume(const Recorder* recorder, size_t position) noexcept {
   return error_of([&] {

@@ -15,6 +15,7 @@
 #include "ferrule/norm.h"
 #include "ferrule/quant.h"
 #include "kernel/rows.h"
+#include "tests/cpp/graph_test.h"
 
 namespace ferrule::conformance {
 namespace {
@@ -209,7 +210,9 @@ int main() {
        {callers_threads_are_used_and_change_no_bit, a_replay_enters_the_pool_once_and_changes_no_bit,
         a_product_leaves_the_threads_amx_tiles_configured_as_they_were, divisors_are_exact_up_to_their_limit,
         dims_hold_any_rank, bad_views_and_back_ends_are_refused, every_back_end_runs_or_says_why_not,
-        the_xpu_queue_is_that_of_the_tensors_device, a_gguf_tensor_goes_straight_into_an_op}) {
+        the_xpu_queue_is_that_of_the_tensors_device, a_gguf_tensor_goes_straight_into_an_op,
+        an_op_lists_what_it_reads_and_writes, a_replay_stops_at_each_foreign_op, optimize_removes_hoists_and_fuses,
+        a_norm_does_not_move_past_a_write_of_its_weight}) {
     try {
       test();
       ++passed;

@@ -1,60 +1,149 @@
-"""The ops of Ferrule that a recording takes in place of PyTorch's. Each has the same bits, or is NotImplemented."""
+"""The ops of Ferrule that a recording takes in place of PyTorch's, with the same bits or within a rounding error.
 
+An override gets `call`, which records one of Ferrule's ops, and the ATen op's arguments. Its tensors are all on one
+device that has kernels. It returns NotImplemented for a call that it leaves to PyTorch.
+"""
+
+import functools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ferrule.ops.elementwise import multiply_add
-from ferrule.ops.quant import quantized_embedding
+from ferrule.runtime.library import ops
 from ferrule.runtime.quant_type import FLOAT_TYPES
 
+Record = Callable[..., Any]
 
-def _arithmetic(role: str, in_place: bool, x: Tensor, other: Tensor | float, alpha: float = 1) -> Any:
-    if x.dtype not in FLOAT_TYPES or alpha != 1:
-        return NotImplemented
-    if not isinstance(other, Tensor):
-        # PyTorch's back ends differ in whether they round a number to a 16-bit dtype first.
-        with _disable_current_modes():
-            other = torch.tensor(other, dtype=torch.float32)
-            if other.to(x.dtype) != other:
-                return NotImplemented
-            other = other.to(x)
-    fits = other.dim() <= x.dim() and all(a in (1, b) for a, b in zip(other.shape[::-1], x.shape[::-1], strict=False))
-    if other.dtype != x.dtype or not fits:
-        return NotImplemented
-    return multiply_add(x, **{role: other}, out=x if in_place else None)
+# Up to here, reading the weight is all that a GEMM costs.
+_FEW_ROWS = 8
+# A matrix of this many rows may be a batch's decode step. Beyond it, it is more likely a prompt.
+_BATCH_ROWS = 64
+_MAX_CONSTANT_ROW = 1 << 14
 
 
-def _copy(out: Tensor, x: Tensor, non_blocking: bool = False) -> Any:
-    if out.dtype not in FLOAT_TYPES or x.dtype not in FLOAT_TYPES or x.device != out.device:
-        return NotImplemented
-    rows = out.unsqueeze(0) if out.dim() == 0 else out
-    torch.ops.ferrule.dequantize_into(rows, x.expand(rows.shape), FLOAT_TYPES[x.dtype], 0)
+@functools.lru_cache(maxsize=256)
+def _constant_row(value: str, width: int, device: torch.device) -> Tensor:
+    """A whole row spares the kernel that would spread one value. The value is in hex, so that -0.0 is not 0.0."""
+    return torch.tensor(float.fromhex(value), dtype=torch.float32, device="cpu").repeat(width).to(device)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_exact(value: float, dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 or torch.tensor(value, dtype=dtype, device="cpu").item() == value
+
+
+def _broadcasts(other: Tensor, x: Tensor) -> bool:
+    shape, whole = other.shape, x.shape
+    return shape == whole or (
+        len(shape) <= len(whole) and all(a in (1, b) for a, b in zip(shape[::-1], whole[::-1], strict=False))
+    )
+
+
+def _takes(x: Tensor, other: Tensor) -> bool:
+    """Whether the result has the shape and dtype of `x`, with `other` not rounded on the way."""
+    is_widest = other.dtype == x.dtype or (x.dtype == torch.float32 and other.dtype in FLOAT_TYPES)
+    return x.dtype in FLOAT_TYPES and is_widest and _broadcasts(other, x)
+
+
+def _may_clobber(out: Tensor, x: Tensor) -> bool:
+    return out is not x and out.untyped_storage() is x.untyped_storage()
+
+
+def _elementwise(call: Record, op: Any, into: Any, in_place: bool, x: Tensor, *arguments: Any) -> Tensor:
+    if not in_place and x.is_contiguous():
+        return call(op, x, *arguments)
+    # PyTorch keeps the order of the axes in memory, and a later `view` may count on it.
+    out = x if in_place else call(torch.ops.aten.empty_like.default, x)
+    call(into, out, x, *arguments)
     return out
 
 
-def _cast(x: Tensor, non_blocking: bool = False, **options: Any) -> Any:
-    return _copy(torch.empty_like(x, **options), x)
-
-
-def _embedding(weight: Tensor, ids: Tensor, *gradient_options: Any, **more_of_them: Any) -> Any:
-    if weight.dtype not in FLOAT_TYPES:
+def _arithmetic(is_sum: bool, in_place: bool, call: Record, x: Any, other: Any, alpha: float = 1) -> Any:
+    if alpha != 1 or not isinstance(x, Tensor) or isinstance(other, complex):
         return NotImplemented
-    return quantized_embedding(ids, weight, FLOAT_TYPES[weight.dtype], weight.dtype)
+    if not isinstance(other, Tensor):
+        # PyTorch's back ends differ in whether they round an addend to a 16-bit dtype first.
+        if x.dtype not in FLOAT_TYPES or (is_sum and not _is_exact(other, x.dtype)):
+            return NotImplemented
+        width = x.shape[-1] if x.dim() > 0 and x.shape[-1] <= _MAX_CONSTANT_ROW else 1
+        other = _constant_row(float(other).hex(), width, x.device)
+        other = other if x.dim() > 0 else other[0]
+    elif not _takes(x, other):
+        if in_place or not _takes(other, x):
+            return NotImplemented
+        x, other = other, x
+    elif in_place and _may_clobber(x, other):
+        return NotImplemented
+    operands = (None, other) if is_sum else (other, None)
+    return _elementwise(call, ops.multiply_add.default, ops.multiply_add_into.default, in_place, x, *operands)
+
+
+def _copy(call: Record, out: Tensor, x: Any, non_blocking: bool = False) -> Any:
+    if not isinstance(x, Tensor) or out.dtype not in FLOAT_TYPES or x.dtype not in FLOAT_TYPES:
+        return NotImplemented
+    if _may_clobber(out, x) or not _broadcasts(x, out):
+        return NotImplemented
+    rows = out.unsqueeze(0) if out.dim() == 0 else out
+    call(ops.dequantize_into.default, rows, x.expand(rows.shape), FLOAT_TYPES[x.dtype], 0)
+    return out
+
+
+def _cast(call: Record, x: Any, non_blocking: bool = False, **options: Any) -> Any:
+    if not isinstance(x, Tensor) or x.dtype not in FLOAT_TYPES or (options.get("dtype") or x.dtype) not in FLOAT_TYPES:
+        return NotImplemented
+    if (options.get("device") or x.device) != x.device:
+        return NotImplemented
+    return _copy(call, call(torch.ops.aten.empty_like.default, x, **options), x)
+
+
+def _embedding(call: Record, weight: Tensor, ids: Tensor, *gradient_options: Any, **more_of_them: Any) -> Any:
+    if weight.dtype not in FLOAT_TYPES or weight.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    return call(ops.quantized_embedding.default, ids, weight, FLOAT_TYPES[weight.dtype], 0, weight.dtype)
+
+
+def _has_few_rows(x: Tensor) -> bool:
+    rows = x.shape[:-1].numel()
+    is_batch = rows <= _BATCH_ROWS if x.dim() == 2 else x.dim() == 3 and x.shape[1] == 1
+    return rows <= _FEW_ROWS or (is_batch and (x.is_cpu or x.dtype == torch.bfloat16))
+
+
+def _linear(call: Record, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if x.dtype not in FLOAT_TYPES or weight.dtype != x.dtype or weight.dim() != 2 or not weight.is_contiguous():
+        return NotImplemented
+    if x.shape[-1:] != weight.shape[1:] or not _has_few_rows(x):
+        return NotImplemented
+    if bias is not None and (bias.dtype != x.dtype or bias.shape != weight.shape[:1]):
+        return NotImplemented
+    return call(ops.linear.default, x, weight, bias)
+
+
+def _matmul(call: Record, x: Tensor, other: Tensor) -> Any:
+    return _linear(call, x, other.t()) if other.dim() == 2 else NotImplemented
+
+
+def _addmm(call: Record, bias: Tensor, x: Tensor, other: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    return _linear(call, x, other.t(), bias) if other.dim() == 2 and beta == alpha == 1 else NotImplemented
 
 
 _aten = torch.ops.aten
-STAND_INS: dict[Any, Callable[..., Any]] = {
-    _aten.add.Tensor: partial(_arithmetic, "addend", False),
-    _aten.add_.Tensor: partial(_arithmetic, "addend", True),
-    _aten.mul.Tensor: partial(_arithmetic, "factor", False),
-    _aten.mul_.Tensor: partial(_arithmetic, "factor", True),
+OVERRIDES: dict[Any, Callable[..., Any]] = {
+    _aten.add.Tensor: partial(_arithmetic, True, False),
+    _aten.add.Scalar: partial(_arithmetic, True, False),
+    _aten.add_.Tensor: partial(_arithmetic, True, True),
+    _aten.mul.Tensor: partial(_arithmetic, False, False),
+    _aten.mul.Scalar: partial(_arithmetic, False, False),
+    _aten.mul_.Tensor: partial(_arithmetic, False, True),
+    _aten.neg.default: partial(_arithmetic, False, False, other=-1),
     _aten.copy_.default: _copy,
     _aten.clone.default: _cast,
     _aten._to_copy.default: _cast,
     _aten.embedding.default: _embedding,
+    _aten.linear.default: _linear,
+    _aten.matmul.default: _matmul,
+    _aten.mm.default: _matmul,
+    _aten.addmm.default: _addmm,
 }

@@ -1,9 +1,10 @@
-"""The private APIs of PyTorch that the ops need, in every version from 2.10 on."""
+"""The private APIs of PyTorch that the ops and recordings need, in every version from 2.10 on."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -16,3 +17,60 @@ def constant_when_compiling(function: Function) -> Function:
 
 def schema_of(overload: Any) -> torch.FunctionSchema:
     return overload._schema
+
+
+def function_of(overload: Any) -> Callable[..., Any]:
+    """The overload without its Python wrapper."""
+    return overload._op
+
+
+def is_composite(overload: Any) -> bool:
+    """Only C++ kernels count: some ops have one in Python for the compiler alone."""
+    name, key = overload.name(), torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def decompose(mode: Any, overload: Any, args: Any, kwargs: Any) -> Any:
+    """Runs a composite op's C++ kernel from within a dispatch mode, which then sees the ops that the kernel calls."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        return overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def mode_depths() -> tuple[int, int]:
+    return torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
+
+
+def push_modes(dispatch_mode: Any, function_mode: Any) -> None:
+    torch._C._push_on_torch_dispatch_stack(dispatch_mode)
+    torch._C._push_on_torch_function_stack(function_mode)
+
+
+def pop_modes_to(depths: tuple[int, int]) -> None:
+    while torch._C._len_torch_function_stack() > depths[1]:
+        torch._C._pop_torch_function_stack()
+    while torch._C._len_torch_dispatch_stack() > depths[0]:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def release_graph_pool(device: torch.device, pool: Any) -> None:
+    """A CUDA graph capture that fails leaves the allocator serving its pool."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+    torch._C._cuda_releasePool(device.index, pool)
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping would import it, which takes a second.
+
+
+set_grad_enabled = torch._C._set_grad_enabled
+
+# Context managers in C++: they are fast, and no interrupt can land inside their entry or exit.
+below_autograd: Any = torch._C._AutoDispatchBelowAutograd
+inference_mode: Any = torch._C._InferenceMode
+without_autocast: Any = torch._C._DisableAutocast
+without_dispatch_modes: Any = torch._C._DisableTorchDispatch

@@ -26,6 +26,10 @@ class _ThreadState(threading.local):
 _state = _ThreadState()
 
 
+def is_tracing() -> bool:
+    return bool(_state.traces)
+
+
 def report(call: Call) -> None:
     for calls in _state.traces:
         calls.append(call)
