@@ -49,7 +49,11 @@ _LATENT = {"num_key_value_heads": 4, "head_dim": 8}
 # What the rules above get wrong.
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1}
-_ZAMBA = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_head_dim": 32, "attention_hidden_size": 128}
+_ZAMBA = {
+    "layers_block_type": ["linear_attention", "hybrid"] * 2,
+    "attention_head_dim": 32,
+    "attention_hidden_size": 128,
+}
 _OVERRIDES = {
     **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), {"head_dim": 16}),  # noqa: RUF024
     **dict.fromkeys(("bailing_hybrid", "granitemoehybrid", "kimi_linear"), _HYBRID),

@@ -13,9 +13,7 @@ import torch
 from transformers import DynamicCache, Gemma3Config, Gemma3ForConditionalGeneration, LogitsProcessorList
 
 import ferrule
-from ferrule.transformers import band
 from ferrule.transformers.generation import stepper
-from ferrule.transformers.modules import attention
 from oracles import assert_same, relative_error
 from tiny_models import CHECKPOINT_ONLY, LATENT, MODEL_TYPES, cache_name, stock_model, write_gguf
 
@@ -24,8 +22,8 @@ IDS = torch.tensor([[0, 0, 0, 9, 8, 7, 30], [5, 6, 7, 8, 11, 12, 13]])
 
 
 @pytest.fixture(autouse=True)
-def _short_stretches(monkeypatch):
-    monkeypatch.setattr(stepper, "_LEAST_ROOM", 5)
+def _small_graphs(monkeypatch):
+    monkeypatch.setattr(stepper, "_LEAST_STEPS", 5)
 
 
 def generate(model, ids=IDS, **options):
@@ -127,11 +125,11 @@ def test_modes(architecture, options, replays):
         ),
         ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False, "attention_bias": True}, True),
         ("qwen35", {"layer_types": ["full_attention", "linear_attention"], "linear_conv_kernel_dim": 2}, True),
-        ("qwen35", {"hidden_act": "relu"}, False),
+        ("qwen35", {"hidden_act": "relu"}, True),
         ("qwen35moe", {"attn_implementation": "eager", "attention_bias": True, "linear_value_head_dim": 24}, True),
         ("qwen3_next", {"mlp_only_layers": [0], "norm_topk_prob": False, "linear_num_value_heads": 2}, True),
         ("youtu", {"attn_implementation": "eager"}, True),
-        ("llama", {"hidden_act": "relu"}, False),
+        ("llama", {"hidden_act": "relu"}, True),
         ("llama", {"attention_bias": True, "mlp_bias": True, "attn_implementation": "eager"}, True),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, True),
         ("qwen3moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}, True),
@@ -262,21 +260,6 @@ def test_nothing_outlives_a_call_or_the_model():
         assert alive() is None
     finally:
         gc.enable()
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(("tokens", "padding"), [(1024, 0), (1100, 300)])
-def test_a_long_prompt_goes_in_a_band_of_blocks(device, monkeypatch, mode, tokens, padding):
-    monkeypatch.setattr(attention, "vendor_wins_prefill", lambda x: True)
-    bands, find = [], band._find
-    monkeypatch.setattr(band, "_find", lambda mask: bands.append(find(mask)) or bands[-1])
-    ids = torch.randint(3, 200, (2, tokens))
-    ids[0, :padding] = 0
-    stock = stock_model("gemma3", sliding_window=20, max_position_embeddings=2000).to(device)
-    with mode():
-        expected, _ = generate(stock, ids, max_new_tokens=3)
-        assert_agree(generate(ferrule.accelerate(stock), ids, max_new_tokens=3)[0], expected)
-    assert [each.keys.shape[1] for each in bands] == [320]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen35"])

@@ -1,140 +1,120 @@
-"""A run of decode steps over fixed buffers: recorded once from the model's own modules, and then replayed."""
+"""A decode step over fixed buffers: recorded once from the model's own `forward`, and then replayed."""
 
-from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ferrule.runtime.recording import record
-from ferrule.transformers.modules.delta_states import HeldStates
-from ferrule.transformers.modules.norms import add_and_norm
-from ferrule.transformers.modules.projections import apply_linear
-from ferrule.transformers.replayable import Counters, ReplayableAttention
+from ferrule.runtime.recording import NotRecordableError, record_forward
+from ferrule.runtime.tracing import Untraced
+from ferrule.transformers.generation.held_cache import HeldCache
+from ferrule.transformers.generation.snapshot import Snapshot
+
+_FIXED_INPUTS = ("input_ids", "position_ids", "attention_mask")
+_RANDOM_OPS = ("aten.bernoulli", "aten.native_dropout", "aten.rand", "aten.normal", "aten.uniform")
+# These know the cache's length.
+_CACHE_OPS = {"aten.index_copy_", "attention", "rope_write_cache", "mla_decode", "mla_write_cache"}
+# Of the logits. Rounding of activations to 8 or 16 bits magnifies the slightest difference between two kernels.
+_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
+
+_confirmed: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 
 
-@dataclass
-class _HeldLayer:
-    """A stock cache layer, whose keys and values are kept as views of larger buffers."""
+class DecodeGraph:
+    """Serves `steps` steps, the first of which has these inputs."""
 
-    stock: Any
-    keys: Tensor
-    values: Tensor
-    filled: int
-    shown: tuple[Tensor, ...] = ()
-
-    @staticmethod
-    def tokens_kept(stock: Any) -> int:
-        return min(stock.keys.shape[2], stock.sliding_window - 1) if stock.is_sliding else stock.keys.shape[2]
-
-    @classmethod
-    def with_room(cls, stock: Any, room: int, attention: ReplayableAttention) -> "_HeldLayer":
-        filled = cls.tokens_kept(stock)
-        keys, values = attention.new_cache(stock.keys, filled + room)
-        keys[:, :, :filled] = stock.keys[:, :, -filled:]
-        values[:, :, :filled] = stock.values[:, :, -filled:]
-        held = cls(stock, keys, values, filled)
-        held.show()  # Frees the old ones, so that only one layer is in memory twice.
-        return held
-
-    def advance(self) -> None:
-        self.filled += 1
-        if self.stock.is_sliding:
-            self.stock.cumulative_length += 1
-        self.show()
-
-    def show(self) -> None:
-        stock = self.stock
-        # Where the loop may undo a step, it wants one token more.
-        count = min(self.filled, stock.sliding_window - 1 + stock.record_past) if stock.is_sliding else self.filled
-        first = self.filled - count
-        self.shown = stock.keys, stock.values = self.keys.narrow(2, first, count), self.values.narrow(2, first, count)
-
-    def is_shown_by(self, stock: Any) -> bool:
-        if stock is not self.stock:
-            return False
-        if stock.keys is self.shown[0] and stock.values is self.shown[1]:
-            return True
-        # Such a loop crops that token off again.
-        return stock.is_sliding and all(
-            now.is_set_to(shown[:, :, 1 - stock.sliding_window :])
-            for now, shown in zip((stock.keys, stock.values), self.shown, strict=True)
+    def __init__(
+        self, model: Any, inputs: dict[str, Any], cache_name: str, length: int, steps: int, live_mask: bool
+    ) -> None:
+        """With `live_mask`, the model gets a mask even if it hides nothing, and later tokens are hidden in it."""
+        self.steps_left = steps
+        ids, positions, mask = (inputs.get(name) for name in _FIXED_INPUTS)
+        assert ids is not None
+        self.cache = HeldCache(
+            model, inputs[cache_name], length, steps, ids, ids[:0] if positions is None else positions
         )
+        self._inputs = {name: each.clone() if isinstance(each, Tensor) else each for name, each in inputs.items()}
+        self._inputs[cache_name] = self.cache.step_cache
+        self._given = {name for name, each in inputs.items() if isinstance(each, Tensor) and name != "attention_mask"}
+        if positions is not None:
+            self._inputs["position_ids"] = self.cache.positions
+        self._live_mask = None
+        if live_mask:
+            mask = ids.new_ones(len(ids), length + 1) if mask is None else mask
+            self._live_mask = self._inputs["attention_mask"] = pad(mask, (0, steps - 1))
+        elif mask is not None:
+            self._inputs["attention_mask"] = None if mask.all() else pad(mask.bool(), (0, steps - 1), value=True)
 
+        self._record(model)
+        varying = [self.cache.counters.all, *(self._inputs[name] for name in self._given), self._live_mask]
+        self._recording.optimize(inputs=[each for each in varying if each is not None], outputs=[self.outputs.logits])
+        self._confirm(model, inputs, cache_name)
 
-class Stretch:
-    """Serves `room` steps, the first of which has these positions and this mask. The cache stays a stock one."""
+    def _record(self, model: Any) -> None:
+        modules = Snapshot([each for module in model.modules() for each in (vars(module), module._buffers)])
+        try:
+            with record_forward() as self._recording:
+                self.cache.begin_recording()
+                self.outputs = model(**self._inputs, return_dict=True)
+                self.cache.end_recording()
+        finally:
+            change = next((name for name, *_ in modules.undo() if name not in ("_form", "_bindings")), None)
+        if change is not None:
+            raise NotRecordableError(f"each step changes the attribute {change!r} of a module")
+        if random := next((name for name in self._recording.ops if name.startswith(_RANDOM_OPS)), None):
+            raise NotRecordableError(f"each step draws random numbers in {random}; is the model in training mode?")
 
-    def __init__(self, decoder: Any, head: Any, cache: Any, positions: Tensor, mask: Tensor | None, room: int) -> None:
-        self.steps_left = room
-        self._cache = cache
-        mixers = [layer.token_mixer for layer in decoder.layers]
-        attending = {
-            index: _HeldLayer.with_room(cache.layers[index], room, mixer)
-            for index, mixer in enumerate(mixers)
-            if isinstance(mixer, ReplayableAttention)
-        }
-        attention, keys = mixers[min(attending)], attending[min(attending)].keys
-        sequences, device = len(keys), keys.device
-        self._ids = torch.zeros(sequences, 1, dtype=torch.long, device=device)
+    def _confirm(self, model: Any, inputs: dict[str, Any], cache_name: str) -> None:
+        """Code that takes the cache's capacity for its length is most wrong in the first step, so that is compared.
 
-        amounts = {layer.filled for layer in attending.values()}
-        self._counters = Counters(1 + 2 * len(amounts) + len(mixers) - len(attending), sequences, device)
-        rows = self._counters.new(0, room)[:, None]
-        places = {n: attention.places(self._counters, _key_mask(mask, n, room), n, n + room) for n in amounts}
-        self._layers = [attending.get(i) or HeldStates(stock, self._counters) for i, stock in enumerate(cache.layers)]
-        caches = [
-            held.step_cache
-            if isinstance(held, HeldStates)
-            else mixer.step_cache(held.keys, held.values, places[held.filled])
-            for held, mixer in zip(self._layers, mixers, strict=True)
-        ]
-        # Before the three axes of an image's positions there may be the text's, which only masks use.
-        first = positions.reshape(-1, *positions.shape[-2:])[-3:].expand(3, sequences, 1)
-        future = (first if attention.family.turns_by_axes else first[0]) + torch.arange(room, device=device)
-        kinds = [getattr(mixer, "layer_type", None) if mixer.family.turns_by_layer_type else None for mixer in mixers]
-        tables = {
-            kind: attention.angles_of(decoder.rotary_emb(keys, future, *filter(None, [kind]))) for kind in set(kinds)
-        }
+        A step that only Ferrule's ops make needs no check, and one whose cache only they read needs one in all.
+        """
+        foreign = set(self._recording.foreign_ops)
+        readers = {name for buffer in self.cache.buffers for name in self._recording.reads(buffer)}
+        is_exposed = not readers <= _CACHE_OPS
+        if is_exposed:
+            self.cache.prepare_for_other_readers()
+        known, signature = _confirmed.setdefault(model, set()), hash(tuple(self._recording.ops))
+        if not is_exposed and (not foreign or signature in known):
+            return
+        with Untraced():
+            expected = self.cache.without_trace(
+                lambda cache: model(**inputs | {cache_name: cache}, return_dict=True).logits
+            )
+            self.cache.without_trace(lambda _: self._recording.replay())
+        is_exact = expected.dtype == torch.float32 and not any("quantized" in name for name in self._recording.ops)
+        error = _relative_error(self.outputs.logits, expected)
+        if not error <= (_EXACT_TOLERANCE if is_exact else _ROUNDED_TOLERANCE):
+            raise NotRecordableError(f"the recorded step's logits differ from the model's by {error:.2g} of their size")
+        known.add(signature)
 
-        with record() as self._recording:
-            angles = {
-                kind: [torch.embedding(table.flatten(0, 1), rows) for table in both] for kind, both in tables.items()
-            }
-            residual = decoder.embed_tokens(self._ids)
-            normed = decoder.layers[0].input_layernorm(residual)
-            next_norms = [*(layer.input_layernorm for layer in decoder.layers[1:]), decoder.norm]
-            for layer, step_cache, kind, norm in zip(decoder.layers, caches, kinds, next_norms, strict=True):
-                options = {"position_embeddings": angles[kind], layer.cache_name: step_cache}
-                normed, residual = add_and_norm(norm, *layer.branches(normed, residual, options))
-            self._logits = apply_linear(head, normed)
+    def takes(self, inputs: dict[str, Any]) -> bool:
+        """Whether the inputs of a later step differ from the first's only in what their tensors hold."""
+        for name in (inputs.keys() | self._inputs.keys()) - {"attention_mask"}:
+            new, old = inputs.get(name), self._inputs.get(name)
+            if not (getattr(new, "shape", None) == old.shape if isinstance(old, Tensor) else new is old or new == old):
+                return False
+        return True
 
-    def holds_cache(self) -> bool:
-        """False once somebody else has changed it."""
-        return all(held.is_shown_by(stock) for held, stock in zip(self._layers, self._cache.layers, strict=False))
-
-    @property
-    def has_states(self) -> bool:
-        """A step that is launched changes them at once."""
-        return any(isinstance(layer, HeldStates) for layer in self._layers)
-
-    def launch(self, ids: Tensor) -> None:
-        self._ids.copy_(ids)
+    def launch(self, inputs: dict[str, Any]) -> None:
+        """Positions advance by themselves if they are left out."""
+        for name in self._given & inputs.keys():
+            self._inputs[name].copy_(inputs[name])
+        if self._live_mask is not None:
+            self._live_mask[:, self.cache.clock.on_host] = 1
         self._recording.replay()
 
     def finish(self) -> Tensor:
-        """Shows the launched step in the cache. The next one overwrites the logits."""
-        self._counters.advance()
+        """Counts the launched step. The next one overwrites the logits."""
+        self.cache.advance()
         self.steps_left -= 1
-        for layer in self._layers:
-            layer.advance()
-        return self._logits
+        return self.outputs.logits[:, -1]
 
 
-def _key_mask(mask: Tensor | None, filled: int, room: int) -> Tensor | None:
-    """From the model's mask, whose last column is the first new token's."""
-    return (
-        None
-        if mask is None
-        else torch.nn.functional.pad(mask[:, None, -1 - filled :].bool(), (0, room - 1), value=True)
-    )
+def _relative_error(got: Tensor, expected: Tensor) -> float:
+    """A model may hide tokens with -inf or the least float."""
+    got, expected = got.float(), expected.float()
+    counts = expected > -1e4
+    return float(((got - expected)[counts].norm() / expected[counts].norm().clamp(min=1e-30)).nan_to_num(torch.inf))

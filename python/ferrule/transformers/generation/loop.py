@@ -1,17 +1,15 @@
 """Greedy search and sampling, with the results of Transformers' loop. No callback sees a step past the end."""
 
-import dataclasses
+from contextlib import closing
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from ferrule.transformers import private
 from ferrule.transformers.generation.finite import not_finite_error
 from ferrule.transformers.generation.stepper import Stepper
-from ferrule.transformers.generation.support import CACHE_NAMES
-
-_CACHE_FIELD = next(each.name for each in dataclasses.fields(GenerateDecoderOnlyOutput) if each.name in CACHE_NAMES)
 
 
 class _HostCopy:
@@ -40,13 +38,29 @@ def decode(
     streamer: Any = None,
     **model_kwargs: Any,
 ) -> Any:
-    config = generation_config
+    with closing(Stepper(model, generation_config, model_kwargs)) as stepper:
+        results = _loop(model, stepper, input_ids, logits_processor, stopping_criteria, generation_config, streamer)
+    if streamer is not None:
+        streamer.end()
+    if not generation_config.return_dict_in_generate:
+        return results["sequences"]
+    return GenerateDecoderOnlyOutput(**results, **{private.OUTPUT_CACHE_NAME: stepper.cache})
+
+
+def _loop(
+    model: Any,
+    stepper: Stepper,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    config: Any,
+    streamer: Any,
+) -> dict[str, Any]:
     pads = any(hasattr(each, "eos_token_id") for each in stopping_criteria)
-    pad = config._pad_token_tensor.to(input_ids.device) if pads else None
+    pad = private.pad_token(config).to(input_ids.device) if pads else None
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
-    stepper = Stepper(model, config, model_kwargs)
     logits = stepper.prefill(input_ids)
 
     while True:
@@ -70,20 +84,12 @@ def decode(
         unfinished = unfinished & ~stopping_criteria(input_ids, scores)
 
         outcome = _HostCopy(torch.stack([tokens, unfinished, is_bad]))
-        stepper.start_early(input_ids)
+        stepper.launch_early(input_ids)
         new_tokens, goes_on, has_failed = outcome.wait()
         if not config.remove_invalid_values and any(has_failed.tolist()):
             raise not_finite_error(model)
         if streamer is not None:
             streamer.put(new_tokens.clone())
         if not any(goes_on.tolist()):
-            break
+            return {"sequences": input_ids, "scores": scores, "logits": all_logits}
         logits = stepper.step(input_ids)
-
-    if streamer is not None:
-        streamer.end()
-    if not config.return_dict_in_generate:
-        return input_ids
-    return GenerateDecoderOnlyOutput(
-        sequences=input_ids, scores=scores, logits=all_logits, **{_CACHE_FIELD: stepper.cache}
-    )

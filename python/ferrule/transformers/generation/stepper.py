@@ -2,97 +2,144 @@
 
 import logging
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
-from transformers.utils import ModelOutput
 
-from ferrule.transformers.families import FAMILY_OF_MODULE
-from ferrule.transformers.generation.decode_graph import Stretch
-from ferrule.transformers.generation.support import CACHE_NAMES, obstacle_in_model, obstacle_in_step
+from ferrule.transformers import private
+from ferrule.transformers.generation.decode_graph import DecodeGraph
+from ferrule.transformers.generation.held_cache import grows
+from ferrule.transformers.generation.support import unsupported_model, unsupported_step
 
 _log = logging.getLogger("ferrule")
+_told: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+_needs_live_mask: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
-# A new stretch copies the cache and records again, which takes as long as a few steps.
-_LEAST_ROOM = 512
-_ROOM_SHARE = 16
+# A new graph copies the cache and records again, which takes as long as a few steps.
+_LEAST_STEPS = 512
+_CAPACITY_SHARE = 16
+
+
+def tell_no_replay(model: Any, reason: str) -> None:
+    """A warning the first time for each model."""
+    told = _told.setdefault(model, set())
+    _log.log(logging.INFO if reason in told else logging.WARNING, "generate does not replay its steps: %s", reason)
+    told.add(reason)
 
 
 class Stepper:
     def __init__(self, model: Any, config: Any, model_kwargs: dict[str, Any]) -> None:
         self._model, self._config, self._kwargs = model, config, model_kwargs
-        self._stretch: Stretch | None = None
-        self._obstacle: str | None = None
-        self._has_started = False
+        self._graph: DecodeGraph | None = None
+        self._reason: str | None = None
+        self._is_launched = False
         self._replayed = 0  # Steps that `_kwargs` does not show yet.
-        is_gemma = FAMILY_OF_MODULE[type(model).__module__].norms_branches
-        self._cap = getattr(model.config, "final_logit_softcapping", None) if is_gemma else None
-        self._give_up(obstacle_in_model(model, config))
+        self._has_usual_inputs = private.has_usual_inputs(model) and not model.is_remote_code()
 
     @property
     def cache(self) -> Any:
-        return next((self._kwargs[name] for name in CACHE_NAMES if name in self._kwargs), None)
+        return self._kwargs.get(self._cache_name)
+
+    @property
+    def _cache_name(self) -> str:
+        return next((name for name in private.CACHE_NAMES if self._kwargs.get(name) is not None), "")
 
     def prefill(self, input_ids: Tensor) -> Tensor:
-        return self._note(self._model._prefill(input_ids, self._config, self._kwargs))
+        return self._note(private.prefill(self._model, input_ids, self._config, self._kwargs))
 
-    def start_early(self, input_ids: Tensor) -> None:
+    def launch_early(self, input_ids: Tensor) -> None:
         """Keeps a GPU busy while the host learns whether the step is wanted. If it is not, no trace is left."""
-        stretch = self._stretch
-        if stretch is None or not input_ids.is_cuda or stretch.steps_left == 0 or not stretch.holds_cache():
-            return
-        is_kept = self._config.return_dict_in_generate or getattr(self.cache, "_is_user_defined", False)
-        if not (is_kept and stretch.has_states):
-            stretch.launch(input_ids[:, -1:])
-            self._has_started = True
+        if self._graph is not None and input_ids.is_cuda:
+            is_kept = self._config.return_dict_in_generate or private.is_callers_cache(self.cache)
+            if not (is_kept and self._graph.cache.has_states):
+                self._launch(input_ids)
 
     def step(self, input_ids: Tensor) -> Tensor:
         """The logits of the token after these."""
-        if self._stretch is not None and not self._has_started:
-            if not self._stretch.holds_cache():
-                self._give_up("the cache was changed between steps")
-            elif self._stretch.steps_left == 0:
-                self._stretch = None
-        if self._stretch is None:
+        if self._graph is not None and not self._is_launched:
+            self._launch(input_ids)
+        if self._graph is None:
             inputs = self._inputs(input_ids)
-            if self._obstacle is None:
-                self._give_up(self._record(inputs))
-            if self._stretch is None:
+            if self._reason is None:
+                self._give_up(self._record(inputs, input_ids.shape[1]))
+            if self._graph is None:
                 return self._note(self._model(**inputs, return_dict=True))
-        if not self._has_started:
-            self._stretch.launch(input_ids[:, -1:])
-        self._has_started = False
+            self._graph.launch({})
+        self._is_launched = False
         self._replayed += 1
-        logits = self._stretch.finish()[:, -1]
-        return logits if self._cap is None else torch.tanh(logits / self._cap) * self._cap
+        logits = self._graph.finish()
+        if private.is_callers_cache(self.cache):  # A callback may look at it.
+            self._graph.cache.show()
+        return logits
+
+    def close(self) -> None:
+        """Leaves the cache up to date."""
+        if self._graph is not None:
+            self._catch_up()
+            if not private.is_callers_cache(self.cache):
+                self._graph.cache.show()
+            self._graph = None
+
+    def _launch(self, input_ids: Tensor) -> None:
+        graph = self._graph
+        assert graph is not None
+        if private.is_callers_cache(self.cache) and not graph.cache.is_shown():
+            return self._give_up("the cache was changed between steps")
+        inputs = {"input_ids": input_ids[:, -1:]}
+        if not self._has_usual_inputs:
+            inputs = self._inputs(input_ids, **{self._cache_name: graph.cache.step_cache})
+        if graph.steps_left == 0 or not (self._has_usual_inputs or graph.takes(inputs)):
+            return self.close()
+        graph.launch(inputs)
+        self._is_launched = True
+        return None
 
     def _note(self, outputs: Any) -> Tensor:
-        self._kwargs = self._model._update_model_kwargs_for_generation(outputs, self._kwargs)
-        return outputs.logits[:, -1]
+        self._kwargs = private.advanced_kwargs(self._model, outputs, self._kwargs, 1)
+        self._logits = outputs.logits[:, -1]
+        return self._logits
 
-    def _inputs(self, input_ids: Tensor) -> dict[str, Any]:
-        if self._replayed > 0:
-            update = self._model._update_model_kwargs_for_generation
-            self._kwargs, self._replayed = update(ModelOutput(), self._kwargs, num_new_tokens=self._replayed), 0
+    def _catch_up(self) -> None:
+        if self._graph is not None and self._replayed > 0:
+            cache = {self._cache_name: self.cache}
+            self._kwargs = (
+                private.advanced_kwargs(self._model, self._graph.outputs, self._kwargs, self._replayed) | cache
+            )
+            self._replayed = 0
+
+    def _inputs(self, input_ids: Tensor, **others: Any) -> dict[str, Any]:
+        self._catch_up()
         length = 1 if self._kwargs["use_cache"] else None
-        return self._model.prepare_inputs_for_generation(input_ids, next_sequence_length=length, **self._kwargs)
+        return self._model.prepare_inputs_for_generation(
+            input_ids, next_sequence_length=length, **self._kwargs | others
+        )
 
-    def _give_up(self, obstacle: str | None) -> None:
-        if obstacle is not None:
-            self._stretch, self._obstacle = None, obstacle
-            _log.info("generate does not replay its steps: %s", obstacle)
+    def _give_up(self, reason: str | None) -> None:
+        if reason is not None:
+            self.close()
+            self._reason = reason
+            tell_no_replay(self._model, reason)
 
-    def _record(self, inputs: dict[str, Any]) -> str | None:
-        cache, max_length = self.cache, self._config.max_length
-        if (obstacle := obstacle_in_step(self._model, inputs, cache)) is not None:
-            return obstacle
-        length = int(cache.get_seq_length())
-        room = max(_LEAST_ROOM, length // _ROOM_SHARE)
-        if max_length is not None and max_length > length + 1:
-            room = min(room, max_length - length - 1)
-        decoder, head = self._model.get_decoder(), self._model.get_output_embeddings()
-        try:
-            self._stretch = Stretch(decoder, head, cache, inputs["position_ids"], inputs.get("attention_mask"), room)
-        except RuntimeError as error:  # Nothing has run. If it is a real fault, the ordinary path meets it too.
-            return str(error)
-        return None
+    def _record(self, inputs: dict[str, Any], tokens: int) -> str | None:
+        model, cache, name = self._model, self.cache, self._cache_name
+        if cache is not None and inputs.get(name) is not cache:  # This step starts the cache anew.
+            return None
+        mask = inputs.get("attention_mask")
+        lengths = (layer.get_seq_length() for layer in getattr(cache, "layers", ()) if grows(layer))
+        length = next(lengths, mask.shape[-1] - 1 if isinstance(mask, Tensor) else tokens - 1)
+        if reason := unsupported_step(inputs, cache, length, self._logits) or unsupported_model(model):
+            return reason
+        steps = max(_LEAST_STEPS, length // _CAPACITY_SHARE)
+        if self._config.max_length is not None:
+            steps = max(1, min(steps, self._config.max_length - tokens))
+        reasons = []
+        for live_mask in (True,) if model in _needs_live_mask else (False, True):
+            try:
+                self._graph = DecodeGraph(model, inputs, name, length, steps, live_mask)
+            except Exception as error:  # The cache is as it was. If it is a real fault, the ordinary path meets it too.
+                reasons.append(str(error).partition("\n")[0] or type(error).__name__)
+                continue
+            if live_mask:
+                _needs_live_mask[model] = True
+            return None
+        return reasons[-1]

@@ -1,159 +1,193 @@
-"""Grouped-query attention with rotary embeddings."""
+"""Grouped-query attention, with one product for q, k and v, and the rotary embedding joined to the cache's write."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import DynamicCache, StaticCache
+from torch import Tensor, nn
+from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ferrule.ops.attention import attention, rope, rope_write_cache
+from ferrule.ops.attention import rope, rope_write_cache
 from ferrule.ops.elementwise import sigmoid_glu
-from ferrule.transformers.band import band_of
-from ferrule.transformers.extension import suits_kernels, vendor_wins_prefill
-from ferrule.transformers.masks import is_plain
-from ferrule.transformers.modules.projections import apply_linear
-from ferrule.transformers.replayable import Counters, ReplayableAttention
+from ferrule.transformers.attention.interface import ATTENTION_FUNCTIONS
+from ferrule.transformers.attention.probe import AttentionProbe, named_arguments
+from ferrule.transformers.attention.step_cache import StepLayer
+from ferrule.transformers.modules.projections import Projecting, apply_linear, project
+from ferrule.transformers.modules.replacement import Replacement, replaced_class, suits_kernels
+from ferrule.transformers.private import attention_implementation
+from ferrule.transformers.recognise.probe import BlackBox, Probe, agree, require, widths_of
 
-_MAX_HEAD_SIZE = 512
+_OPS = ("add", "mul", "neg", "sub", "sigmoid")
 # From here on, it pays to write a prompt's keys and values as the cache wants them, and spare its copy.
 _MANY_TOKENS = 1024
 
 _Heads = tuple[Tensor, Tensor, Tensor]
+"""Each is `[sequences, tokens, heads, size]`."""
 
 
-@dataclass
-class LayerCache:
-    """One layer's cache in a recorded step, in which only the tensors' contents change."""
+@dataclass(frozen=True)
+class _Form:
+    parameters: tuple[str, ...]
+    projections: tuple[str, ...]
+    """q's, k's and v's, or one for all."""
+    output: str
+    widths: tuple[int, ...]
+    head_size: int
+    norms: tuple[str, ...]
+    """q's and k's, or none."""
+    norm_layout: str
+    """What they see: "tokens" or "heads" first, or the "flat" projections."""
+    is_gated: bool
+    """Each query head is followed by a gate for its result."""
+    rotated: int
+    pairs: str | None
+    options: dict[str, Any]
+    """For the attention function."""
+    option_parameters: dict[str, str]
+    """Those that are parameters of the module."""
 
-    keys: Tensor
-    values: Tensor
-    slots: Tensor
-    lengths: Tensor
-    mask: Tensor | None
+
+class _NormBox(BlackBox):
+    """Takes the width of whatever it is given."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.inputs:
+            self._probe.unchecked(super().__init__, self._probe, x.shape[-1])
+        return super().forward(x)
 
 
-class FusedAttention(ReplayableAttention):
-    projection_names = ("q_proj", "k_proj", "v_proj")
-    head_dim: int
+def rotated_size(config: Any, head_size: int) -> int:
+    rope_parameters = getattr(config, "rope_parameters", None) or {}
+    return int(head_size * rope_parameters.get("partial_rotary_factor", 1.0))
+
+
+class FusedAttention(Projecting, Replacement[_Form]):
+    config: Any
+    layer_idx: int
+
+    @classmethod
+    def fits(cls, module: nn.Module) -> bool:
+        linears = sum(widths_of(child) is not None for child in module.children())
+        is_ours = attention_implementation(vars(module).get("config")) in ATTENTION_FUNCTIONS
+        return is_ours and linears in (2, 4) and type(vars(module).get("head_dim")) is int
+
+    @classmethod
+    def find_form(cls, module: Any, original_class: Any, probe: Probe) -> _Form | None:
+        sizes = {name: widths_of(child) for name, child in module.named_children()}
+        boxes = {name: BlackBox(probe, *size) if size else _NormBox(probe, 1) for name, size in sizes.items()}
+        twin, spy = probe.twin(module, original_class, boxes), AttentionProbe(probe, module.layer_idx)
+        rotated = rotated_size(module.config, module.head_dim)
+        x = probe.random(2, 3, module.config.hidden_size)
+        embeddings = probe.random(2, 3, rotated), probe.random(2, 3, rotated)
+        expected, parameters = spy.run(_OPS, twin, x, embeddings)
+        require(all(map(torch.equal, spy.heads[1:], spy.held)) and not spy.options.get("dropout"))
+        # A child that is not called may be there for another input.
+        require(all(len(box.inputs) == 1 for box in boxes.values()))
+
+        projections = [name for name, box in boxes.items() if box.inputs[0] is x]
+        (output,) = (name for name in boxes if sizes[name] and name not in projections)
+        norms = [name for name in boxes if not sizes[name]]
+        require(len(norms) in (0, 2))
+        layout = "tokens"
+        if norms:
+            shape = boxes[norms[0]].inputs[0].shape
+            layout = "flat" if len(shape) == 3 else "tokens" if shape[1] == x.shape[1] else "heads"
+        owned = {id(each): name for name, each in twin._parameters.items() if each is not None}
+        options = {name: value for name, value in spy.options.items() if id(value) not in owned}
+        require(not any(isinstance(value, Tensor | AttentionProbe) for value in options.values()))
+        from_parameters = {name: owned[id(value)] for name, value in spy.options.items() if id(value) in owned}
+        wanted = [each.transpose(1, 2) for each in (spy.heads[0], *spy.new)]
+        widths = tuple(each[0, 0].numel() for each in wanted)
+        is_gated = sum(size[1] for name, size in sizes.items() if size and name in projections) != sum(widths)
+
+        twin.__class__ = replaced_class(cls, original_class)
+        first = _Form(
+            parameters,
+            (),
+            output,
+            widths,
+            module.head_dim,
+            (),
+            layout,
+            is_gated,
+            rotated,
+            None,
+            options,
+            from_parameters,
+        )
+        orders = itertools.permutations(projections), itertools.permutations(norms), ("halves", None, "adjacent")
+        for order, norm_order, pairs in itertools.product(*orders):
+            form = replace(first, projections=order, norms=norm_order, pairs=pairs)
+            try:
+                (q, k, v), gate = twin._heads(form, x)
+                heads = (*rope(q, k, *embeddings, pairs=pairs), v) if pairs else (q, k, v)
+            except (RuntimeError, ValueError):  # The widths do not fit this order.
+                continue
+            if all(map(agree, heads, wanted)) and agree(twin._output(form, spy.result, gate), expected):
+                return form
+        return None
 
     @property
-    def softcap(self) -> float | None:
-        return self.__dict__.get("attn_logit_softcapping") if self.family.caps_scores else None
+    def projection_names(self) -> Sequence[str]:
+        return () if self.form is None else self.form.projections
 
-    def can_fuse(self) -> bool:
-        return self.head_dim <= _MAX_HEAD_SIZE and super().can_fuse()
+    def forward(self, *positional: Any, **named: Any) -> Any:
+        if (form := self.form) is None:
+            return self.original_forward(*positional, **named)
+        x, embeddings, mask, cache, rest = named_arguments(form.parameters, positional, named)
+        attend = ATTENTION_FUNCTIONS.get(self.config._attn_implementation)
+        has_angles = form.pairs is None or (type(embeddings) is tuple and embeddings[0].shape[2:] == (form.rotated,))
+        if attend is None or x.dim() != 3 or not (has_angles and suits_kernels(x)):
+            return self.original_forward(*positional, **named)
+        heads, gate = self._heads(form, x)
+        q, keys, values = self._rotated_and_cached(form, heads, embeddings, cache)
+        options = form.options | {name: self._parameters[own] for name, own in form.option_parameters.items()}
+        result, probabilities = attend(self, q.transpose(1, 2), keys, values, mask, **rest | options)
+        return self._output(form, result, gate), probabilities
 
-    def new_cache(self, like: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-        shape = (*like.shape[:2], capacity, like.shape[3])
-        return like.new_empty(shape), like.new_empty(shape)
+    def _heads(self, form: _Form, x: Tensor) -> tuple[_Heads, Tensor | None]:
+        parts = project(self, form.projections, x)
+        if len(parts) == 1:
+            parts = list(parts[0].split_with_sizes(form.widths, -1))
+        norms: list[Any] = [self._modules[name] for name in form.norms]
+        if norms and form.norm_layout == "flat":
+            parts[:2] = norms[0](parts[0]), norms[1](parts[1])
+        q, k, v = (part.unflatten(-1, (-1, form.head_size)) for part in parts)
+        q, gate = (q[:, :, ::2], q[:, :, 1::2]) if form.is_gated else (q, None)
+        if norms and form.norm_layout == "tokens":
+            q, k = norms[0](q), norms[1](k)
+        elif norms and form.norm_layout == "heads":
+            q, k = norms[0](q.transpose(1, 2)).transpose(1, 2), norms[1](k.transpose(1, 2)).transpose(1, 2)
+        return (q, k, v), gate
 
-    def places(self, counters: Counters, mask: Tensor | None, filled: int, capacity: int) -> Any:
-        return counters.new(filled)[:, None], counters.new(filled + 1), mask
+    def _output(self, form: _Form, result: Tensor, gate: Tensor | None) -> Tensor:
+        gated = result if gate is None else sigmoid_glu(gate, result)
+        return apply_linear(self._modules[form.output], gated.flatten(2))
 
-    def step_cache(self, keys: Tensor, values: Tensor, places: Any) -> LayerCache:
-        return LayerCache(keys, values, *places)
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        position_embeddings: Any = None,
-        attention_mask: Any = None,
-        *rest: Any,
-        **named: Any,
-    ) -> Any:
-        cache = rest[0] if rest else named.get("cache", named.get("past_key_values"))
-        if isinstance(cache, LayerCache):
-            heads, gate = self._heads(hidden_states)
-            return self._output(self._step(heads, position_embeddings, cache), gate), None
-        is_usual = self.config._attn_implementation == "sdpa" and self.softcap is None and hidden_states.dim() == 3
-        knows_cache = cache is None or type(cache) in (DynamicCache, StaticCache)
-        if not (is_usual and knows_cache and self.can_fuse() and suits_kernels(hidden_states)):
-            return self.stock_class.forward(self, hidden_states, position_embeddings, attention_mask, *rest, **named)
-
-        heads, gate = self._heads(hidden_states)
-        q, keys, values = _turned(*heads, position_embeddings)
-        if cache is not None:
-            keys, values = _appended(cache, self.layer_idx, keys, values)
-        causal = self.is_causal if named.get("is_causal") is None else named["is_causal"]
-        result = self._attend(q, keys, values, attention_mask, causal, position_embeddings[0])
-        return self._output(result, gate), None
-
-    def _heads(self, hidden_states: Tensor) -> tuple[_Heads, Tensor | None]:
-        """And the result's gate, of which each head follows its query."""
-        q, k, v = (part.view(*part.shape[:2], -1, self.head_dim) for part in self.project(hidden_states))
-        if self.family.is_hybrid:
-            return self._normed(q[:, :, ::2], k, v), q[:, :, 1::2]
-        return self._normed(q, k, v), None
-
-    def _output(self, result: Tensor, gate: Tensor | None) -> Tensor:
-        return apply_linear(self.o_proj, (result if gate is None else sigmoid_glu(gate, result)).flatten(2))
-
-    def _normed(self, q: Tensor, k: Tensor, v: Tensor) -> _Heads:
-        norms: Any = self._modules
-        if "q_norm" not in norms:
-            return q, k, v
-        if self.family.norms_heads_first:
+    def _rotated_and_cached(self, form: _Form, heads: _Heads, embeddings: Any, cache: Any) -> _Heads:
+        """The queries, and all keys and values with their heads first."""
+        q, k, v = heads
+        index = self.layer_idx
+        layer: Any = cache.layers[index] if type(cache) is DynamicCache and index < len(cache.layers) else None
+        if form.pairs == "halves" and isinstance(layer, StepLayer) and layer.keys.dtype == k.dtype:
             return (
-                norms["q_norm"](q.transpose(1, 2)).transpose(1, 2),
-                norms["k_norm"](k.transpose(1, 2)).transpose(1, 2),
-                v,
+                rope_write_cache(q, k, v, *embeddings, layer.keys, layer.values, layer.place.slots),
+                layer.keys,
+                layer.values,
             )
-        return norms["q_norm"](q), norms["k_norm"](k), v
-
-    def _step(self, heads: _Heads, angles: tuple[Tensor, Tensor], cache: LayerCache) -> Tensor:
-        q = rope_write_cache(*heads, *angles, cache.keys, cache.values, cache.slots)
-        # Releases of Transformers that allow SDPA with a cap leave the cap out.
-        softcap = None if self.config._attn_implementation == "sdpa" else self.softcap
-        return attention(
-            q,
-            cache.keys,
-            cache.values,
-            cache.lengths,
-            scale=self.scaling,
-            window=self.window,
-            softcap=softcap,
-            mask=cache.mask,
-        )
-
-    def _attend(
-        self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, pass_token: Tensor
-    ) -> Tensor:
-        queries = q.shape[1]
-        fits = mask is None or (is_plain(mask) and mask.shape[3] == keys.shape[2])
-        if fits and keys.dtype == q.dtype and (queries == 1 or not vendor_wins_prefill(q)):
-            if mask is not None:
-                return attention(q, keys, values, scale=self.scaling, causal=False, mask=mask[:, 0])
-            if causal and queries > 1:  # With no mask they are the first tokens, even in a cache of fixed size.
-                keys, values = keys[:, :, :queries], values[:, :, :queries]
-            return attention(q, keys, values, scale=self.scaling, causal=causal)
-
-        def stock(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-            sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
-            return sdpa(self, q.transpose(1, 2), keys, values, mask, scaling=self.scaling, is_causal=causal)[0]
-
-        band = band_of(mask, q, pass_token) if mask is not None and fits and self.window else None
-        return stock(q, keys, values, mask) if band is None else band.attend(stock, q, keys, values)
-
-
-def _turned(q: Tensor, k: Tensor, v: Tensor, angles: tuple[Tensor, Tensor]) -> _Heads:
-    """The queries, and the keys and values with their heads first."""
-    sequences, tokens, heads, size = k.shape
-    if tokens < _MANY_TOKENS or torch.is_grad_enabled():
-        q, k = rope(q, k, *angles)
-        return q, k.transpose(1, 2), v.transpose(1, 2)
-    keys, values = (k.new_empty(sequences, heads, tokens, size) for _ in range(2))
-    slots = torch.arange(tokens, device=k.device).expand(sequences, tokens)
-    return rope_write_cache(q, k, v, *angles, keys, values, slots), keys, values
-
-
-def _appended(cache: Any, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    layer = cache.layers[index] if index < len(cache.layers) else None
-    is_empty = type(layer) is DynamicLayer and not cache.get_seq_length(index) and not cache.offloading
-    if not is_empty or keys.shape[2] < _MANY_TOKENS or torch.is_grad_enabled():
-        return cache.update(keys, values, index)
-    cache.update(keys[:, :, :1], values[:, :, :1], index)
-    cache.layers[index].keys, cache.layers[index].values = keys, values
-    return keys, values
+        sequences, tokens, count, size = k.shape
+        if form.pairs == "halves" and tokens >= _MANY_TOKENS and not torch.is_grad_enabled():
+            keys, values = (k.new_empty(sequences, count, tokens, size) for _ in range(2))
+            slots = torch.arange(tokens, device=k.device).expand(sequences, tokens)
+            q = rope_write_cache(q, k, v, *embeddings, keys, values, slots)
+            if type(layer) is DynamicLayer and not cache.get_seq_length(index) and not cache.offloading:
+                cache.update(keys[:, :, :1], values[:, :, :1], index)
+                layer.keys, layer.values = keys, values
+                return q, keys, values
+        else:
+            q, k = rope(q, k, *embeddings, pairs=form.pairs) if form.pairs else (q, k)
+            keys, values = k.transpose(1, 2), v.transpose(1, 2)
+        return (q, keys, values) if cache is None else (q, *cache.update(keys, values, index))

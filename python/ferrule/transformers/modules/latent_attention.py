@@ -1,5 +1,6 @@
 """Multi-head latent attention. Few queries attend to the cache as it is, and many to its expansion."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,31 +13,42 @@ from ferrule.ops.attention import rope
 from ferrule.ops.mla import mla_decode, mla_prefill, mla_write_cache
 from ferrule.ops.quant import dequantize, quantized_moe
 from ferrule.runtime.quant_type import FLOAT_TYPES
-from ferrule.transformers.extension import is_watched, suits_kernels
-from ferrule.transformers.masks import is_plain, learn, may_wait
-from ferrule.transformers.modules.latent_keys import SeenKeys, keys_of_mask
-from ferrule.transformers.modules.projections import apply_linear
+from ferrule.transformers.attention.attend import may_skip_eager
+from ferrule.transformers.attention.interface import AS_EAGER, AS_SDPA, ATTENTION_FUNCTIONS
+from ferrule.transformers.attention.probe import AttentionProbe, named_arguments
+from ferrule.transformers.attention.step_cache import StepLayer
+from ferrule.transformers.modules.latent_keys import SeenKeys, keys_under
+from ferrule.transformers.modules.projections import Projecting, apply_linear, project
 from ferrule.transformers.modules.quantized import QuantizedLinear
-from ferrule.transformers.replayable import Counters, ReplayableAttention
+from ferrule.transformers.modules.replacement import Replacement, is_watched, replaced_class, suits_kernels
+from ferrule.transformers.private import attention_implementation
+from ferrule.transformers.recognise.probe import BlackBox, Probe, agree, require, widths_of
 
+_OPS = ("add", "mul", "neg", "sub")
 _MAX_WIDTH = 1280
 # Absorbed, a query costs over three times as much for each key. Up to here, expanding the keys costs more.
 _FEW_QUERIES = 64
 
 
-@dataclass
-class LatentStep:
-    """One layer's cache in a recorded step, and its weights as the per-head products take them."""
-
-    rows: Tensor
-    slots: Tensor
-    seen: SeenKeys
-    head_ids: Tensor
-    to_latent: Tensor
-    to_values: Tensor
+@dataclass(frozen=True)
+class _Form:
+    parameters: tuple[str, ...]
+    pairs: str
+    is_complex: bool
+    """The rotary embedding comes as one complex tensor."""
+    scale: float
 
 
-class LatentAttention(ReplayableAttention):
+def _cos_and_sin(embeddings: Any) -> tuple[Tensor, Tensor]:
+    if not isinstance(embeddings, Tensor):
+        return embeddings
+    cos, sin = torch.view_as_real(embeddings).movedim(-1, 0).repeat(1, 1, 1, 2)
+    return cos, sin
+
+
+class LatentAttention(Projecting, Replacement[_Form]):
+    config: Any
+    layer_idx: int
     num_heads: int
     kv_lora_rank: int
     qk_nope_head_dim: int
@@ -47,131 +59,148 @@ class LatentAttention(ReplayableAttention):
     q_b_proj: nn.Module
     kv_a_layernorm: nn.Module
     kv_b_proj: nn.Module
+    o_proj: nn.Module
+
+    @classmethod
+    def fits(cls, module: Any) -> bool:
+        if "kv_b_proj" not in module._modules or attention_implementation(module.config) not in ATTENTION_FUNCTIONS:
+            return False
+        widest = max(module.kv_lora_rank, module.qk_nope_head_dim) + module.qk_rope_head_dim
+        return max(widest, module.v_head_dim) <= _MAX_WIDTH and module.qk_rope_head_dim > 0
+
+    @classmethod
+    def find_form(cls, module: Any, original_class: Any, probe: Probe) -> _Form | None:
+        try:
+            return cls._find_form(module, original_class, probe, is_complex=False)
+        except AttributeError:  # It took the pair for a tensor.
+            return cls._find_form(module, original_class, probe, is_complex=True)
+
+    @classmethod
+    def _find_form(cls, module: Any, original_class: Any, probe: Probe, is_complex: bool) -> _Form | None:
+        ranks = {"q_a_layernorm": module.q_lora_rank, "kv_a_layernorm": module.kv_lora_rank}
+        boxes = {name: BlackBox(probe, *widths_of(child) or [ranks[name]]) for name, child in module.named_children()}
+        twin, spy = probe.twin(module, original_class, boxes), AttentionProbe(probe, module.layer_idx)
+        x, halves = probe.random(2, 3, module.config.hidden_size), probe.random(2, 2, 3, module.qk_rope_head_dim // 2)
+        embeddings = torch.complex(*halves) if is_complex else tuple(halves.repeat(1, 1, 1, 2))
+        expected, parameters = spy.run(_OPS, twin, x, embeddings)
+        scale = spy.options.pop("scaling")
+        require(not any(spy.options.values()) and all(len(box.inputs) == 1 for box in boxes.values()))
+
+        twin.__class__ = replaced_class(cls, original_class)
+        q_nope, q_rope, latent, k_rope = twin._heads(x)
+        k, v = twin._expanded(torch.cat(spy.held, -1)[:, 0])
+        require(agree(latent, spy.new[0][:, 0]) and agree(twin.o_proj(spy.result.flatten(2)), expected))
+        require(agree(k.transpose(1, 2), spy.heads[1]) and agree(v.transpose(1, 2), spy.heads[2]))
+        for pairs in ("halves", "adjacent", "adjacent_to_halves"):
+            q, key = rope(q_rope, k_rope, *_cos_and_sin(embeddings), pairs=pairs)
+            if agree(torch.cat([q_nope, q], -1).transpose(1, 2), spy.heads[0]) and agree(
+                key.transpose(1, 2), spy.new[1]
+            ):
+                return _Form(parameters, pairs, is_complex, scale)
+        return None
 
     @property
-    def projection_names(self) -> tuple[str, ...]:  # type: ignore[override]
+    def projection_names(self) -> Sequence[str]:
         return "q_proj" if self.q_lora_rank is None else "q_a_proj", "kv_a_proj_with_mqa"
 
-    def can_fuse(self) -> bool:
-        widths = (
-            self.kv_lora_rank + self.qk_rope_head_dim,
-            self.qk_nope_head_dim + self.qk_rope_head_dim,
-            self.v_head_dim,
-        )
-        return max(widths) <= _MAX_WIDTH and self.qk_rope_head_dim > 0 and super().can_fuse()
-
-    def angles_of(self, embeddings: Any) -> tuple[Tensor, Tensor]:
-        if not isinstance(embeddings, Tensor):
-            return embeddings
-        cos, sin = torch.view_as_real(embeddings).movedim(-1, 0).repeat(1, 1, 1, 2)
-        return cos, sin
-
-    def forward(self, hidden_states: Tensor, *positional: Any, **named: Any) -> Any:
-        given = dict(zip(self.family.attention_arguments, positional, strict=False)) | named
-        cache, mask = given.get("cache", given.get("past_key_values")), given.get("attention_mask")
-        if isinstance(cache, LatentStep):
-            return apply_linear(self.o_proj, self._step(hidden_states, given["position_embeddings"], cache)), None
-        causal = self.is_causal if given.get("is_causal") is None else given["is_causal"]
-        is_usual = self.config._attn_implementation == "sdpa" and causal and hidden_states.dim() == 3
+    def _serves(self, form: _Form, x: Tensor, cache: Any, rest: dict[str, Any]) -> bool:
+        implementation = self.config._attn_implementation
+        if implementation != AS_SDPA and not (
+            implementation == AS_EAGER and may_skip_eager(self, (self.num_heads,) * 2, rest | {"scaling": form.scale})
+        ):
+            return False
+        is_causal = getattr(self, "is_causal", True) if rest.get("is_causal") is None else rest["is_causal"]
         knows_cache = cache is None or type(cache) in (DynamicCache, StaticCache)
-        fuses = is_usual and knows_cache and self.can_fuse() and suits_kernels(hidden_states)
-        seen = _seen_under(mask, hidden_states, given["position_embeddings"]) if fuses and mask is not None else None
-        if not fuses or (mask is not None and seen is None) or hidden_states.numel() == 0:
-            return self.stock_class.forward(self, hidden_states, *positional, **named)
+        return is_causal and knows_cache and x.dim() == 3 and x.numel() > 0 and suits_kernels(x)
 
-        q, latent, k_rope = self._heads(hidden_states)
-        q_nope, q_rope = q.split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
-        q_rope, k_rope = rope(q_rope, k_rope, *self.angles_of(given["position_embeddings"]), pairs=self._pairs)
-        rows = _appended(cache, self.layer_idx, latent, k_rope[:, :, 0]).to(q.dtype)
-        sequences, queries = q.shape[:2]
+    def forward(self, *positional: Any, **named: Any) -> Any:
+        if (form := self.form) is None:
+            return self.original_forward(*positional, **named)
+        x, embeddings, mask, cache, rest = named_arguments(form.parameters, positional, named)
+        if isinstance(embeddings, Tensor) != form.is_complex or not self._serves(form, x, cache, rest):
+            return self.original_forward(*positional, **named)
+        sequences, queries = x.shape[:2]
+        seen = None if mask is None else keys_under(mask, sequences, queries)
+        layer = cache.layers[self.layer_idx] if cache is not None and self.layer_idx < len(cache.layers) else None
+        if isinstance(layer, StepLayer):
+            if seen is not None and layer.keys.dtype == x.dtype and (matrices := self._matrices(x.dtype)):
+                return apply_linear(self.o_proj, self._step(form, x, embeddings, layer, seen, matrices)), None
+            return self.original_forward(*positional, **named)
+        if mask is not None and seen is None:
+            return self.original_forward(*positional, **named)
+
+        q_nope, q_rope, latent, k_rope = self._heads(x)
+        q_rope, k_rope = rope(q_rope, k_rope, *_cos_and_sin(embeddings), pairs=form.pairs)
+        rows = _appended(cache, self.layer_idx, latent, k_rope[:, :, 0]).to(x.dtype)
         if seen is None:
             if queries > 1:  # With no mask they are the first tokens, even in a cache of fixed size.
                 rows = rows[:, :queries]
-            seen = SeenKeys.of_all(torch.full([sequences], rows.shape[1], device=q.device))
+            seen = SeenKeys.of_all(torch.full([sequences], rows.shape[1], device=x.device))
         is_few = queries == 1 or queries <= min(_FEW_QUERIES, rows.shape[1] - 1)
-        matrices = self._matrices(q.dtype) if is_few else None
+        matrices = self._matrices(x.dtype) if is_few else None
         if matrices is None:
-            result = self._attend_expanded(torch.cat([q_nope, q_rope], -1), rows, seen)
+            result = self._attend_expanded(torch.cat([q_nope, q_rope], -1), rows, seen, form.scale)
         else:
             absorbed = torch.cat([torch.einsum("bshn,hnl->bshl", q_nope, matrices[0]), q_rope], -1)
-            result = torch.einsum("bshl,hvl->bshv", self._attend_absorbed(absorbed, rows, seen), matrices[1])
+            result = torch.einsum(
+                "bshl,hvl->bshv", self._attend_absorbed(absorbed, rows, seen, form.scale), matrices[1]
+            )
         return apply_linear(self.o_proj, result.flatten(2)), None
 
-    @property
-    def _pairs(self) -> str:
-        if self.family.turns_adjacent_pairs:
-            return "adjacent"
-        return "adjacent_to_halves" if self.config.rope_interleave else "halves"
-
-    def _heads(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, joined = self.project(hidden_states)
+    def _heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The queries' two parts, the latent, and the part of the keys that all heads share."""
+        q, joined = project(self, self.projection_names, x)
         if self.q_lora_rank is not None:
             q = apply_linear(self.q_b_proj, self.q_a_layernorm(q))
+        q_nope, q_rope = q.unflatten(-1, (self.num_heads, -1)).split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
         latent, k_rope = joined.split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
-        return q.unflatten(-1, (self.num_heads, -1)), self.kv_a_layernorm(latent), k_rope[:, :, None]
+        return q_nope, q_rope, self.kv_a_layernorm(latent), k_rope[:, :, None]
+
+    def _expanded(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values, `[..., heads, size]`."""
+        latent, k_rope = rows.split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
+        expanded = apply_linear(self.kv_b_proj, latent).unflatten(-1, (self.num_heads, -1))
+        k_nope, v = expanded.split([self.qk_nope_head_dim, self.v_head_dim], -1)
+        return torch.cat([k_nope, k_rope.unsqueeze(-2).expand(*k_nope.shape[:-1], -1)], -1), v
 
     def _matrices(self, dtype: torch.dtype) -> tuple[Tensor, ...] | None:
         """Each head's rows for its key and for its value. None if the layer may do more than multiply by them."""
         layer: Any = self.kv_b_proj
         if type(layer) not in (nn.Linear, QuantizedLinear) or is_watched(layer) or layer.bias is not None:
             return None
-        if type(layer) is nn.Linear and type(layer.weight) is not nn.Parameter:
+        is_float = type(layer) is nn.Linear
+        if is_float and type(layer.weight) is not nn.Parameter:
             return None
-        weight = layer.weight.to(dtype) if type(layer) is nn.Linear else dequantize(layer.weight, layer.type_id, dtype)
+        weight = layer.weight.to(dtype) if is_float else dequantize(layer.shared.packed, layer.type_id, dtype)
         return weight.unflatten(0, (self.num_heads, -1)).split([self.qk_nope_head_dim, self.v_head_dim], 1)
 
-    def _attend_absorbed(self, q: Tensor, rows: Tensor, seen: SeenKeys) -> Tensor:
-        return mla_decode(
-            q, seen.pages(rows), seen.table, seen.lengths, self.scaling, latent_dim=self.kv_lora_rank, plan=seen.plan()
-        )[0]
+    def _attend_absorbed(self, q: Tensor, rows: Tensor, seen: SeenKeys, scale: float) -> Tensor:
+        pages = seen.pages(rows)
+        return mla_decode(q, pages, seen.table, seen.lengths, scale, latent_dim=self.kv_lora_rank, plan=seen.plan())[0]
 
-    def _attend_expanded(self, q: Tensor, rows: Tensor, seen: SeenKeys) -> Tensor:
+    def _attend_expanded(self, q: Tensor, rows: Tensor, seen: SeenKeys, scale: float) -> Tensor:
         sequences, queries = q.shape[:2]
-        latent, k_rope = seen.packed(rows).split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
-        expanded = apply_linear(self.kv_b_proj, latent).unflatten(-1, (self.num_heads, -1))
-        k_nope, v = expanded.split([self.qk_nope_head_dim, self.v_head_dim], -1)
-        k = torch.cat([k_nope, k_rope[:, None].expand(-1, self.num_heads, -1)], -1)
+        k, v = self._expanded(seen.packed(rows))
         q_starts = torch.arange(sequences + 1, device=q.device) * queries
         k_starts = nn.functional.pad(seen.lengths.cumsum(0), (1, 0))
-        return mla_prefill(q.flatten(0, 1), k, v, q_starts, k_starts, self.scaling)[0].unflatten(0, (sequences, -1))
+        return mla_prefill(q.flatten(0, 1), k, v, q_starts, k_starts, scale)[0].unflatten(0, (sequences, -1))
 
-    def new_cache(self, like: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-        rows = like.new_empty(len(like), 1, capacity, self.kv_lora_rank + self.qk_rope_head_dim)
-        return rows[..., : self.kv_lora_rank], rows[..., self.kv_lora_rank :]
-
-    def places(self, counters: Counters, mask: Tensor | None, filled: int, capacity: int) -> Any:
-        slots = counters.new(filled, capacity)
-        if mask is None or mask.all():
-            seen = SeenKeys.of_all(counters.new(filled + 1))
-        else:
-            seen = SeenKeys.of_mask(mask[:, 0], counters.new(mask[:, 0, : filled + 1].sum(-1)))
-        return slots, seen, torch.arange(self.num_heads, device=slots.device).repeat(len(slots), 1)
-
-    def step_cache(self, keys: Tensor, values: Tensor, places: Any) -> LatentStep:
-        matrices = self._matrices(keys.dtype)
-        if matrices is None:
-            raise RuntimeError("kv_b_proj is no plain linear layer")
-        rows = keys.as_strided((*keys.shape[:3], keys.shape[3] + values.shape[3]), keys.stride())[:, 0]
-        slots, seen, head_ids = places
-        return LatentStep(rows, slots, seen, head_ids, matrices[0].mT.contiguous(), matrices[1])
-
-    def _step(self, hidden_states: Tensor, angles: tuple[Tensor, Tensor], step: LatentStep) -> Tensor:
-        q, latent, k_rope = self._heads(hidden_states)
-        q_nope, q_rope = q.split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
-        absorbed, turned = q.new_empty(*q.shape[:3], step.rows.shape[-1]), k_rope.new_empty(k_rope.shape)
-        qtype = FLOAT_TYPES[q.dtype]
-        quantized_moe(q_nope[:, 0], step.to_latent, qtype, step.head_ids, out=absorbed[:, 0, :, : self.kv_lora_rank])
-        rope(q_rope, k_rope, *angles, pairs=self._pairs, out=(absorbed[..., self.kv_lora_rank :], turned))
-        mla_write_cache(latent[:, 0], turned[:, 0, 0], step.rows, step.slots)
-        result = self._attend_absorbed(absorbed, step.rows, step.seen)
-        return quantized_moe(result[:, 0], step.to_values, qtype, step.head_ids).flatten(1)[:, None]
-
-
-def _seen_under(mask: Any, hidden_states: Tensor, embeddings: Any) -> SeenKeys | None:
-    sequences, queries = hidden_states.shape[:2]
-    if not is_plain(mask) or mask.shape[2] != queries or not (queries == 1 or may_wait(mask)):
-        return None
-    return learn(keys_of_mask, mask, sequences, embeddings if isinstance(embeddings, Tensor) else embeddings[0])
+    def _step(
+        self, form: _Form, x: Tensor, embeddings: Any, layer: StepLayer, seen: SeenKeys, matrices: tuple[Tensor, ...]
+    ) -> Tensor:
+        """In a recording, whose passes move the work on the weights out of the step."""
+        if seen.angles is None or seen.angles[0] is not embeddings:
+            seen.angles = embeddings, _cos_and_sin(embeddings)
+        q_nope, q_rope, latent, k_rope = self._heads(x)
+        keys, rank, qtype = layer.keys, self.kv_lora_rank, FLOAT_TYPES[x.dtype]
+        rows = keys.as_strided((*keys.shape[:3], rank + self.qk_rope_head_dim), keys.stride())[:, 0]
+        head_ids = torch.arange(self.num_heads, device=x.device).repeat(len(x), 1)
+        absorbed, rotated = x.new_empty(*q_nope.shape[:3], rows.shape[-1]), k_rope.new_empty(k_rope.shape)
+        quantized_moe(q_nope[:, 0], matrices[0].mT.contiguous(), qtype, head_ids, out=absorbed[:, 0, :, :rank])
+        rope(q_rope, k_rope, *seen.angles[1], pairs=form.pairs, out=(absorbed[..., rank:], rotated))
+        mla_write_cache(latent[:, 0], rotated[:, 0, 0], rows, layer.place.rows)
+        result = self._attend_absorbed(absorbed, rows, seen, form.scale)
+        return quantized_moe(result[:, 0], matrices[1], qtype, head_ids).flatten(1)[:, None]
 
 
 def _appended(cache: Any, index: int, latent: Tensor, k_rope: Tensor) -> Tensor:

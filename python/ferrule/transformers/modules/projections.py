@@ -12,8 +12,8 @@ from ferrule.ops.elementwise import multiply_add
 from ferrule.ops.linear import linear
 from ferrule.ops.packed import join, whole_of
 from ferrule.ops.quant import quantized_matmul
-from ferrule.transformers.extension import Extension, is_watched, suits_kernels, vendor_wins_prefill
 from ferrule.transformers.modules.quantized import QuantizedLinear
+from ferrule.transformers.modules.replacement import is_watched, suits_kernels, vendor_wins_prefill
 
 # Up to here, reading the weight is all that a product costs.
 FEW_TOKENS = 8
@@ -39,10 +39,12 @@ def _is_ours(x: Tensor) -> bool:
     return not vendor_wins_prefill(x) and (x.dtype != torch.float32 or tokens <= _FLOAT32_TOKENS)
 
 
-class Projecting(Extension):
+class Projecting(nn.Module):
     """A module that applies several linear layers to its input."""
 
-    projection_names: tuple[str, ...]
+    @property
+    def projection_names(self) -> Sequence[str]:
+        raise NotImplementedError
 
     def join_projections(self) -> None:
         """Stores neighbours of one type end to end. Float weights stay apart, since checkpoints share no storage."""
@@ -58,12 +60,14 @@ class Projecting(Extension):
         self.join_projections()
         return self
 
-    def project(self, x: Tensor) -> list[Tensor]:
-        layers: list[Any] = [self._modules[name] for name in self.projection_names]
-        results: list[Tensor] = []
-        while len(results) < len(layers):
-            results += _project_some(x, layers[len(results) :])
-        return results
+
+def project(module: nn.Module, names: Sequence[str], x: Tensor) -> list[Tensor]:
+    """The results of these children, in as few products as their storage allows."""
+    layers: list[Any] = [module._modules[name] for name in names]
+    results: list[Tensor] = []
+    while len(results) < len(layers):
+        results += _project_some(x, layers[len(results) :])
+    return results
 
 
 def _project_some(x: Tensor, layers: Sequence[Any]) -> list[Tensor]:

@@ -1,0 +1,1 @@
+"""Ferrule as an implementation of the attention and mask interfaces of Transformers."""

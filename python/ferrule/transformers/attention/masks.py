@@ -1,0 +1,118 @@
+"""A causal mask as its description. As a matrix it would take the square of a prompt's length in memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers.masking_utils import eager_mask, sdpa_mask
+
+from ferrule.transformers.attention.step_cache import StepLength
+
+_METADATA = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad")),
+    Tensor.dim,
+    Tensor.size,
+    Tensor.is_floating_point,
+}
+
+
+@dataclass(eq=False)
+class Causal:
+    """The queries are the last of the keys, or in a recorded step the last of the first `lengths` keys."""
+
+    queries: int
+    keys: int
+    window: int | None
+    key_mask: Tensor | None
+    """`[sequences, keys]`, false for padding."""
+    lengths: Tensor | None
+    dtype: torch.dtype
+    """Of the matrix: bool, or a float that is added to the scores."""
+    device: torch.device
+    build: Callable[[], Tensor]
+    derived: dict[Any, Any] = field(default_factory=dict)
+    """What the layers of one pass share."""
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        return self.build()
+
+    def part(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """`[sequences or 1, ..., Q, K]` of the matrix, for the indices `queries [..., Q]` and `keys [..., K]`."""
+        distance = (queries + self.keys - self.queries)[..., None] - keys[..., None, :]
+        seen = (distance >= 0 if self.window is None else (distance >= 0) & (distance < self.window))[None]
+        if self.key_mask is not None:
+            seen = seen & self.key_mask[:, keys].unsqueeze(-2)
+        if self.dtype == torch.bool:
+            return seen
+        return torch.where(seen, torch.zeros((), dtype=self.dtype, device=self.device), torch.finfo(self.dtype).min)
+
+
+class CausalMask(Tensor):
+    """Becomes the matrix where a model's own code computes with it."""
+
+    causal: Causal
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _METADATA:
+            return super().__torch_function__(func, types, args, kwargs)
+        args, kwargs = tree_map_only(cls, lambda mask: mask.causal.matrix, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def causal_of(mask: Any) -> Causal | None:
+    """None once the matrix exists, since the model may have changed that."""
+    return mask.causal if type(mask) is CausalMask and "matrix" not in vars(mask.causal) else None
+
+
+def _is_causal(options: dict[str, Any]) -> bool:
+    """Transformers allows the skip only for a causal mask that may have a window or chunks, and nothing else."""
+    size, config = options.get("local_size"), options.get("config")
+    is_window = size == getattr(config, "sliding_window", None) != getattr(config, "attention_chunk_size", None)
+    return options.get("allow_is_causal_skip", False) and (size is None or is_window)
+
+
+def _create(dense: Callable[..., Tensor], options: dict[str, Any]) -> Tensor | None:
+    offset, padding = options.get("q_offset", 0), options.get("attention_mask")
+    queries, keys, first = options["q_length"], options["kv_length"], options.get("kv_offset", 0)
+    window, lengths = options.get("local_size"), None
+
+    def build() -> Tensor:
+        return dense(**options | {"allow_is_causal_skip": False})
+
+    if torch.compiler.is_compiling():
+        return dense(**options)
+    if isinstance(offset, StepLength):
+        lengths = offset.lengths_for_mask(first, window)
+        if not _is_causal(options) or queries != 1:
+            return build()
+    elif not _is_causal(options) or type(offset) is not int or offset + queries != first + keys:
+        return dense(**options)
+    if padding is not None and (padding.dim() != 2 or padding.shape[1] < first + keys):
+        return build()
+
+    key_mask = None if padding is None else padding[:, first : first + keys]
+    if lengths is None:
+        window = window if window is not None and window < keys else None
+        is_capturing = key_mask is not None and key_mask.is_cuda and torch.cuda.is_current_stream_capturing()
+        key_mask = None if key_mask is None or (not is_capturing and key_mask.all()) else key_mask
+        if dense is sdpa_mask and key_mask is None and window is None and queries in (1, keys):
+            return None  # SDPA is causal by itself.
+    dtype, device = torch.bool if dense is sdpa_mask else options["dtype"], torch.device(options["device"])
+    shape = options["batch_size"], 1, queries, keys
+    mask = torch.empty((), dtype=dtype, device=device).expand(shape).as_subclass(CausalMask)
+    mask.causal = Causal(queries, keys, window, key_mask, lengths, dtype, device, build)
+    return mask
+
+
+def create_sdpa_mask(**options: Any) -> Tensor | None:
+    return _create(sdpa_mask, options)
+
+
+def create_eager_mask(**options: Any) -> Tensor | None:
+    return _create(eager_mask, options)

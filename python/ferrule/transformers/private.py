@@ -1,0 +1,61 @@
+"""The private parts of Transformers that Ferrule relies on, in 5.17 to 5.27. tests/python/test_private.py checks each."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin
+from transformers.generation import GenerateDecoderOnlyOutput
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+"""Later releases have only the first."""
+OUTPUT_CACHE_NAME = next(
+    each.name for each in dataclasses.fields(GenerateDecoderOnlyOutput) if each.name in CACHE_NAMES
+)
+LINEAR_COUNT = "cumulative_length_linear"
+"""Only later releases count a recurrent layer's tokens."""
+
+
+def attention_implementation(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    """Of this config alone. The public setters change its sub-configs too."""
+    config._attn_implementation_internal = name
+
+
+def has_usual_loop(kind: Any) -> bool:
+    return getattr(kind, "generate", None) is GenerationMixin.generate and kind._sample is GenerationMixin._sample
+
+
+def has_usual_inputs(model: Any) -> bool:
+    """Each step's inputs are the last token, and the next position."""
+    names = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+    return all(getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name) for name in names)
+
+
+def merged_generation_config(model: Any, config: Any, options: dict[str, Any]) -> Any:
+    return model._prepare_generation_config(config, **options)[0]
+
+
+def pad_token(generation_config: Any) -> Tensor:
+    return generation_config._pad_token_tensor
+
+
+def prefill(model: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+    return model._prefill(input_ids, generation_config, model_kwargs)
+
+
+def advanced_kwargs(model: Any, outputs: Any, model_kwargs: dict[str, Any], tokens: int) -> dict[str, Any]:
+    options = {} if tokens == 1 else {"num_new_tokens": tokens}
+    return model._update_model_kwargs_for_generation(outputs, model_kwargs, **options)
+
+
+def is_callers_cache(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def is_idle_hook(hook: Any) -> bool:
+    """Transformers leaves its own in place after hidden states were asked for once."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
