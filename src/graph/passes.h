@@ -15,4 +15,7 @@ Ops hoist_constant_ops(Ops& ops, const Buffers& buffers);
 /// An addition and the `rms_norm` of its sum become `add_rms_norm`.
 void fuse_add_rms_norm(Ops& ops, const Context& context);
 
+/// An activation and the multiplication that alone reads it become `glu`.
+void fuse_glu(Ops& ops, const Buffers& buffers, const Context& context);
+
 }  // namespace ferrule::graph

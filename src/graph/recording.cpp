@@ -86,6 +86,7 @@ void Recording::optimize(const Context& context, const MemoryRoles& roles) {
   graph::remove_dead_ops(ops, buffers);
   graph::Ops all = graph::hoist_constant_ops(ops, buffers);
   graph::fuse_add_rms_norm(ops, context);
+  graph::fuse_glu(ops, buffers, context);
 
   const size_t hoisted = all.size();
   std::ranges::move(ops, std::back_inserter(all));
