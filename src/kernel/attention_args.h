@@ -26,7 +26,7 @@ struct RopeArgs {
   struct Head {
     const uint8_t* from;
     uint8_t* to;      // Null if it has no slot.
-    int64_t rotated;  // The channels that turn.
+    int64_t rotated;  // The channels that RoPE rotates.
   };
 
   /// Those of q, k and v.

@@ -1,4 +1,4 @@
-// The arguments of the kernels around the experts' products. Each has a row for each token, unless it says otherwise.
+// The arguments of the kernels around the experts' GEMMs. Each has a row for each token, unless it says otherwise.
 #pragma once
 
 #include "base/float16.h"

@@ -33,7 +33,7 @@ Status quantize(const Context& context, const TensorView& out, const TensorView&
   if (out.element_count() == 0) return call.run_nothing();
   if (!formats::is_float_type(type)) return call.run(QuantizeArgs{call.output(out), call.input(values), type});
 
-  // A change of float type is the decoding of one as the other.
+  // A change of float type runs as a dequantisation from one type to the other.
   Rows converted = call.output(out, {.alignment = info.block_bytes});
   converted.dtype = info.dtype;
   converted.width = width;

@@ -1,5 +1,7 @@
-// Attention for few queries: the cache streams from memory once for the heads that share it, with channels in the
-// lanes.
+// Grouped-query attention (GQA) for few queries, with an online softmax and split-KV among the threads.
+//
+// Tile: up to 4 heads by 32 keys, with channels in the SIMD lanes. The cache streams from memory once for the heads
+// that share it.
 #pragma once
 
 #include "backends/cpu/attention/softmax.h"
@@ -11,7 +13,7 @@ namespace ferrule::cpu {
 template <class Simd, class T>
 class DecodeAttention {
  public:
-  /// Enough pieces of work for many threads, and the same for any number of them.
+  /// Enough pieces of work for many threads. The split ignores the number of threads, so the bits do too.
   static KeySplit split_of(const AttentionArgs& args) {
     constexpr int64_t kWantedPieces = 24;
     return {static_cast<int>(ceil_div(kWantedPieces, args.tokens * args.key_heads)), static_cast<int>(args.q.width)};
@@ -49,11 +51,11 @@ class DecodeAttention {
     int part;
   };
 
-  /// What is known of one head so far.
+  /// One head's accumulators and softmax so far.
   struct Head {
     alignas(kCacheLine) float query[AttentionArgs::kMaxHeadSize];
     float sums[AttentionArgs::kMaxHeadSize];
-    float weights[kTileKeys];
+    float probabilities[kTileKeys];
     float largest;
     float total;
   };
@@ -73,7 +75,7 @@ class DecodeAttention {
     for (int h = 0; h < kHeads; ++h) {
       convert<Simd>(heads[h].query, args.q.row<T>(first_row + h), width);
       memset(heads[h].sums, 0, round_up(width, Simd::kLanes) * sizeof(float));
-      memset(heads[h].weights, 0, sizeof(heads[h].weights));
+      memset(heads[h].probabilities, 0, sizeof(heads[h].probabilities));
       heads[h].largest = no_score();
       heads[h].total = 0;
     }
@@ -94,7 +96,7 @@ class DecodeAttention {
         }
         multiply_key<kHeads>(heads, reinterpret_cast<const T*>(key_row), width, count++);
       }
-      for (Head& head : heads) weigh(args, head, count);
+      for (Head& head : heads) to_probabilities(args, head, count);
       add_values<kHeads>(heads, tile_values, count, width);
     }
     for (int h = 0; h < kHeads; ++h) {
@@ -119,17 +121,17 @@ class DecodeAttention {
         products[h] = Simd::fma(channels, load_some<Simd>(heads[h].query + i, lanes), products[h]);
     });
     FERRULE_UNROLL
-    for (int h = 0; h < kHeads; ++h) heads[h].weights[place] = Simd::sum(products[h]);
+    for (int h = 0; h < kHeads; ++h) heads[h].probabilities[place] = Simd::sum(products[h]);
   }
 
-  /// Turns a tile's products into weights, and rescales what came before them.
-  static void weigh(const AttentionArgs& args, Head& head, int count) {
+  /// Replaces a tile's dot products by probabilities, and rescales the earlier accumulators.
+  static void to_probabilities(const AttentionArgs& args, Head& head, int count) {
     const auto larger = [](Floats a, Floats b) FERRULE_INLINE_LAMBDA { return a < b ? b : a; };
     Floats scores[kTileKeys / Simd::kLanes];
     Floats largest = Simd::splat(head.largest);
     FERRULE_UNROLL
     for (int i = 0; i < kTileKeys / Simd::kLanes; ++i) {
-      const Floats all = scores_of<Simd>(args, Simd::load(head.weights + i * Simd::kLanes));
+      const Floats all = scores_of<Simd>(args, Simd::load(head.probabilities + i * Simd::kLanes));
       scores[i] = Simd::lane_numbers() + i * Simd::kLanes < count ? all : Simd::splat(no_score());
       largest = larger(largest, scores[i]);
     }
@@ -145,9 +147,9 @@ class DecodeAttention {
     Floats total{};
     FERRULE_UNROLL
     for (int i = 0; i < kTileKeys / Simd::kLanes; ++i) {
-      const Floats weights = exp2<Simd>(scores[i] - base);
-      Simd::store(head.weights + i * Simd::kLanes, weights);
-      total += weights;
+      const Floats probabilities = exp2<Simd>(scores[i] - base);
+      Simd::store(head.probabilities + i * Simd::kLanes, probabilities);
+      total += probabilities;
     }
     head.total += Simd::sum(total);
   }
@@ -161,7 +163,7 @@ class DecodeAttention {
         for (int i = 0; i < kHeads * kVectors; ++i) {
           const Floats channels = load_some<Simd>(values[key] + at + i % kVectors * Simd::kLanes, lanes);
           Floats& sum = sums[i / kVectors][i % kVectors];
-          sum = Simd::fma(channels, Simd::splat(heads[i / kVectors].weights[key]), sum);
+          sum = Simd::fma(channels, Simd::splat(heads[i / kVectors].probabilities[key]), sum);
         }
       }
       FERRULE_UNROLL
@@ -170,7 +172,7 @@ class DecodeAttention {
         Simd::store(to, Simd::load(to) + sums[i / kVectors][i % kVectors]);
       }
     };
-    // Eight sums in flight hide the latency of a multiply-add.
+    // Eight accumulators hide the latency of a multiply-add.
     constexpr int kAtOnce = kHeads > 2 ? 2 : 4;
     int64_t at = 0;
     for (; at + kAtOnce * Simd::kLanes <= width; at += kAtOnce * Simd::kLanes)

@@ -1,4 +1,4 @@
-// Grouped-query attention for many queries.
+// Grouped-query attention (GQA) for many queries: flash attention with a query in each SIMD lane. See query_lanes.h.
 #pragma once
 
 #include "backends/cpu/attention/query_lanes.h"
@@ -10,7 +10,7 @@ namespace ferrule::cpu {
 template <class Simd, class T>
 class PrefillAttention {
  public:
-  /// With fewer, the empty lanes cost more than the other kernel's sums across lanes.
+  /// With fewer queries, the empty lanes cost more than the decode kernel's sums across lanes.
   static bool suits(const AttentionArgs& args) {
     return args.sequence_tokens > 1 && 2 * args.sequence_tokens * args.group >= kWidth;
   }
@@ -21,7 +21,7 @@ class PrefillAttention {
     const int64_t count = args.tokens / args.sequence_tokens * args.key_heads * blocks;
     parallel_for(queue, count, (args.window + 8) * args.q.width * 8, [&](int64_t begin, int64_t end) {
       for (int64_t index = begin; index < end; ++index) {
-        // The longest go first, so that the short ones even out the threads.
+        // The last query blocks see the most keys. They go first, so that the short ones even out the threads.
         PrefillAttention(args, index / blocks, (blocks - 1 - index % blocks) * kWidth).attend();
       }
     });
@@ -89,7 +89,7 @@ class PrefillAttention {
     return lanes;
   }
 
-  /// The tile's keys or values as floats: where they lie, if they can stay there.
+  /// The tile's keys or values as floats. Adjacent fp32 rows are used in place, and others are converted.
   FloatTile floats_of(const uint8_t* slots, int64_t pitch, int count) {
     if (std::is_same_v<T, float> && tile_keys_[count - 1] - tile_keys_[0] == count - 1)
       return {reinterpret_cast<const float*>(slots + tile_keys_[0] * pitch), pitch / int64_t{sizeof(float)}};
@@ -99,10 +99,10 @@ class PrefillAttention {
   }
 
   void add_tile(int count) {
-    typename Lanes::Line weights[kTileKeys];
-    queries_.weigh_keys(weights, floats_of(keys_, args_.keys.pitches[0], count), count, seers_,
+    typename Lanes::Line probabilities[kTileKeys];
+    queries_.weigh_keys(probabilities, floats_of(keys_, args_.keys.pitches[0], count), count, seers_,
                         [&](auto products) FERRULE_INLINE_LAMBDA { return scores_of<Simd>(args_, products); });
-    queries_.add_values(weights, floats_of(values_, args_.values.pitches[0], count), count);
+    queries_.add_values(probabilities, floats_of(values_, args_.values.pitches[0], count), count);
   }
 
   typename Lanes::Line lines_[2 * kMaxSize];
@@ -117,7 +117,7 @@ class PrefillAttention {
   Token tokens_[kWidth];
   int token_count_ = 0;
   int tile_keys_[kTileKeys];
-  uint32_t seers_[kTileKeys];  // The lanes that see each of them.
+  uint32_t seers_[kTileKeys];  // The lanes that see each of those keys.
 };
 
 }  // namespace ferrule::cpu

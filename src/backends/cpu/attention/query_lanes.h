@@ -1,4 +1,5 @@
-// Attention with a query in each lane: both products broadcast the cache, and the softmax crosses no lanes.
+// Flash attention with a query in each SIMD lane, in tiles of 48 keys. QK^T and PV both broadcast the cache through
+// float_microkernel.h, so the online softmax crosses no lanes.
 #pragma once
 
 #include "backends/cpu/attention/softmax.h"
@@ -44,18 +45,20 @@ class QueryLanes {
     totals_ = {};
   }
 
-  /// `seers` has the lanes that see each key, and `score` turns products into exponents of 2.
+  /// `seers` has the lanes that see each key, and `score` takes dot products to exponents of 2.
   template <class Score>
-  void weigh_keys(Line* weights, FloatTile keys, int count, const uint32_t* seers, const Score& score) {
-    memset(static_cast<void*>(weights), 0, count * sizeof(Line));
+  void weigh_keys(Line* probabilities, FloatTile keys, int count, const uint32_t* seers, const Score& score) {
+    memset(static_cast<void*>(probabilities), 0, count * sizeof(Line));
     Panel::multiply(
-        weights, queries_, key_width_, [&](int64_t key) { return keys.first + key * keys.pitch; }, 1, 0, count);
-    for (int vector = 0; vector < Panel::kVectors; ++vector) weigh(weights, count, vector, seers, score);
+        probabilities, queries_, key_width_, [&](int64_t key) { return keys.first + key * keys.pitch; }, 1, 0, count);
+    for (int vector = 0; vector < Panel::kVectors; ++vector)
+      to_probabilities(probabilities, count, vector, seers, score);
   }
 
-  void add_values(const Line* weights, FloatTile values, int count) {
+  void add_values(const Line* probabilities, FloatTile values, int count) {
     Panel::multiply(
-        sums_, weights, count, [&](int64_t channel) { return values.first + channel; }, values.pitch, 0, value_width_);
+        sums_, probabilities, count, [&](int64_t channel) { return values.first + channel; }, values.pitch, 0,
+        value_width_);
   }
 
   float largest(int lane) { return largest_.lanes()[lane]; }
@@ -66,26 +69,27 @@ class QueryLanes {
   }
 
  private:
-  /// Turns products into weights, and rescales what came before them.
+  /// Replaces dot products by probabilities, and rescales the earlier accumulators.
   template <class Score>
-  FERRULE_INLINE void weigh(Line* weights, int count, int vector, const uint32_t* seers, const Score& score_of) {
+  FERRULE_INLINE void to_probabilities(Line* probabilities, int count, int vector, const uint32_t* seers,
+                                       const Score& score_of) {
     const auto lane_bits = Simd::splat(1U)
                            << bit_cast<typename Simd::Words>(Simd::lane_numbers() + vector * Simd::kLanes);
     const Floats none = Simd::splat(no_score());
     const Floats before = largest_.vectors[vector];
     Floats largest = before;
     for (int key = 0; key < count; ++key) {
-      Floats score = score_of(weights[key].vectors[vector]);
+      Floats score = score_of(probabilities[key].vectors[vector]);
       if (seers[key] != kAllLanes) score = (lane_bits & seers[key]) != 0 ? score : none;
-      weights[key].vectors[vector] = score;
+      probabilities[key].vectors[vector] = score;
       largest = largest < score ? score : largest;
     }
     const Floats base = largest == none ? Floats{} : largest;
     const Floats factor = exp2<Simd>(before - base);
     Floats total{};
     for (int key = 0; key < count; ++key) {
-      weights[key].vectors[vector] = exp2<Simd>(weights[key].vectors[vector] - base);
-      total += weights[key].vectors[vector];
+      probabilities[key].vectors[vector] = exp2<Simd>(probabilities[key].vectors[vector] - base);
+      total += probabilities[key].vectors[vector];
     }
     if (Simd::sum(largest != before) != 0) {
       for (int64_t i = 0; i < value_width_; ++i) sums_[i].vectors[vector] *= factor;

@@ -1,3 +1,4 @@
+// Rotary position embedding (RoPE) of queries and keys, which can also write keys and values to the cache.
 #pragma once
 
 #include "backends/cpu/parallel.h"
@@ -6,8 +7,9 @@
 
 namespace ferrule::cpu {
 
-template <class Simd, class T, class Angle>
-FERRULE_INLINE void rotate_head(const RopeArgs& args, const RopeArgs::Head& head, const Angle* cos, const Angle* sin) {
+template <class Simd, class T, class CosSinType>
+FERRULE_INLINE void rotate_head(const RopeArgs& args, const RopeArgs::Head& head, const CosSinType* cos,
+                                const CosSinType* sin) {
   const T* from = reinterpret_cast<const T*>(head.from);
   T* to = reinterpret_cast<T*>(head.to);
   const int64_t width = args.q.width;
@@ -31,12 +33,12 @@ void rope(const RopeArgs& args, const Queue& queue) {
   check_slots(args);
   const int64_t heads = args.token_heads();
   parallel_for(queue, args.cos.count, 4 * heads * args.q.width, [&](int64_t begin, int64_t end) {
-    on_float_type(args.cos.dtype, [&]<class Angle>(Angle) {
+    on_float_type(args.cos.dtype, [&]<class CosSinType>(CosSinType) {
       for (int64_t token = begin; token < end; ++token) {
         for (int64_t index = 0; index < heads; ++index) {
           const RopeArgs::Head head = args.head(token, index);
           if (head.to == nullptr) continue;
-          rotate_head<Simd, T>(args, head, args.cos.row<Angle>(token), args.sin.row<Angle>(token));
+          rotate_head<Simd, T>(args, head, args.cos.row<CosSinType>(token), args.sin.row<CosSinType>(token));
         }
       }
     });

@@ -13,7 +13,7 @@ FERRULE_INLINE typename Simd::Floats scores_of(const AttentionArgs& args, typena
   return tanh<Simd>(products * (args.scale / args.softcap)) * args.softcap * kLog2E;
 }
 
-/// A query with no key has no weights, and gives zeros.
+/// A query with no key has a total of 0, and gives zeros.
 FERRULE_INLINE float inverse_total(float total) { return total == 0 ? 0 : 1 / total; }
 
 /// The softmax's denominator with the sink, which has no value and so can join last. If its power overflows, the

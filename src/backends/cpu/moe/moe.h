@@ -1,4 +1,4 @@
-// The choice of experts, and the sum of their results.
+// MoE routing (top-k, with or without groups of experts), and the weighted sum of the experts' results.
 #pragma once
 
 #include "backends/cpu/parallel.h"

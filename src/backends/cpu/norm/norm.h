@@ -117,7 +117,7 @@ class RowNorm {
   int64_t other_ahead_;
 };
 
-/// A store past the caches saves reading its line first. It pays where the next op would not find the line anyway.
+/// A non-temporal store saves reading its line first. It pays where the next op would not find the line anyway.
 template <class Simd>
 bool outruns_caches(const Rows& out, const NormArgs& args) {
   constexpr int64_t kCacheBytes = 16 << 20;

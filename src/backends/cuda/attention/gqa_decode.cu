@@ -1,5 +1,10 @@
-// Grouped-query attention for few queries. Keys and values go from memory straight into the operands' registers: a sum
-// over channels takes them in any order, so each lane loads whole pieces.
+// Grouped-query attention (GQA) for few queries with `mma`, after Flash-Decoding: split-KV across blocks, and a second
+// kernel to merge the parts.
+//
+// Tile: up to 8 query heads of one token by 16 keys, for each of 4 warps.
+//
+// Pipeline: none in shared memory. Keys and values go from global memory straight into the operands' registers. A dot
+// product takes its channels in any order, so each lane can load whole 16-byte pieces.
 #include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/primitives/mma.cuh"
 #include "backends/simt/attention/decode.h"
@@ -7,7 +12,7 @@
 namespace ferrule::cuda {
 namespace {
 
-/// A work-group takes a token, up to 8 heads that share their keys, and one part of those keys.
+/// A block takes a token, up to 8 heads that share their keys, and one part of those keys.
 template <class T, int kSize>
 struct GroupedAttention : simt::AttentionWork {
   static constexpr int kWarps = 4;
@@ -15,7 +20,7 @@ struct GroupedAttention : simt::AttentionWork {
   static constexpr int kHeads = 8;
   static constexpr int kWarpKeys = 16;
 
-  struct Local {
+  struct SharedStorage {
     float sums[kWarps][kHeads][kSize + 4];
     float largest[kWarps][kHeads];
     float totals[kWarps][kHeads];
@@ -42,7 +47,7 @@ struct GroupedAttention : simt::AttentionWork {
     AttentionWork work{args, split_for(args, queue)};
     work.split.partials = reinterpret_cast<float*>(queue.scratch);
     const int64_t groups = args.tokens * args.key_heads * ceil_div(args.group, kHeads) * work.split.parts;
-    Simt::launch(queue, {groups, kMaxThreads, sizeof(Local)}, GroupedAttention{work});
+    Simt::launch(queue, {groups, kMaxThreads, sizeof(SharedStorage)}, GroupedAttention{work});
     simt::MergeParts<Simt>::launch(work, queue);
   }
 
@@ -93,27 +98,27 @@ struct GroupedAttention : simt::AttentionWork {
       for (int half = 0; half < 2; ++half)
         mma<T>(products[half], query, keys[half][i / 2][word], keys[half][i / 2][word + 1]);
     }
-    float weights[4];
+    float probabilities[4];
     float largest = head.largest;
     FERRULE_UNROLL
     for (int k = 0; k < 4; ++k) {
-      weights[k] = sees[k] ? score_of(simt, products[k / 2][k % 2]) : no_score();
-      largest = fmaxf(largest, weights[k]);
+      probabilities[k] = sees[k] ? score_of(simt, products[k / 2][k % 2]) : no_score();
+      largest = fmaxf(largest, probabilities[k]);
     }
     largest = row_max(largest);
     const float factor = Simt::exp2(head.largest - score_base(largest));
     head.largest = largest;
     head.total *= factor;
     FERRULE_UNROLL
-    for (float& weight : weights) head.total += weight = Simt::exp2(weight - score_base(largest));
+    for (float& probability : probabilities) head.total += probability = Simt::exp2(probability - score_base(largest));
 
-    // The eight spare rows carry what rounding takes from the weights.
-    Words4 split_weights;
+    // The A operand's eight spare rows carry the rounding error of the probabilities.
+    Words4 split_probabilities;
     FERRULE_UNROLL
     for (int k = 0; k < 4; k += 2) {
-      const auto rest = [](float weight) { return weight - to_float(round_to<T>(weight)); };
-      split_weights[k] = round_pair<T>(weights[k], weights[k + 1]);
-      split_weights[k + 1] = round_pair<T>(rest(weights[k]), rest(weights[k + 1]));
+      const auto rest = [](float probability) { return probability - to_float(round_to<T>(probability)); };
+      split_probabilities[k] = round_pair<T>(probabilities[k], probabilities[k + 1]);
+      split_probabilities[k + 1] = round_pair<T>(rest(probabilities[k]), rest(probabilities[k + 1]));
     }
     FERRULE_UNROLL
     for (int i = 0; i < kSize / 8; ++i) {
@@ -122,20 +127,20 @@ struct GroupedAttention : simt::AttentionWork {
       };
       FERRULE_UNROLL
       for (float& sum : head.sums[i]) sum *= factor;
-      mma<T>(head.sums[i], split_weights, of_keys(0), of_keys(2));
+      mma<T>(head.sums[i], split_probabilities, of_keys(0), of_keys(2));
     }
   }
 
   FERRULE_INLINE void finish(const Simt& simt, const Head& head, const Share& share) const {
-    Local& local = *reinterpret_cast<Local*>(Simt::local());
+    SharedStorage& shared = *reinterpret_cast<SharedStorage*>(Simt::local());
     const int warp = Simt::sub_group();
     const int row = Simt::lane() / 4;
-    local.totals[warp][row] = row_sum(head.total);
-    local.largest[warp][row] = head.largest;
+    shared.totals[warp][row] = row_sum(head.total);
+    shared.largest[warp][row] = head.largest;
     FERRULE_UNROLL
     for (int i = 0; i < kSize / 4; ++i) {
       const float* sums = head.sums[i / 2];
-      local.sums[warp][row][i / 16 * 64 + Simt::lane() % 4 * 16 + i % 2 * 8 + i / 2 % 8] =
+      shared.sums[warp][row][i / 16 * 64 + Simt::lane() % 4 * 16 + i % 2 * 8 + i / 2 % 8] =
           sums[i % 2] + sums[i % 2 + 2];
     }
     Simt::barrier();
@@ -143,16 +148,16 @@ struct GroupedAttention : simt::AttentionWork {
     for (int h = warp; h < share.heads; h += kWarps) {
       float largest = no_score();
       FERRULE_UNROLL
-      for (int other = 0; other < kWarps; ++other) largest = fmaxf(largest, local.largest[other][h]);
+      for (int other = 0; other < kWarps; ++other) largest = fmaxf(largest, shared.largest[other][h]);
       float sums[kSize / 32] = {};
       float total = 0;
       FERRULE_UNROLL
       for (int other = 0; other < kWarps; ++other) {
-        const float factor = Simt::exp2(local.largest[other][h] - score_base(largest));
-        total = Simt::fma(factor, local.totals[other][h], total);
+        const float factor = Simt::exp2(shared.largest[other][h] - score_base(largest));
+        total = Simt::fma(factor, shared.totals[other][h], total);
         FERRULE_UNROLL
         for (int i = 0; i < kSize / 32; ++i)
-          sums[i] = Simt::fma(factor, local.sums[other][h][32 * i + Simt::lane()], sums[i]);
+          sums[i] = Simt::fma(factor, shared.sums[other][h][32 * i + Simt::lane()], sums[i]);
       }
       if (split.parts == 1) {
         total += sink_share(simt, share.first_row + h, largest);

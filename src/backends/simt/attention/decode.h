@@ -1,5 +1,8 @@
-// Attention for few queries, at the speed of memory. A work-group takes a token, a few heads that share their keys, and
-// one part of those keys. Within it a team of lanes takes a key at a time, with a softmax of its own until the end.
+// Grouped-query attention (GQA) for few queries, bound by memory bandwidth, after Flash-Decoding: split-KV across
+// work-groups (blocks), and a second kernel to merge the parts.
+//
+// A work-group takes a token, a few heads that share their keys, and one part of those keys. Within it, a team of lanes
+// takes one key at a time, straight into registers, and keeps an online softmax of its own until the end.
 #pragma once
 
 #include "backends/simt/norm/teams.h"
@@ -18,7 +21,7 @@ struct AttentionWork {
   AttentionArgs args;
   KeySplit split;
 
-  /// About one work-group for each core, if each takes `heads` heads.
+  /// Splits the keys so that there is about one work-group for each core (SM), if each takes `heads` heads.
   static KeySplit split_of(const AttentionArgs& args, int heads, const Limits& limits) {
     const int64_t groups = args.tokens * args.key_heads * ceil_div(args.group, heads);
     return {static_cast<int>(min_of<int64_t>(max_of<int64_t>(limits.cores / groups, 1), kMaxParts)),
@@ -75,7 +78,7 @@ struct AttentionWork {
   }
 };
 
-/// A thread for each result.
+/// Merges the partial results of split-KV, with a thread for each result.
 template <class Simt>
 struct MergeParts : AttentionWork {
   static constexpr int kPartsAtOnce = 4 * Simt::AttentionTuning::kKeys;
@@ -94,7 +97,7 @@ struct MergeParts : AttentionWork {
     float largest = no_score();
     float sum = 0;
     float total = 0;
-    // The first loads do not wait to learn which parts are used.
+    // The first loads are issued before it is known which parts are used.
     int parts = 1;
     FERRULE_NO_UNROLL
     for (int first = 0; first < parts; first += kPartsAtOnce) {
@@ -125,7 +128,8 @@ struct MergeParts : AttentionWork {
   }
 };
 
-/// A lane holds `kPacks` packs of a head. Unless rows are `kWhole` packs, and aligned, they are converted to floats.
+/// A lane holds `kPacks` packs of a head. `kWhole` means that rows are aligned, and whole packs. Other rows are
+/// converted to floats.
 template <class Simt, class T, int kPacks, bool kWhole>
 struct Attention : AttentionWork {
   using Raw = Stored<T, kPack>;
@@ -210,16 +214,16 @@ struct Attention : AttentionWork {
         value_packs[k][pack] = load_value(key, pack);
       }
     }
-    float weights[kHeads][kKeys];
+    float probabilities[kHeads][kKeys];
     FERRULE_UNROLL
     for (int h = 0; h < kHeads; ++h) {
       FERRULE_UNROLL
       for (int k = 0; k < kKeys; ++k) {
-        weights[h][k] = 0;
+        probabilities[h][k] = 0;
         FERRULE_UNROLL
         for (int i = 0; kWhole && i < kPacks * kPack; ++i)
-          weights[h][k] =
-              simt.fma(heads[h].query[i / kPack][i % kPack], key_packs[k][i / kPack][i % kPack], weights[h][k]);
+          probabilities[h][k] =
+              simt.fma(heads[h].query[i / kPack][i % kPack], key_packs[k][i / kPack][i % kPack], probabilities[h][k]);
       }
     }
     // Converted rows would not fit the registers, so they pass through a pack at a time.
@@ -228,28 +232,28 @@ struct Attention : AttentionWork {
       const Raw key = load(simt, keys + first * args.keys.pitches[0], pack, first < end);
       const Pack products = key.values() * load(simt, query, pack, true).values();
       FERRULE_UNROLL
-      for (const float product : products.items) weights[0][0] += product;
+      for (const float product : products.items) probabilities[0][0] += product;
     }
-    // All sums take each step together, so that their latencies overlap.
+    // All dot products take each shuffle step together, so that their latencies overlap.
     FERRULE_NO_UNROLL
     for (int distance = team_lanes / 2; distance > 0; distance /= 2) {
       FERRULE_UNROLL
       for (int i = 0; i < kHeads * kKeys; ++i)
-        weights[i / kKeys][i % kKeys] += simt.shuffle_xor(weights[i / kKeys][i % kKeys], distance);
+        probabilities[i / kKeys][i % kKeys] += simt.shuffle_xor(probabilities[i / kKeys][i % kKeys], distance);
     }
     FERRULE_UNROLL
     for (int h = 0; h < kHeads; ++h) {
       float largest = heads[h].largest;
       FERRULE_UNROLL
       for (int k = 0; k < kKeys; ++k) {
-        weights[h][k] = sees[k] ? score_of(simt, weights[h][k]) : no_score();
-        largest = simt.max(largest, weights[h][k]);
+        probabilities[h][k] = sees[k] ? score_of(simt, probabilities[h][k]) : no_score();
+        largest = simt.max(largest, probabilities[h][k]);
       }
       rescale(simt, heads[h], largest);
       FERRULE_UNROLL
       for (int k = 0; k < kKeys; ++k) {
-        weights[h][k] = simt.exp2(weights[h][k] - score_base(largest));
-        heads[h].total += weights[h][k];
+        probabilities[h][k] = simt.exp2(probabilities[h][k] - score_base(largest));
+        heads[h].total += probabilities[h][k];
       }
     }
     FERRULE_UNROLL
@@ -261,7 +265,7 @@ struct Attention : AttentionWork {
         FERRULE_UNROLL
         for (int i = 0; i < kHeads * kPack; ++i) {
           float& sum = heads[i / kPack].sums[pack][i % kPack];
-          sum = simt.fma(weights[i / kPack][k], value_packs[k][pack][i % kPack], sum);
+          sum = simt.fma(probabilities[i / kPack][k], value_packs[k][pack][i % kPack], sum);
         }
       }
     }
@@ -275,7 +279,7 @@ struct Attention : AttentionWork {
     for (Pack& sums : head.sums) sums = sums * filled<kPack>(factor);
   }
 
-  /// Joins the teams' softmaxes in local memory.
+  /// Merges the teams' softmaxes in local (shared) memory.
   FERRULE_INLINE void finish(const Simt& simt, Head* heads, int64_t token, int64_t first_row, int head_count,
                              int part) const {
     const int teams = kMaxThreads / team_lanes;

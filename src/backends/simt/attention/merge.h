@@ -5,7 +5,7 @@
 
 namespace ferrule::simt {
 
-/// A team of lanes for each row, so that all have read an lse before one of them may overwrite it.
+/// A team of lanes for each row, so that all have read the row's log-sum-exp before one of them may overwrite it.
 template <class Simt>
 struct Merge {
   static constexpr int kMaxThreads = kUsualThreads;

@@ -1,3 +1,4 @@
+// Rotary position embedding (RoPE) of queries and keys, which can also write keys and values to the cache.
 #pragma once
 
 #include "backends/simt/primitives/floats.h"
@@ -6,8 +7,9 @@
 
 namespace ferrule::simt {
 
-/// A thread turns a pack of a head with the pack half the angles further on, and copies its share of what is left.
-/// Unless `T` is void, it is the dtype of all, and every pack is whole and aligned: the loads then overlap.
+/// A thread rotates one pack of a head together with its partner in the second half of the rotated channels, and copies
+/// its share of the unrotated ones. If `T` is not void, all tensors have that dtype and every pack is whole and
+/// aligned, so the loads overlap.
 template <class Simt, class T>
 struct Rope {
   static constexpr int kMaxThreads = kUsualThreads;
@@ -33,7 +35,7 @@ struct Rope {
     const Pack low_sin = load(args.sin.row(token), args.sin.dtype, 0);
     const Pack high_sin = load(args.sin.row(token), args.sin.dtype, half);
     const RopeArgs::Head head = args.head(token, run.row - token * args.token_heads());
-    // Adjacent pairs make one run of two packs.
+    // With interleaved pairs, the thread's values are one run of two packs.
     const int64_t count = min_of<int64_t>(run.count, kPack);
     const auto first_of = [&](bool is_adjacent, int pack) FERRULE_INLINE_LAMBDA {
       return is_adjacent ? 2 * run.first + pack * kPack : run.first + pack * half;

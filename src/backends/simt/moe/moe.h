@@ -1,4 +1,4 @@
-// The choice of experts, and the sum of their results.
+// MoE routing (top-k, with or without groups of experts), and the weighted sum of the experts' results.
 #pragma once
 
 #include "backends/simt/norm/teams.h"
@@ -12,7 +12,7 @@ FERRULE_INLINE float sigmoid_of(const Simt& simt, float logit) {
   return 1 / (1 + simt.exp2(logit * kMinusLog2E));
 }
 
-/// A work-group for each token.
+/// A work-group (block) for each token.
 template <class Simt>
 struct ExpertScores {
   static constexpr int kMaxThreads = ExpertScoresArgs::kMaxGroups;
@@ -38,7 +38,7 @@ struct ExpertScores {
   }
 };
 
-/// A sub-group for each token. For each place it finds the expert that ranks next after the one before.
+/// A sub-group (warp) for each token. It finds the top k one by one, each the expert that ranks next after the last.
 template <class Simt>
 struct TopExperts {
   static constexpr int kMaxThreads = kUsualThreads;

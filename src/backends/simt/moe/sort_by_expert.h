@@ -1,6 +1,7 @@
-// Sorts the pairs of a token and an expert into tiles that share an expert, on the device.
+// A counting sort of the pairs of a token and an expert, on the device, into the tiles of a grouped GEMM. All pairs of
+// a tile share an expert.
 //
-// The order within an expert differs from run to run. No result depends on its place in a tile.
+// The order within an expert differs from run to run, but no result depends on a pair's place in its tile.
 #pragma once
 
 #include "backends/simt/simt.h"
@@ -26,7 +27,7 @@ struct PairTile {
 
 /// A run of pairs in tiles. Without experts they stay in order, and there is nothing in memory.
 struct Routes {
-  /// The sort counts in local memory.
+  /// The sort keeps its counts in local (shared) memory.
   static constexpr int64_t kMaxExperts = 4096;
   static constexpr int64_t kMaxPairs = 1 << 21;
 
@@ -65,7 +66,7 @@ struct Routes {
   FERRULE_INLINE int64_t pair(int slot) const { return first_pair + (order != nullptr ? order[slot] : slot); }
 };
 
-/// One work-group: the ids are a thousandth of the bytes that their products read.
+/// One work-group (block) is enough: the ids are a thousandth of the bytes that their GEMMs read.
 template <class Simt>
 struct Route {
   static constexpr int kMaxThreads = 1024;

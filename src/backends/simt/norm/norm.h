@@ -1,4 +1,4 @@
-// The norm and FP8 kernels: each joins a source of rows to a sink.
+// The norm and FP8 kernels. Each joins a source of rows to a sink, and gives a row to a team of threads. See teams.h.
 #pragma once
 
 #include "backends/simt/norm/layer_norm.h"
@@ -13,7 +13,7 @@ struct RowKernel {
   static constexpr int kMaxThreads = 1024;
   static constexpr bool kDependentLaunch = true;
   static constexpr bool kWantsRegisters = true;
-  /// With one 16-bit input, five work-groups of 256 then fit a core where four did.
+  /// With one 16-bit input and 48 registers, five work-groups (blocks) of 256 threads fit a core (SM), and not four.
   static constexpr int kRegisters = requires { requires Source::kInputs == 1 && Source::kValueBytes == 2; } ? 48 : 0;
   Teams teams;
   Source source;
@@ -25,7 +25,7 @@ struct RowKernel {
     if constexpr (kStreams) {
       sink.stream(simt, member, source.open(simt, member));
     } else {
-      // Encoding keeps a team from its loads for long, so it asks for a later team's row.
+      // Quantising to FP8 keeps a team from loading for a long time, so the team prefetches a later team's row.
       if constexpr (std::is_same_v<Sink, Fp8Sink> && Source::kInputs == 1) {
         if (member.number == 0 && member.row < teams.rows - teams.ahead)
           prefetch_row(simt, source.rows(), member.row + teams.ahead);

@@ -21,7 +21,7 @@ struct FloatSink {
   }
 };
 
-/// The largest magnitude in a pack. It is infinite if one is, and leaves NaN out.
+/// The largest magnitude in a pack. It is infinite if any value is, and ignores NaN.
 template <class Simt>
 FERRULE_INLINE float peak_of(const Simt& simt, const Pack& values) {
   float peak = 0.0F;
@@ -46,7 +46,7 @@ FERRULE_INLINE float quotient(const Simt& simt, float value, float divisor, floa
   return simt.fma(-simt.fma(estimate, divisor, -value), reciprocal, estimate);
 }
 
-/// Divides packs by a scale. `peak` is that of them all.
+/// Divides packs by a scale. `peak` is their largest magnitude.
 template <class Simt, int kCount>
 FERRULE_INLINE void divide_packs(const Simt& simt, Array<Pack, kCount>& packs, float peak, float scale) {
   constexpr float kSafe = 0x1p50F;
@@ -70,8 +70,8 @@ FERRULE_INLINE uint64_t codes_of(const Simt& simt, const Pack& values) {
 struct Fp8Sink {
   Rows codes;
   Fp8Scales scales;
-  int crew;        // The threads that share a span at one time.
-  int span_shift;  // From an element of a held row to its span.
+  int span_threads;  // The threads that share a span at one time.
+  int span_shift;    // From an element of a held row to its span.
 
   template <class Simt>
   static Fp8Sink of(const Rows& codes, const Fp8Scales& scales, const Teams& teams) {
@@ -82,10 +82,11 @@ struct Fp8Sink {
             std::countr_zero(static_cast<uint64_t>(scales.span))};
   }
 
-  /// Whether a held source will do: a span is the row, or all that a crew holds.
+  /// Whether a held source will do: a span must be the whole row, or exactly what its threads hold.
   bool can_hold() const {
     return codes.aligned_to(kPack) &&
-           (scales.span == codes.width || (scales.span == crew * kHeldPacks * kPack && crew >= kLineThreads));
+           (scales.span == codes.width ||
+            (scales.span == span_threads * kHeldPacks * kPack && span_threads >= kLineThreads));
   }
 
   template <class Simt, class Source>
@@ -93,7 +94,7 @@ struct Fp8Sink {
     const auto stored = [&]() FERRULE_INLINE_LAMBDA {
       return scales.values.row<float>(member.row) + (member.at(0) >> span_shift);
     };
-    // First, so that the wait for it is the same as that for the values.
+    // Load the scale first, so that its latency overlaps that of the values.
     float scale = scales.step == ScaleStep::kRead && member.holds(0) ? *stored() : 1.0F;
     const auto held = source(simt, member);
     Array<Pack, kHeldPacks> packs;
@@ -113,7 +114,7 @@ struct Fp8Sink {
           largest = max_of(largest, finite_peak_of(packs[slot], member.holds(slot) ? kPack : 0));
       }
       if (scales.step == ScaleStep::kRaise) return raise(simt, largest);
-      scale = scale_for(simt, largest_over(simt, largest, member.number, crew));
+      scale = scale_for(simt, largest_over(simt, largest, member.number, span_threads));
       if ((member.at(0) & ((1U << span_shift) - 1)) == 0 && member.holds(0)) *stored() = scale;
     }
 
@@ -127,11 +128,11 @@ struct Fp8Sink {
 
   template <class Simt, class PackAt>
   FERRULE_INLINE void stream(const Simt& simt, const Member& member, const PackAt& pack_at) const {
-    const int crews = member.team_threads / crew;
-    const int place = member.number % crew;
-    // All threads take the same number of turns, since they combine their values.
-    for (int64_t first_span = 0; first_span < scales.values.width; first_span += crews) {
-      const int64_t span = first_span + member.number / crew;
+    const int spans_at_once = member.team_threads / span_threads;
+    const int place = member.number % span_threads;
+    // All threads run the same number of iterations, since they combine their values.
+    for (int64_t first_span = 0; first_span < scales.values.width; first_span += spans_at_once) {
+      const int64_t span = first_span + member.number / span_threads;
       const int64_t end = min_of((span + 1) * scales.span, member.width);
       float* stored = scales.values.row<float>(member.row) + span;
       float scale = 1.0F;
@@ -139,7 +140,7 @@ struct Fp8Sink {
       FERRULE_NO_UNROLL
       for (int pass = scales.step == ScaleStep::kRead ? 1 : 0; pass < 2; ++pass) {
         float largest = 0.0F;
-        for (int64_t at = span * scales.span + place * kPack; at < end; at += crew * kPack) {
+        for (int64_t at = span * scales.span + place * kPack; at < end; at += span_threads * kPack) {
           Array<Pack, 1> values{pack_at(at)};
           if (pass == 0) {
             largest = max_of(largest, finite_peak_of(values[0], end - at));
@@ -151,7 +152,7 @@ struct Fp8Sink {
         }
         if (pass == 1) break;
         if (scales.step == ScaleStep::kRaise) return raise(simt, largest);
-        scale = scale_for(simt, largest_over(simt, largest, place, crew));
+        scale = scale_for(simt, largest_over(simt, largest, place, span_threads));
         if (place == 0 && span * scales.span < end) *stored = scale;
       }
     }

@@ -23,14 +23,14 @@ struct Member {
   int number;
   int team_threads;
 
-  /// The first element of its held pack number `slot`.
+  /// The first element of the thread's held pack number `slot`.
   FERRULE_INLINE int at(int slot) const {
     const int line = min_of(team_threads, kLineThreads);
     return (number + (number & -kLineThreads) * (kHeldPacks - 1) + slot * line) * kPack;
   }
   FERRULE_INLINE bool holds(int slot) const { return at(slot) < static_cast<int>(width); }
 
-  /// Calls `visit(at)` for each of its packs in a row of any width.
+  /// Calls `visit(at)` for each of the thread's packs, in a row of any width.
   template <class Visit>
   FERRULE_INLINE void for_each_pack(const Visit& visit) const {
     FERRULE_NO_UNROLL
@@ -43,13 +43,13 @@ struct Member {
   }
 };
 
-/// How a work-group is divided.
+/// How a work-group (block) is divided into teams.
 struct Teams {
   static constexpr int kMaxSubGroups = 32;
-  /// Small work-groups leave a core sooner, and so keep it fuller.
+  /// Small work-groups finish sooner, which keeps a core's occupancy higher.
   static constexpr int kLeastThreads = 128;
   static constexpr int kAheadThreads = 512;
-  Divisor threads;  // In each: a power of two up to a sub-group, or else a multiple of it.
+  Divisor threads;  // In a team: a power of two up to a sub-group, or else whole sub-groups.
   int count;
   int64_t rows;
   int64_t width;
@@ -62,7 +62,7 @@ struct Teams {
     const auto wanted = static_cast<unsigned>(min_of<int64_t>(useful, limits.max_threads));
     const auto threads =
         static_cast<int>(wanted <= Simt::kLanes ? std::bit_ceil(wanted) : round_up(wanted, Simt::kLanes));
-    // Half of what the device works on at once. Short rows take too many requests.
+    // Prefetch ahead by half of the rows that the device works on at once. Short rows would need too many prefetches.
     const int64_t ahead = threads >= Simt::kLanes ? limits.cores * kAheadThreads / threads : rows.count;
     return {Divisor::of(threads), max_of(kLeastThreads / threads, 1), rows.count, rows.width, ahead};
   }
