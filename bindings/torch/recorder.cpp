@@ -105,13 +105,11 @@ FERRULE_API bool ferrule_py_has_device_graph(const Recorder* recorder) {
   return recorder->recording.has_device_graph();
 }
 
-/// Sets `reads` and `writes` for each op that does so to any of the range.
-FERRULE_API void ferrule_py_find_uses(const Recorder* recorder, uintptr_t begin, uintptr_t end, bool* reads,
-                                      bool* writes) {
+/// Sets `reads` for each op that reads any of the range.
+FERRULE_API void ferrule_py_find_uses(const Recorder* recorder, uintptr_t begin, uintptr_t end, bool* reads) {
   const auto overlaps = [&](const MemoryRange& range) { return range.overlaps({begin, end}); };
   for (size_t position = 0; position < recorder->recording.size(); ++position) {
     reads[position] = std::ranges::any_of(recorder->recording[position].reads, overlaps);
-    writes[position] = std::ranges::any_of(recorder->recording[position].writes, overlaps);
   }
 }
 
