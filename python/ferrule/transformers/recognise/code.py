@@ -52,11 +52,19 @@ def _strings(constants: Any) -> Iterator[str]:
             yield from _strings(each)
 
 
+def function_in(value: Any) -> Any:
+    """The `kernels` package wraps a function in a module, whose `forward` has the function in its closure."""
+    if not isinstance(value, nn.Module):
+        return value
+    forward = type(value).forward
+    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
+    return cells["func"].cell_contents if "func" in cells else forward
+
+
 def _layers_of(value: Any) -> Iterator[FunctionType]:
     """A function, and those that it decorates."""
     value = getattr(value, "fget", None) if isinstance(value, property) else getattr(value, "__func__", value)
-    if isinstance(value, nn.Module):  # The `kernels` package wraps a function in one.
-        value = type(value).forward
+    value = function_in(value)
     while isinstance(value, FunctionType):
         yield value
         value = getattr(value, "__wrapped__", None)

@@ -11,7 +11,12 @@ from torch import Tensor, nn
 from ferrule.transformers.recognise.code import code_of
 from ferrule.transformers.recognise.probe import widths_of
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_form", "_bindings", "_is_hf_initialized"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
+    "_form",
+    "_bindings",
+    "_is_hf_initialized",
+    "_kernel_funcs",
+}
 _SIMPLE = (bool, int, float, str, NoneType, torch.dtype, FunctionType, BuiltinFunctionType)
 
 
@@ -30,7 +35,10 @@ def settings_of(module: nn.Module, kind: type) -> dict[str, Any]:
 
 def numbers_of(module: nn.Module, kind: type) -> list[Any]:
     """The settings that could be an op's options."""
-    return list(dict.fromkeys(each for each in settings_of(module, kind).values() if type(each) in (int, float)))
+    typed = dict.fromkeys(
+        (type(each), each) for each in settings_of(module, kind).values() if type(each) in (int, float)
+    )
+    return [number for _, number in typed]
 
 
 def is_patched(kind: type) -> bool:
@@ -45,7 +53,7 @@ def is_stateless(module: nn.Module) -> bool:
     return not module._modules and not any(isinstance(each, list | dict | set | Tensor) for each in own)
 
 
-def _frozen(value: Any, owner: nn.Module) -> Hashable:
+def _frozen(value: Any, owner: nn.Module) -> Any:
     if isinstance(value, _SIMPLE):
         return type(value), value
     if isinstance(value, tuple | list):
@@ -71,7 +79,7 @@ def outline_of(module: nn.Module, kind: type, *ignored: str) -> Hashable | None:
         return None
     for name in ignored if "layer_idx" in code.names else (*ignored, "layer_idx"):
         settings.pop(name, None)
-    children = tuple(
+    children: Any = tuple(
         (name, each if each is None else (type(each), widths_of(each), _shapes(each)))
         for name, each in module._modules.items()
     )

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from ferrule.transformers.recognise.code import function_in
 from ferrule.transformers.recognise.probe import BlackBox
 
 
@@ -38,8 +39,7 @@ def reference_forward(kind: type) -> Callable[..., Any]:
         return copy
 
     for name, value in forward.__globals__.items():
-        # The `kernels` package wraps a function in a module.
-        function = type(value).forward if isinstance(value, nn.Module) else value
+        function = function_in(value)
         if isinstance(function, FunctionType):
             function = inspect.unwrap(function)
             if getattr(function, "__globals__", None) is forward.__globals__:
