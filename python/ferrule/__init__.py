@@ -3,14 +3,14 @@
 from ferrule import compat, migrate  # noqa: F401 - so that `ferrule.migrate` needs no import of its own
 from ferrule.gguf.reader import GgufFile, GgufTensor, read_gguf
 from ferrule.models import accelerate, load
-from ferrule.ops.attention import attention, rope, rope_write_cache
+from ferrule.ops.attention import attention, rope, rope_cos_sin, rope_write_cache
 from ferrule.ops.deltanet import causal_conv1d, gated_delta_rule
-from ferrule.ops.elementwise import geglu, multiply_add, sigmoid_glu, swiglu
+from ferrule.ops.elementwise import activation, geglu, glu, multiply_add, sigmoid_glu, swiglu
 from ferrule.ops.fp8 import add_rms_norm_fp8_, concat_quantize_fp8, quantize_fp8, rms_norm_fp8
 from ferrule.ops.linear import linear
 from ferrule.ops.mla import merge_attention, mla_decode, mla_gather_cache, mla_plan, mla_prefill, mla_write_cache
 from ferrule.ops.moe import moe_combine, moe_route
-from ferrule.ops.norm import add_rms_norm, add_rms_norm_, gated_rms_norm, rms_norm
+from ferrule.ops.norm import add_rms_norm, add_rms_norm_, gated_rms_norm, layer_norm, rms_norm
 from ferrule.ops.packed import PackedWeight, pack
 from ferrule.ops.quant import dequantize, quantize, quantized_embedding, quantized_matmul, quantized_moe
 from ferrule.runtime.backends import backends, use_backend
@@ -28,6 +28,7 @@ __all__ = [
     "QuantType",
     "Recording",
     "accelerate",
+    "activation",
     "add_rms_norm",
     "add_rms_norm_",
     "add_rms_norm_fp8_",
@@ -40,6 +41,8 @@ __all__ = [
     "gated_delta_rule",
     "gated_rms_norm",
     "geglu",
+    "glu",
+    "layer_norm",
     "linear",
     "load",
     "merge_attention",
@@ -62,6 +65,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_fp8",
     "rope",
+    "rope_cos_sin",
     "rope_write_cache",
     "sigmoid_glu",
     "swiglu",

@@ -7,6 +7,7 @@ import torch
 
 import ferrule
 from ferrule import QuantType
+from ferrule.ops.elementwise import KINDS
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 ENCODED_TYPES = [each for each in QuantType if each.can_quantize]
@@ -62,7 +63,10 @@ def _norm(dice, width=None):
 
 def norms(dice):
     named = _norm(dice)
-    other, op = dice.values(*named["x"].shape), dice.pick("rms_norm", "add_rms_norm", "add_rms_norm_", "gated_rms_norm")
+    other = dice.values(*named["x"].shape)
+    op = dice.pick("rms_norm", "add_rms_norm", "add_rms_norm_", "gated_rms_norm", "layer_norm")
+    if op == "layer_norm":
+        return op, named | {"bias": dice.maybe(dice.parameter(other.shape[-1])), "weight_offset": dice.pick(0.0, 1.0)}
     if op != "gated_rms_norm":
         return op, named | {"weight_offset": dice.pick(0.0, 1.0)} | ({} if op == "rms_norm" else {"residual": other})
     return op, named | {
@@ -104,7 +108,8 @@ def quantised(dice):
     if op == "quantized_moe":
         tokens, chosen = dice.count(9), dice.count(3)
         x = dice.values(tokens, *dice.pick([], [chosen]), width)
-        return op, named | {"x": x, "expert_ids": dice.below(-1, experts, tokens, chosen)}
+        bias = dice.maybe(dice.parameter(experts, rows))
+        return op, named | {"x": x, "expert_ids": dice.below(-1, experts, tokens, chosen), "bias": bias}
     ids = {} if op == "dequantize" else {"ids": dice.below(0, rows, dice.count(), dice.count())}
     return op, named | ids | {"dtype": dice.dtype}
 
@@ -136,12 +141,39 @@ def feed_forward(dice):
     }
 
 
+def activations(dice):
+    x, kind = dice.values(*dice.outer(), dice.size(), deviation=3.0), dice.pick("silu", *KINDS)
+    if dice.pick(True, False):
+        return "activation", {"x": x, "kind": kind}
+    return "glu", {
+        "gate": x,
+        "up": dice.parameter(*dice.pick(x.shape, x.shape[-1:]), deviation=3.0),
+        "kind": kind,
+        "alpha": dice.pick(1.0, 1.702) if kind == "silu" else 1.0,
+        "limit": dice.maybe(2.5),
+        "up_offset": dice.pick(0.0, 1.0),
+    }
+
+
+def _cos_sin(dice, batch, tokens):
+    frequencies, axes = dice.size(), dice.pick(0, 1, 3)
+    return {
+        "positions": dice.below(0, dice.pick(100, 5_000_000), *[axes] * (axes > 0), batch, tokens),
+        "inv_freq": dice.parameter(frequencies).sigmoid(),
+        "axes": dice.below(0, axes, frequencies) if axes else None,
+        "scale": dice.pick(1.0, 1.25),
+        "dtype": dice.dtype,
+    }
+
+
 def attention(dice):
     batch, tokens, key_heads, size = dice.count(3), dice.count(), dice.pick(1, 2), dice.pick(2, 6, 16, 40, 64, 128)
     capacity = tokens + dice.pick(*SIZES[:16])
     q = dice.values(batch, tokens, key_heads * dice.pick(1, 3), size)
     caches = {name: dice.values(batch, key_heads, capacity, size) for name in ("key_cache", "value_cache")}
-    op = dice.pick("rope", "rope_write_cache", "attention", "attention")
+    op = dice.pick("rope", "rope_write_cache", "rope_cos_sin", "attention", "attention")
+    if op == "rope_cos_sin":
+        return op, _cos_sin(dice, batch, tokens)
     if op == "attention":
         causal = dice.pick(True, True, False)
         return op, caches | {
@@ -152,6 +184,7 @@ def attention(dice):
             "window": dice.maybe(dice.size()) if causal else None,
             "softcap": dice.maybe(2.0),
             "mask": dice.maybe(torch.rand(batch, dice.pick(1, tokens), capacity) < 0.7),
+            "sinks": dice.maybe(dice.parameter(q.shape[2], deviation=3.0)),
         }
     angles = torch.randn(dice.pick(1, batch), tokens, dice.rng.randint(1, size // 2)).repeat(1, 1, 2)
     k = dice.values(batch, tokens, key_heads, size)
@@ -231,4 +264,4 @@ def deltanet(dice):
     }
 
 
-FAMILIES = [norms, fp8, quantised, feed_forward, attention, latent_attention, deltanet]
+FAMILIES = [norms, fp8, quantised, feed_forward, activations, attention, latent_attention, deltanet]

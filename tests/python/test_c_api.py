@@ -9,6 +9,7 @@ import torch
 
 import ferrule
 from c_api import FUNCTIONS, TYPES, CError, call, library
+from ferrule.ops.elementwise import KINDS
 from ferrule.runtime.library import FOLDER
 from outcomes import assert_same_bits, outcome, tensors_in, with_tensors
 from random_calls import FAMILIES, Dice
@@ -18,6 +19,7 @@ RESULT_NAMES = {
     "add_rms_norm": ["out", "total"],
     "rope": ["q_out", "k_out"],
     "rope_write_cache": ["q_out"],
+    "rope_cos_sin": ["cosines", "sines"],
     "moe_route": ["weights", "ids"],
 }
 RENAMED = {
@@ -30,6 +32,7 @@ RENAMED = {
 }
 CHOICES = {
     "activation": {None: -1, "silu": 0, "sigmoid": 1},
+    "kind": {kind: number for number, kind in enumerate(KINDS)},
     "per": {"tensor": 0, "token": 1, "group": 2},
     "pairs": {"halves": 0, "adjacent": 1, "adjacent_to_halves": 2},
 }

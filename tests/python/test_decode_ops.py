@@ -56,6 +56,86 @@ def test_attention(target, dtype, queries):
     assert not ferrule.attention(q, keys, values, lengths * 0, softcap=5.0).any()
 
 
+@each_dtype
+@pytest.mark.parametrize("queries", [1, 18])
+def test_attention_sinks(target, dtype, queries):
+    q = torch.randn(2, queries, 6, 64, device=target).to(dtype)
+    keys, values = torch.randn(2, 2, 2, 150, 64, device=target).to(dtype)
+    sinks = torch.tensor([-torch.inf, -3, 0, 4, 9, 300], device=target).half()
+    wide_keys, wide_values = (each.double().repeat_interleave(3, 1) for each in (keys, values))
+    scores = q.double().transpose(1, 2) @ wide_keys.mT / 8
+    logits = torch.cat([scores, sinks.double().view(6, 1, 1).expand(2, 6, queries, 1)], -1)
+    expected = (logits.softmax(-1)[..., :-1] @ wide_values).transpose(1, 2)
+    assert_close(ferrule.attention(q, keys, values, causal=False, sinks=sinks), expected)
+    assert not ferrule.attention(q, keys, values, torch.zeros(2, device=target).int(), sinks=sinks).any()
+
+
+@each_dtype
+def test_rope_cos_sin(target, dtype):
+    positions = torch.randint(5_000_000, [3, 2, 7], device=target)
+    inv_freq = 1e6 ** -(torch.arange(20, device=target) / 20)
+    axes = torch.arange(20, device=target) % 3
+    angles = positions.float().unsqueeze(-1) * inv_freq
+    for results, followed in (
+        (ferrule.rope_cos_sin(positions[0], inv_freq, scale=1.5, dtype=dtype), angles[0]),
+        (
+            ferrule.rope_cos_sin(positions, inv_freq, axes=axes, scale=1.5, dtype=dtype),
+            angles.gather(0, axes.expand(1, 2, 7, 20))[0],
+        ),
+    ):
+        for got, function in zip(results, (torch.cos, torch.sin), strict=True):
+            assert got.dtype == dtype
+            assert_close(got, 1.5 * function(followed.double().repeat(1, 1, 2)))
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("kind", "formula"),
+    [
+        ("silu", functional.silu),
+        ("sigmoid", torch.sigmoid),
+        ("gelu", functional.gelu),
+        ("gelu_tanh", lambda x: functional.gelu(x, approximate="tanh")),
+        ("quick_gelu", lambda x: x * torch.sigmoid(1.702 * x)),
+        ("relu", torch.relu),
+        ("relu2", lambda x: x.relu() ** 2),
+        ("tanh", torch.tanh),
+    ],
+)
+def test_activations(target, dtype, kind, formula):
+    gate, up = (2 * torch.randn(2, 3, 77, device=target)).to(dtype)
+    assert_close(ferrule.activation(gate, kind), formula(gate.double()))
+    assert_close(ferrule.glu(gate, up, kind), formula(gate.double()) * up)
+    assert ferrule.activation(gate * torch.nan, kind).isnan().all()
+
+
+@each_dtype
+def test_the_clamped_swiglu_of_gpt_oss(target, dtype):
+    both = (6 * torch.randn(3, 4, 154, device=target)).to(dtype)
+    gate, up = both[..., ::2].double().clamp(max=7), both[..., 1::2].double().clamp(-7, 7)
+    got = ferrule.glu(both[..., ::2], both[..., 1::2], alpha=1.702, limit=7.0, up_offset=1.0)
+    assert_close(got, gate * torch.sigmoid(1.702 * gate) * (up + 1))
+
+
+@each_dtype
+def test_expert_biases(target, dtype):
+    x, weight, bias = (torch.randn(shape, device=target).to(dtype) for shape in ([2, 32], [3, 9, 32], [3, 9]))
+    ids = torch.tensor([[2, -1], [0, 1]], device=target)
+    for stored, qtype in ((weight.float(), "f32"), (ferrule.quantize(weight, "q8_0"), "q8_0")):
+        expected = ferrule.quantized_moe(x, stored, qtype, ids) + bias[ids] * (ids >= 0).unsqueeze(-1)
+        assert_same(ferrule.quantized_moe(x, stored, qtype, ids, bias=bias), expected)
+
+
+@each_dtype
+def test_layer_norm(target, dtype):
+    x = (torch.randn(5, 200, device=target) + (1e5 if dtype == torch.float32 else 20)).to(dtype)
+    weight, bias = torch.randn(2, 200, device=target)
+    expected = functional.layer_norm(x.double(), [200], 1 + weight.double(), bias.double())
+    assert_close(ferrule.layer_norm(x, weight, bias, weight_offset=1), expected)
+    expected = functional.layer_norm(x.double(), [200], eps=0.5)
+    assert_close(ferrule.layer_norm(x, None, eps=0.5, out=x), expected)
+
+
 def test_an_index_past_the_cache(target):
     q, cache, angles = (torch.ones(shape, device=target) for shape in ([1, 1, 1, 8], [1, 1, 4, 8], [1, 1, 8]))
     past = torch.tensor([5], device=target)

@@ -1,5 +1,6 @@
 """Checks of the arguments that the compiled ops never see as they came."""
 
+import torch
 from torch import Tensor
 
 
@@ -14,3 +15,13 @@ def pair(op: str, out: object) -> tuple[Tensor, Tensor]:
     if not isinstance(out, tuple | list) or len(out) != 2 or not all(isinstance(part, Tensor) for part in out):
         raise TypeError(f"{op}: out must be a tuple of 2 tensors, got {type(out).__name__}")
     return out[0], out[1]
+
+
+def result_dtype(op: str, dtype: torch.dtype | None, out: Tensor | None) -> torch.dtype:
+    if dtype is None:
+        return torch.float32
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise TypeError(f"{op}: dtype must be float32, float16 or bfloat16, got {dtype}")
+    if isinstance(out, Tensor) and out.dtype != dtype:
+        raise TypeError(f"{op}: out must have the dtype that was asked for, {dtype}, got {out.dtype}")
+    return dtype

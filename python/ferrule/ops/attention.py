@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.ops._arguments import number_of, pair
+from ferrule.ops._arguments import number_of, pair, result_dtype
 from ferrule.ops._fakes import derive_fakes, fake
-from ferrule.ops._fallback import fallback
+from ferrule.ops._fallback import fallback, refuse_on_cpu
 from ferrule.ops._inference import call, call_with_state, write, write_pair
 from ferrule.runtime.library import ops
 
@@ -17,8 +17,30 @@ _rope = ops.rope.default
 _rope_into = ops.rope_into.default
 _write_cache = ops.rope_write_cache.default
 _write_cache_into = ops.rope_write_cache_into.default
+_cos_sin = ops.rope_cos_sin.default
+_cos_sin_into = ops.rope_cos_sin_into.default
 _attention = ops.attention.default
 _attention_into = ops.attention_into.default
+
+
+def rope_cos_sin(
+    positions: Tensor,
+    inv_freq: Tensor,
+    *,
+    axes: Tensor | None = None,
+    scale: float = 1.0,
+    dtype: torch.dtype = torch.float32,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`(cos, sin)` for `rope`, each `[B, S, R]` and times `scale`, from `positions [B, S]` and `inv_freq [R / 2]`.
+
+    For M-RoPE the positions are `[A, B, S]`, and `axes [R / 2]` names the axis that each frequency follows. With `out`,
+    the results take its dtype.
+    """
+    arguments = positions, inv_freq, axes, scale
+    if out is None:
+        return call(_cos_sin, *arguments, result_dtype("rope_cos_sin", dtype, None))
+    return write_pair(_cos_sin_into, pair("rope_cos_sin", out), *arguments)
 
 
 def rope(
@@ -62,18 +84,28 @@ def attention(
     window: int | None = None,
     softcap: float | None = None,
     mask: Tensor | None = None,
+    sinks: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Attention over the first `seq_lens [B]` slots of each sequence's cache, by default all of them.
 
     If `causal`, query i of S sees the keys up to `length - S + i`, and with a `window` only the last so many. A bool
-    `mask [B, S, slots]` hides more. A query that sees no key gives zeros.
+    `mask [B, S, slots]` hides more. A query that sees no key gives zeros. `sinks [heads]` is one more logit in each
+    head's softmax, with no value.
     """
-    arguments = q, key_cache, value_cache, seq_lens, mask, scale, causal, window, softcap
+    arguments = q, key_cache, value_cache, seq_lens, mask, scale, causal, window, softcap, sinks
     return call(_attention, *arguments) if out is None else write(_attention_into, out, *arguments)
 
 
 derive_fakes("attention")
+
+
+@fake("rope_cos_sin")
+def _rope_cos_sin_fake(
+    positions: Tensor, inv_freq: Tensor, axes: Tensor | None, scale: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    shape = [*positions.shape[-2:], 2 * inv_freq.shape[0]]
+    return positions.new_empty(shape, dtype=dtype), positions.new_empty(shape, dtype=dtype)
 
 
 @fake("rope")
@@ -84,6 +116,25 @@ def _rope_fake(q: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 @fake("rope_write_cache")
 def _rope_write_cache_fake(key_cache: Tensor, value_cache: Tensor, q: Tensor, *others: Tensor) -> Tensor:
     return q.new_empty(q.shape)
+
+
+@fallback("rope_cos_sin")
+def _rope_cos_sin_fallback(
+    cos: Tensor, sin: Tensor, positions: Tensor, inv_freq: Tensor, axes: Tensor | None, scale: float
+) -> None:
+    if cos.numel() == 0:
+        return
+    followed = positions.float().unsqueeze(-1)
+    if axes is not None:
+        count = len(positions)
+        outside = (axes < 0) | (axes >= count)
+        if outside.any():
+            refuse_on_cpu(axes, f"axes must be in [0, {count}), got {axes[outside][0].item()}")
+        padded = torch.cat([positions.float(), cos.new_full([1, *cos.shape[:2]], torch.nan, dtype=torch.float32)])
+        followed = padded[axes.masked_fill(outside, count)].permute(1, 2, 0)
+    angles = (followed * inv_freq.float()).repeat(1, 1, 2)
+    cos.copy_(angles.cos() * scale)
+    sin.copy_(angles.sin() * scale)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, pairs: str = "halves") -> Tensor:
@@ -129,6 +180,7 @@ def _attention_fallback(
     causal: bool,
     window: int | None,
     softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> None:
     if out.numel() == 0:
         return
@@ -149,7 +201,10 @@ def _attention_fallback(
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     hidden = ~sees[:, None, None]
-    probabilities = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().reshape(key_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    probabilities = scores.softmax(-1)[..., :capacity].masked_fill(hidden, 0)
     seen_values = values.float().masked_fill(~sees.any(1)[:, None, :, None], 0)
     result = torch.einsum("bhgqk,bhkd->bqhgd", probabilities, seen_values).flatten(2, 3)
     out.copy_(result.masked_fill(outside.view(-1, 1, 1, 1), torch.nan))

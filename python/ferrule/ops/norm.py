@@ -1,4 +1,4 @@
-"""The RMSNorm family. Each op works along the last axis."""
+"""The RMSNorm family, and LayerNorm. Each op works along the last axis."""
 
 from typing import Literal
 
@@ -20,6 +20,8 @@ _add_rms_norm_into = ops.add_rms_norm_into.default
 _add_rms_norm_ = ops.add_rms_norm_.default
 _gated_rms_norm = ops.gated_rms_norm.default
 _gated_rms_norm_into = ops.gated_rms_norm_into.default
+_layer_norm = ops.layer_norm.default
+_layer_norm_into = ops.layer_norm_into.default
 
 
 def rms_norm(
@@ -93,7 +95,24 @@ def gated_rms_norm(
     return _gated_rms_norm(x, gate, weight, *options)
 
 
-derive_fakes("rms_norm", "add_rms_norm", "add_rms_norm_", "gated_rms_norm")
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    weight_offset: float = 0.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`(x - mean(x)) * rsqrt(var(x) + eps) * (weight_offset + weight) + bias`, rounded once.
+
+    With `weight=None` nothing is scaled. `out` may be `x`.
+    """
+    arguments = x, weight, bias, eps, weight_offset
+    return call(_layer_norm, *arguments) if out is None else write(_layer_norm_into, out, *arguments)
+
+
+derive_fakes("rms_norm", "add_rms_norm", "add_rms_norm_", "gated_rms_norm", "layer_norm")
 
 
 def _normalised(values: Tensor, eps: float) -> Tensor:
@@ -149,3 +168,14 @@ def _gated_rms_norm_fallback(
         values = values * weight.float()
     out.copy_(values * activated(gate, activation) if gate is not None and norm_before_gate else values)
     return None
+
+
+@fallback("layer_norm")
+def _layer_norm_fallback(
+    out: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, weight_offset: float
+) -> None:
+    centred = x.float().contiguous()
+    for _ in range(2):  # The second pass removes the rounding error of a large mean.
+        centred = centred - centred.mean(-1, keepdim=True)
+    values = norm_of(centred, weight, eps, weight_offset)
+    out.copy_(values if bias is None else values + bias.float())

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ferrule.ops._arguments import result_dtype
 from ferrule.ops._block_formats import DEQUANTIZERS
 from ferrule.ops._fakes import fake
 from ferrule.ops._fallback import fallback
@@ -30,22 +31,12 @@ _embedding_into = ops.quantized_embedding_into.default
 _ROW_CHUNK_VALUES = 1 << 24
 
 
-def _result_dtype(op: str, dtype: torch.dtype | None, out: Tensor | None) -> torch.dtype:
-    if dtype is None:
-        return torch.float32
-    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise TypeError(f"{op}: dtype must be float32, float16 or bfloat16, got {dtype}")
-    if isinstance(out, Tensor) and out.dtype != dtype:
-        raise TypeError(f"{op}: out must have the dtype that was asked for, {dtype}, got {out.dtype}")
-    return dtype
-
-
 def dequantize(
     weight: Tensor | PackedWeight, qtype: QuantTypeLike, dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """The weight's values `[..., K]`, exactly as ggml dequantises them. `dtype` defaults to `out`'s, or float32."""
     stored = unwrap("dequantize", weight, qtype)
-    dtype = _result_dtype("dequantize", dtype, out)
+    dtype = result_dtype("dequantize", dtype, out)
     if out is not None:
         return write(_dequantize_into, out, *stored)
     return call(_dequantize, *stored, dtype)
@@ -72,14 +63,20 @@ def quantized_matmul(
 
 
 def quantized_moe(
-    x: Tensor, weight: Tensor | PackedWeight, qtype: QuantTypeLike, expert_ids: Tensor, *, out: Tensor | None = None
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    qtype: QuantTypeLike,
+    expert_ids: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`[T, k, N]`: each token times its experts' matrices, from `weight [E, N, row_bytes]` by `expert_ids [T, k]`.
 
     `x` is `[T, K]`, or `[T, k, K]` with a row for each expert. A negative id gives zeros. One past the last expert
-    raises on the CPU, and gives NaN on a GPU.
+    raises on the CPU, and gives NaN on a GPU. An expert's row of `bias [E, N]` is added to its rounded product.
     """
-    arguments = x, *unwrap("quantized_moe", weight, qtype), expert_ids
+    arguments = x, *unwrap("quantized_moe", weight, qtype), expert_ids, bias
     if out is not None:
         return write(_moe_into, out, *arguments)
     return call(_moe, *arguments)
@@ -95,7 +92,7 @@ def quantized_embedding(
 ) -> Tensor:
     """`dequantize(weight, qtype, dtype)[ids]`. An id outside the table raises on the CPU, and gives NaN on a GPU."""
     stored = unwrap("quantized_embedding", weight, qtype)
-    dtype = _result_dtype("quantized_embedding", dtype, out)
+    dtype = result_dtype("quantized_embedding", dtype, out)
     if out is not None:
         return write(_embedding_into, out, ids, *stored)
     return call(_embedding, ids, *stored, dtype)
@@ -121,7 +118,9 @@ def _quantized_matmul_fake(x: Tensor, weight: Tensor, qtype: int, layout: int) -
 
 
 @fake("quantized_moe")
-def _quantized_moe_fake(x: Tensor, weight: Tensor, qtype: int, layout: int, expert_ids: Tensor) -> Tensor:
+def _quantized_moe_fake(
+    x: Tensor, weight: Tensor, qtype: int, layout: int, expert_ids: Tensor, bias: Tensor | None = None
+) -> Tensor:
     return x.new_empty([*expert_ids.shape, weight.shape[1]])
 
 
@@ -175,7 +174,7 @@ def _quantized_matmul_fallback(out: Tensor, x: Tensor, weight: Tensor, qtype: in
 
 @fallback("quantized_moe")
 def _quantized_moe_fallback(
-    out: Tensor, x: Tensor, weight: Tensor, qtype: int, layout: int, expert_ids: Tensor
+    out: Tensor, x: Tensor, weight: Tensor, qtype: int, layout: int, expert_ids: Tensor, bias: Tensor | None = None
 ) -> None:
     outside = expert_ids >= len(weight)
     if expert_ids.device.type == "cpu" and outside.any():
@@ -187,7 +186,7 @@ def _quantized_moe_fallback(
         chosen = expert_ids == expert
         product = result[chosen]
         _quantized_matmul_fallback(product, rows[chosen], matrices[expert], qtype, GGUF_ORDER)
-        result[chosen] = product
+        result[chosen] = product if bias is None else (product.float() + bias[expert]).to(x.dtype)
     out.copy_(result.masked_fill(outside.unsqueeze(-1), torch.nan))
 
 
