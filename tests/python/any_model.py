@@ -32,7 +32,8 @@ _SIZES = {
     "max_position_embeddings n_positions max_seq_len max_target_positions": 128,
     "sliding_window window_size attention_window_size attention_chunk_size sliding_window_size": 6,
     "num_experts num_local_experts n_routed_experts moe_num_experts": 8,
-    "num_experts_per_tok moe_k moe_topk moe_top_k top_k_experts num_experts_per_token n_group zero_expert_num num_expert_group": 2,
+    "num_experts_per_tok moe_k moe_topk moe_top_k top_k_experts num_experts_per_token": 2,
+    "n_group num_expert_group zero_expert_num": 2,
     "topk_group first_k_dense_replace num_dense_layers": 1,
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size": 32,
     "moe_shared_expert_intermediate_size hidden_size_per_layer_input": 32,
@@ -59,8 +60,8 @@ _OVERRIDES = {
     **dict.fromkeys(("bailing_hybrid", "granitemoehybrid", "kimi_linear"), _HYBRID),
     **dict.fromkeys(("deepseek_v2", "dots1"), _ROUTED),
     "bamba": {"attn_layer_indices": [1, 3]},
-    "blt": {"encoder_hash_byte_group_vocab": 64, "hidden_size_global": 64},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
+    "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -90,8 +91,7 @@ def _tiny_config(kind):
             fields[name] = _TOKENS.get(name, VOCABULARY - 1 - len(fields))
     if "kv_lora_rank" in fields:
         fields |= {name: size for name, size in _LATENT.items() if name in fields}
-    if "is_decoder" in accepted:
-        fields["is_decoder"] = True
+    fields |= {name: True for name in ("is_decoder", "use_cache") if name in accepted}
     return kind(**fields | _OVERRIDES.get(kind.model_type, {}))
 
 

@@ -120,7 +120,7 @@ def test_a_long_prompt_goes_in_blocks(device, monkeypatch, mode, implementation,
         expected = model.generate(ids, attention_mask=ids > 0, **options)
         got = ferrule.accelerate(model).generate(ids, attention_mask=ids > 0, **options)
     assert relative_error(torch.stack(got.logits), torch.stack(expected.logits)) < 2e-5
-    assert spans == ({320} if implementation == "sdpa" else set())
+    assert spans == {320}
 
 
 PEAK = """

@@ -102,9 +102,11 @@ def table(outcomes, left_out):
         rows.append([name, *marks, f"no: {reason}" if reason else "yes"])
     replayed = sum(each.reason is None for each in outcomes.values())
     return (
-        f"With Transformers {transformers.__version__}, {len(outcomes)} classes were checked, and {replayed} are replayed.\n\n"
+        f"With Transformers {transformers.__version__}, "
+        f"{len(outcomes)} classes were checked, and {replayed} are replayed.\n\n"
         + "".join(f"| {' | '.join(row)} |\n" for row in rows)
-        + f"\nThese were not checked, since Transformers does not run them with the test's configs: {', '.join(left_out)}.\n"
+        + "\nThese were not checked, since Transformers does not run them with the test's tiny configs:\n"
+        + f"{', '.join(left_out)}.\n"
     )
 
 

@@ -298,3 +298,21 @@ def test_stop_strings_and_rows_that_end_apart(tmp_path):
         assert not torch.equal(expected.sequences, free.sequences)
         assert_agree(got, expected)
         assert replayed or len(got.logits) == 1
+
+
+def test_a_model_that_writes_a_cache_layer_twice_is_not_replayed():
+    original = stock_model("llama", num_hidden_layers=3)
+    original.model.layers[2].self_attn.layer_idx = 1
+    expected, _ = generate(original, IDS[1:, :1])
+    got, replayed = generate(ferrule.accelerate(original), IDS[1:, :1])
+    assert_agree(got, expected)
+    assert not replayed
+
+
+def test_the_user_is_warned_once_when_steps_are_not_replayed(caplog):
+    model = ferrule.accelerate(stock_model("llama"))
+    model.model.norm.register_forward_hook(lambda *_: None)
+    with caplog.at_level(logging.WARNING, "ferrule"):
+        generate(model)
+        generate(model)
+    assert caplog.messages == ["generate does not replay its steps: model.norm has a hook or a patch"]

@@ -59,8 +59,9 @@ def test_a_state_dict(device, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_whole_model(device, name):
-    model, ids = unpickle(folder_of(name) / "model.pt").to(device), IDS.to(device)
+def test_a_whole_model(device, name, tmp_path):
+    torch.save(unpickle(folder_of(name) / "model.pt"), tmp_path / "again.pt")
+    model, ids = torch.load(tmp_path / "again.pt", weights_only=False).to(device), IDS.to(device)
     logits, generated = model(ids).logits, model.generate(ids, **GREEDY)
     assert_stored_logits(logits, name)
     assert_stored_logits(generated.logits[0], name, -1)

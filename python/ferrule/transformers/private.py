@@ -1,4 +1,4 @@
-"""The private parts of Transformers that Ferrule relies on, in 5.17 to 5.27. tests/python/test_private.py checks each."""
+"""The private parts of Transformers 5.17 to 5.27 that Ferrule relies on. tests/python/test_private.py checks each."""
 
 import dataclasses
 from typing import Any

@@ -105,4 +105,9 @@ def attend_as_eager(
         options = {"scale": named.get("scaling"), "softcap": named.get("softcap"), "sinks": named.get("s_aux")}
         if (result := _in_op(query, key, value, attention_mask, False, **options)) is not None:
             return result, None
+    causal = causal_of(attention_mask)
+    if causal is not None and named.get("softcap") is None and named.get("s_aux") is None and key.shape == value.shape:
+        function = sdpa_attention_forward  # It keeps no scores in memory.
+        if causal.window is None and causal.key_mask is None and query.shape[2] == key.shape[2] == causal.queries:
+            return function(module, query, key, value, None, **named | {"is_causal": True})
     return _in_function(function, module, query, key, value, attention_mask, **named)

@@ -26,12 +26,14 @@ def _replacing_name(config: Any, modules: list[nn.Module]) -> str | None:
     name = attention_implementation(config)
     codes = {module: code_of(original_class_of(module)) for module in modules}
     attending = [module for module, code in codes.items() if "ALL_ATTENTION_FUNCTIONS" in code.names]
-    # Code that asks for an implementation by name would take another path.
-    if not attending or any(name in code.strings for code in codes.values()):
+    if not attending or name not in ("sdpa", "eager") or config.output_attentions:
         return None
-    if name == "eager" and not config.output_attentions and all(map(eager_function, attending)):
-        return AS_EAGER
-    return AS_SDPA if name == "sdpa" else None
+    # Code that asks for an implementation by name would take another path.
+    named = {each for code in codes.values() for each in code.strings}
+    if name == "sdpa" and name not in named:
+        return AS_SDPA
+    # What it does for SDPA alone concerns masks that are left out, and the eager ones never are.
+    return AS_EAGER if "eager" not in named and all(map(eager_function, attending)) else None
 
 
 def use_ferrule_attention(model: nn.Module) -> None:

@@ -1,7 +1,7 @@
 """A causal mask as its description. As a matrix it would take the square of a prompt's length in memory."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -58,9 +58,18 @@ class CausalMask(Tensor):
     causal: Causal
 
     @classmethod
+    def of(cls, causal: Causal, sequences: int) -> "CausalMask":
+        shape = sequences, 1, causal.queries, causal.keys
+        mask = torch.empty((), dtype=causal.dtype, device=causal.device).expand(shape).as_subclass(cls)
+        mask.causal = causal
+        return mask
+
+    @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _METADATA:
             return super().__torch_function__(func, types, args, kwargs)
+        if func is Tensor.__getitem__ and (last := _last_queries(*args)) is not None:
+            return last
         args, kwargs = tree_map_only(cls, lambda mask: mask.causal.matrix, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -68,6 +77,25 @@ class CausalMask(Tensor):
 def causal_of(mask: Any) -> Causal | None:
     """None once the matrix exists, since the model may have changed that."""
     return mask.causal if type(mask) is CausalMask and "matrix" not in vars(mask.causal) else None
+
+
+def _last_queries(mask: Any, index: Any) -> CausalMask | None:
+    """For `mask[..., -n:, :]`, with which a model skips queries whose logits are not wanted."""
+    causal, whole = causal_of(mask), slice(None)
+    if causal is None or type(index) is not tuple or not all(type(each) is slice or each is ... for each in index):
+        return None
+    if index[:-2] not in ((...,), (whole, whole)) or index[-1] != whole or index[-2] != slice(index[-2].start, None):
+        return None
+    count = len(range(causal.queries)[index[-2]])
+    if count == causal.queries:
+        return mask
+
+    def build() -> Tensor:
+        queries, keys = (torch.arange(size, device=causal.device) for size in (count, causal.keys))
+        return last.part(queries, keys)[:, None].expand(mask.shape[0], -1, -1, -1)
+
+    last = replace(causal, queries=count, build=build, derived={})
+    return CausalMask.of(last, mask.shape[0])
 
 
 def _is_causal(options: dict[str, Any]) -> bool:
@@ -104,10 +132,7 @@ def _create(dense: Callable[..., Tensor], options: dict[str, Any]) -> Tensor | N
         if dense is sdpa_mask and key_mask is None and window is None and queries in (1, keys):
             return None  # SDPA is causal by itself.
     dtype, device = torch.bool if dense is sdpa_mask else options["dtype"], torch.device(options["device"])
-    shape = options["batch_size"], 1, queries, keys
-    mask = torch.empty((), dtype=dtype, device=device).expand(shape).as_subclass(CausalMask)
-    mask.causal = Causal(queries, keys, window, key_mask, lengths, dtype, device, build)
-    return mask
+    return CausalMask.of(Causal(queries, keys, window, key_mask, lengths, dtype, device, build), options["batch_size"])
 
 
 def create_sdpa_mask(**options: Any) -> Tensor | None:

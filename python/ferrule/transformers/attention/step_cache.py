@@ -1,13 +1,22 @@
 """What a model sees of its cache in a recorded step: buffers of a fixed capacity, and a length in a tensor."""
 
 import functools
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ferrule.runtime.backends import is_recording
+
+_ADDITIONS = (Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
+_COMPARISONS = {
+    getattr(Tensor, spelling.format(name)): getattr(operator, name)
+    for name in ("gt", "ge", "lt", "le", "eq", "ne")
+    for spelling in ("{}", "__{}__")
+}
 
 
 @dataclass(eq=False)
@@ -32,12 +41,16 @@ class Clock:
     """The number of tokens before a step."""
 
     on_host: int
+    end: int
+    """What it is after the last step."""
     on_device: Tensor
     slots: dict[int, Slots]
     """By their first position."""
     has_ferrule_masks: bool
     windows: set[int | None] = field(default_factory=set)
     """Of the masks that the model has asked for."""
+
+    writers: list[Any] = field(default_factory=list)
 
     def length(self) -> Any:
         return StepLength.of(self, 0) if is_recording() else self.on_host
@@ -61,27 +74,29 @@ class StepLength(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, lengths = kwargs or {}, [each for each in args if isinstance(each, cls)]
-        numbers = [each for each in args if type(each) is int]
+        lengths, numbers = (
+            [each for each in args if isinstance(each, cls)],
+            [each for each in args if type(each) is int],
+        )
         if len(args) == 2 and not kwargs and lengths and numbers:
-            if func in (Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__):
-                return cls.of(lengths[0].clock, lengths[0].offset + numbers[0])
-            # The length only grows, so such a comparison has one result in all steps.
-            is_larger = lengths[0] is args[0] and lengths[0].clock.on_host + lengths[0].offset > numbers[0]
-            if is_larger and func in _COMPARISONS:
-                return _COMPARISONS[func]
-        if func is torch.arange and len(lengths) == 2 and args[2:] in ((), (1,)):
-            steps = torch.arange(lengths[0].offset, lengths[1].offset, **kwargs)
-            return steps + lengths[0].clock.on_device.to(steps.device, steps.dtype)
+            clock, offset = lengths[0].clock, lengths[0].offset
+            if func in _ADDITIONS:
+                return cls.of(clock, offset + numbers[0])
+            first, last = clock.on_host + offset, clock.end - 1 + offset
+            if func in _COMPARISONS and lengths[0] is args[0] and not first <= numbers[0] <= last:
+                return _COMPARISONS[func](first, numbers[0])  # It is the same in all steps.
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+            return func(*args, **(kwargs or {}))
 
 
-_COMPARISONS = {
-    getattr(Tensor, spelling.format(name)): name in ("gt", "ge", "ne")
-    for name in ("gt", "ge", "ne", "lt", "le", "eq")
-    for spelling in ("{}", "__{}__")
-}
+class LengthRanges(TorchFunctionMode):
+    """Serves `torch.arange(length, length + n)`, which takes numbers and so asks no tensor's class."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.arange and len(args) == 2 and all(isinstance(each, StepLength) for each in args):
+            steps = torch.arange(args[0].offset, args[1].offset, **(kwargs or {}))
+            return steps + args[0].clock.on_device.to(steps.device, steps.dtype)
+        return func(*args, **(kwargs or {}))
 
 
 class StepLayer:
@@ -98,12 +113,22 @@ class StepLayer:
         """With this, Transformers' own mask functions never leave the mask out."""
         return is_recording() and not self.clock.has_ferrule_masks
 
+    def claim(self) -> Slots:
+        """Whoever writes the step's token calls this."""
+        self.clock.writers.append(self)
+        return self.place
+
     def update(self, keys: Tensor, values: Tensor, *arguments: Any, **named: Any) -> tuple[Tensor, Tensor]:
+        slot = self.claim().slots[0]
         for buffer, new in ((self.keys, keys), (self.values, values)):
-            buffer.index_copy_(2, self.place.slots[0], new.to(buffer.dtype))
+            buffer.index_copy_(2, slot, new.to(buffer.dtype))
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:
+        return self.clock.length()
+
+    @property
+    def cumulative_length(self) -> Any:
         return self.clock.length()
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:

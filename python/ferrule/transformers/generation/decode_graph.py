@@ -1,5 +1,6 @@
 """A decode step over fixed buffers: recorded once from the model's own `forward`, and then replayed."""
 
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,15 +10,17 @@ from torch.nn.functional import pad
 
 from ferrule.runtime.recording import NotRecordableError, record_forward
 from ferrule.runtime.tracing import Untraced
+from ferrule.transformers.attention.step_cache import LengthRanges
 from ferrule.transformers.generation.held_cache import HeldCache
 from ferrule.transformers.generation.snapshot import Snapshot
+from ferrule.transformers.packed_methods import is_quantized
 
 _FIXED_INPUTS = ("input_ids", "position_ids", "attention_mask")
 _RANDOM_OPS = ("aten.bernoulli", "aten.native_dropout", "aten.rand", "aten.normal", "aten.uniform")
 # These know the cache's length.
 _CACHE_OPS = {"aten.index_copy_", "attention", "rope_write_cache", "mla_decode", "mla_write_cache"}
 # Of the logits. Rounding of activations to 8 or 16 bits magnifies the slightest difference between two kernels.
-_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
+_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.05
 
 _confirmed: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 
@@ -26,9 +29,12 @@ class DecodeGraph:
     """Serves `steps` steps, the first of which has these inputs."""
 
     def __init__(
-        self, model: Any, inputs: dict[str, Any], cache_name: str, length: int, steps: int, live_mask: bool
+        self, model: Any, inputs: dict[str, Any], cache_name: str, length: int, steps: int, counts_tokens: bool
     ) -> None:
-        """With `live_mask`, the model gets a mask even if it hides nothing, and later tokens are hidden in it."""
+        """`counts_tokens` suits a model that finds positions by itself, from the cache's length or from the mask.
+
+        It then gets a mask even if that hides nothing, and the tokens to come are hidden in it.
+        """
         self.steps_left = steps
         ids, positions, mask = (inputs.get(name) for name in _FIXED_INPUTS)
         assert ids is not None
@@ -41,7 +47,7 @@ class DecodeGraph:
         if positions is not None:
             self._inputs["position_ids"] = self.cache.positions
         self._live_mask = None
-        if live_mask:
+        if counts_tokens:
             mask = ids.new_ones(len(ids), length + 1) if mask is None else mask
             self._live_mask = self._inputs["attention_mask"] = pad(mask, (0, steps - 1))
         elif mask is not None:
@@ -55,7 +61,7 @@ class DecodeGraph:
     def _record(self, model: Any) -> None:
         modules = Snapshot([each for module in model.modules() for each in (vars(module), module._buffers)])
         try:
-            with record_forward() as self._recording:
+            with record_forward() as self._recording, LengthRanges() if self._live_mask is not None else nullcontext():
                 self.cache.begin_recording()
                 self.outputs = model(**self._inputs, return_dict=True)
                 self.cache.end_recording()
@@ -84,7 +90,7 @@ class DecodeGraph:
                 lambda cache: model(**inputs | {cache_name: cache}, return_dict=True).logits
             )
             self.cache.without_trace(lambda _: self._recording.replay())
-        is_exact = expected.dtype == torch.float32 and not any("quantized" in name for name in self._recording.ops)
+        is_exact = expected.dtype == torch.float32 and not is_quantized(model)
         error = _relative_error(self.outputs.logits, expected)
         if not error <= (_EXACT_TOLERANCE if is_exact else _ROUNDED_TOLERANCE):
             raise NotRecordableError(f"the recorded step's logits differ from the model's by {error:.2g} of their size")

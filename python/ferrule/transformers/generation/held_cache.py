@@ -107,7 +107,7 @@ class HeldCache:
             for index, filled in enumerate(amounts)
         }
         is_ours = attention_implementation(model.config.get_text_config()) in ATTENTION_FUNCTIONS
-        self.clock = Clock(length, on_device, slots, is_ours)
+        self.clock = Clock(length, length + steps, on_device, slots, is_ours)
 
         self._held = {
             index: _HeldLayer(
@@ -147,6 +147,10 @@ class HeldCache:
 
     def end_recording(self) -> None:
         """A state that the model has replaced is copied into the old one, where the next replay reads it."""
+        written = [self.step_cache.layers[index] for index in self._held]
+        if sorted(map(id, self.clock.writers)) != sorted(map(id, written)):
+            raise NotRecordableError("a step does not add exactly one token to each layer of the cache")
+        self.clock.writers.clear()  # They refer to the clock, and a cycle would keep the buffers.
         for name, old, new in self._before.undo():
             if not (
                 isinstance(old, Tensor) and isinstance(new, Tensor) and (old.shape, old.dtype) == (new.shape, new.dtype)

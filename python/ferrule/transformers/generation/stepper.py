@@ -13,7 +13,7 @@ from ferrule.transformers.generation.support import unsupported_model, unsupport
 
 _log = logging.getLogger("ferrule")
 _told: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
-_needs_live_mask: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+_counts_tokens: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 # A new graph copies the cache and records again, which takes as long as a few steps.
 _LEAST_STEPS = 512
@@ -133,13 +133,13 @@ class Stepper:
         if self._config.max_length is not None:
             steps = max(1, min(steps, self._config.max_length - tokens))
         reasons = []
-        for live_mask in (True,) if model in _needs_live_mask else (False, True):
+        for counts_tokens in (True,) if model in _counts_tokens else (False, True):
             try:
-                self._graph = DecodeGraph(model, inputs, name, length, steps, live_mask)
+                self._graph = DecodeGraph(model, inputs, name, length, steps, counts_tokens)
             except Exception as error:  # The cache is as it was. If it is a real fault, the ordinary path meets it too.
                 reasons.append(str(error).partition("\n")[0] or type(error).__name__)
                 continue
-            if live_mask:
-                _needs_live_mask[model] = True
+            if counts_tokens:
+                _counts_tokens[model] = True
             return None
         return reasons[-1]

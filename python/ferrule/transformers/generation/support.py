@@ -44,6 +44,8 @@ def unsupported_model(model: Any) -> str | None:
 def _in_layer(layer: Any, length: int) -> str | None:
     if has_states(layer) and layer.record_past:
         return "the cache keeps the past of its states"
+    if any(isinstance(each, DynamicLayer) for each in vars(layer).values()):
+        return f"the cache has a {type(layer).__name__}, which reads another layer"
     if not grows(layer):
         return None
     if type(layer).update not in (DynamicLayer.update, DynamicSlidingWindowLayer.update) or layer.keys.dim() != 4:
@@ -54,6 +56,8 @@ def _in_layer(layer: Any, length: int) -> str | None:
 
 
 def unsupported_step(inputs: dict[str, Any], cache: Any, length: int, logits: Tensor) -> str | None:
+    if cache is None:
+        return "the model keeps no cache, or use_cache is off"
     if not isinstance(cache, DynamicCache) or cache.offloading:
         return "the cache is no plain DynamicCache"
     if not suits_kernels(logits) or chosen_backend() == "native":

@@ -174,7 +174,7 @@ class FusedAttention(Projecting, Replacement[_Form]):
         layer: Any = cache.layers[index] if type(cache) is DynamicCache and index < len(cache.layers) else None
         if form.pairs == "halves" and isinstance(layer, StepLayer) and layer.keys.dtype == k.dtype:
             return (
-                rope_write_cache(q, k, v, *embeddings, layer.keys, layer.values, layer.place.slots),
+                rope_write_cache(q, k, v, *embeddings, layer.keys, layer.values, layer.claim().slots),
                 layer.keys,
                 layer.values,
             )

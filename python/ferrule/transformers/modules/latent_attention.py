@@ -198,7 +198,7 @@ class LatentAttention(Projecting, Replacement[_Form]):
         absorbed, rotated = x.new_empty(*q_nope.shape[:3], rows.shape[-1]), k_rope.new_empty(k_rope.shape)
         quantized_moe(q_nope[:, 0], matrices[0].mT.contiguous(), qtype, head_ids, out=absorbed[:, 0, :, :rank])
         rope(q_rope, k_rope, *seen.angles[1], pairs=form.pairs, out=(absorbed[..., rank:], rotated))
-        mla_write_cache(latent[:, 0], rotated[:, 0, 0], rows, layer.place.rows)
+        mla_write_cache(latent[:, 0], rotated[:, 0, 0], rows, layer.claim().rows)
         result = self._attend_absorbed(absorbed, rows, seen, form.scale)
         return quantized_moe(result[:, 0], matrices[1], qtype, head_ids).flatten(1)[:, None]
 
