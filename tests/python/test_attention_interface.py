@@ -11,6 +11,7 @@ from transformers.models.llama import modeling_llama
 
 import ferrule
 from any_model import tiny_model
+from ferrule.transformers import private
 from ferrule.transformers.attention import attend, blocks
 from ferrule.transformers.attention.masks import create_eager_mask, create_sdpa_mask
 from ferrule.transformers.modules.attention import FusedAttention
@@ -145,3 +146,12 @@ print(peak(model, 12000))
 def test_memory_is_linear_in_a_prompt_s_length():
     peak = int(subprocess.check_output([sys.executable, "-c", PEAK], cwd=Path(__file__).parent))
     assert peak < 0.25 * 2 * 12000**2  # A quarter of one square mask.
+
+
+def test_a_model_that_asks_for_flash_attention_is_replayed():
+    model = stock_model("gemma2", attn_implementation="eager", attn_logit_softcapping=0.1)
+    expected, _ = generated_logits(model)
+    private.set_attention_implementation(model.config, "flash_attention_2")
+    got, is_replayed = generated_logits(ferrule.accelerate(model))
+    assert relative_error(got, expected) < 1e-5
+    assert is_replayed

@@ -1,9 +1,9 @@
 """GGUF files as metadata and mapped tensors."""
 
 import ctypes
-import errno
 import mmap
 import os
+import re
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -82,6 +82,13 @@ def _tensor(entry: dict[str, Any], shard: _Shard) -> GgufTensor:
     return GgufTensor(*form, raw.view(dtype).view(entry["data_shape"]), shard)
 
 
+def shards_of(path: str) -> list[str]:
+    """The names of a model's files, from that of any one."""
+    if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path):
+        return [f"{split[1]}-{number:05}-of-{split[2]}.gguf" for number in range(1, int(split[2]) + 1)] or [path]
+    return [path]
+
+
 def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
     """Maps a GGUF file, or a split model from the path of any shard. No tensor is read until it is used.
 
@@ -94,7 +101,8 @@ def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
     if "error" in file:
         if not file["unreadable"]:
             raise ValueError(file["error"])
-        raise (FileNotFoundError if file["error"].endswith(os.strerror(errno.ENOENT)) else OSError)(file["error"])
+        is_there = all(map(os.path.exists, [encoded, *shards_of(os.fsdecode(encoded))]))
+        raise (OSError if is_there else FileNotFoundError)(file["error"])
     shards = [_Shard(shard) for shard in file["paths"]]
     tensors = {entry["name"]: _tensor(entry, shards[entry["shard"]]) for entry in file["tensors"]}
     return GgufFile(file["paths"], file["metadata"], tensors)

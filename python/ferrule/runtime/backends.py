@@ -53,11 +53,9 @@ def _check_backend(name: str) -> None:
     if name == "native":
         return
     family, colon, variant = name.partition(":")
-    info = BackendInfo(**query("backend", family.encode())) if family.isalpha() else None
-    if family == "npu":
-        info = _npu_info()
-    if info is None or info.problem == "there is no such back end":
+    if family not in ("cpu", "cuda", "sycl", "npu", "reference"):
         raise ValueError(f"use_backend: name must be one of {[*backends(), 'native']}, got {name!r}")
+    info = _npu_info() if family == "npu" else BackendInfo(**query("backend", family.encode()))
     if not info.variants:
         raise RuntimeError(f"use_backend: the {family} back end cannot run: {info.problem}")
     if colon and variant not in info.variants:

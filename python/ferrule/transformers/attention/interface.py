@@ -26,13 +26,14 @@ def _replacing_name(config: Any, modules: list[nn.Module]) -> str | None:
     name = attention_implementation(config)
     codes = {module: code_of(original_class_of(module)) for module in modules}
     attending = [module for module, code in codes.items() if "ALL_ATTENTION_FUNCTIONS" in code.names]
-    if not attending or name not in ("sdpa", "eager") or config.output_attentions:
+    is_known = name in ("sdpa", "eager") or str(name).startswith("flash_attention_")
+    if not attending or not is_known or config.output_attentions:
         return None
     # Code that asks for an implementation by name would take another path.
     named = {each for code in codes.values() for each in code.strings}
     if name == "sdpa" and name not in named:
         return AS_SDPA
-    # What it does for SDPA alone concerns masks that are left out, and the eager ones never are.
+    # The others differ from eager attention in leaving masks out, and they too apply caps and sinks.
     return AS_EAGER if "eager" not in named and all(map(eager_function, attending)) else None
 
 

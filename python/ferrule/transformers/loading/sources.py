@@ -7,7 +7,8 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
-_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+from ferrule.gguf.reader import shards_of
+
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _CHECKPOINT_WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin")
 _LISTED_FILES = 30
@@ -27,19 +28,13 @@ def _is_hub_id(name: str) -> bool:
     return _HUB_ID.fullmatch(name) is not None and not is_file
 
 
-def _shards(file: str) -> list[str]:
-    if split := _SHARD.fullmatch(file):
-        return [f"{split[1]}-{number:05}-of-{split[2]}.gguf" for number in range(1, int(split[2]) + 1)]
-    return [file]
-
-
 def _only_gguf(name: str, files: list[str]) -> str | None:
     """None if there is a checkpoint, or no GGUF file."""
     if any(_CHECKPOINT_WEIGHTS.fullmatch(file) for file in files):
         return None
     # Image towers and importance matrices come as GGUF files too.
     models = (file for file in files if file.lower().endswith(".gguf") and not re.search("mmproj|imatrix", file))
-    found = sorted({_SHARD.sub(r"\1-00001-of-\2.gguf", file) for file in models})
+    found = sorted({shards_of(file)[0] for file in models})
     if len(found) > 1:
         more = f" and {len(found) - _LISTED_FILES} more" * (len(found) > _LISTED_FILES)
         raise ValueError(
@@ -74,7 +69,7 @@ def _on_hub(name: str, gguf_file: str | None) -> str | None:
     gguf_file = gguf_file or _only_gguf(name, _hub_files(name))
     if gguf_file is None:
         return None
-    return [hf_hub_download(name, shard) for shard in _shards(gguf_file)][0]  # noqa: RUF015 - all must be there
+    return [hf_hub_download(name, shard) for shard in shards_of(gguf_file)][0]  # noqa: RUF015 - all must be there
 
 
 def find_gguf(name: str, gguf_file: str | None) -> str | None:

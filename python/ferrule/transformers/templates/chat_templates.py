@@ -33,19 +33,19 @@ def _limited_base() -> type:
     return type("LimitedTemplates", (PreTrainedTokenizerBase,), {"apply_chat_template": apply})
 
 
-def _blank(stock: type) -> Any:
-    return object.__new__(_limited_class(stock))
+def _blank(original: type) -> Any:
+    return object.__new__(_limited_class(original))
 
 
 @functools.cache
-def _limited_class(stock: type) -> type:
+def _limited_class(original: type) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         # Pickle cannot find this class by its name.
-        return _blank, (stock,), *object.__reduce_ex__(self, 2)[2:]
+        return _blank, (original,), *object.__reduce_ex__(self, 2)[2:]
 
     # The limited base comes last, so that a class's own apply_chat_template reaches it through super().
     # save_pretrained writes the class's name for AutoTokenizer.
-    return type(stock.__name__, (stock, _limited_base()), {"__reduce_ex__": reduce, "__module__": stock.__module__})
+    return type(original.__name__, (original, _limited_base()), {"__reduce_ex__": reduce, "__module__": __name__})
 
 
 def limit_chat_templates(tokenizer: Any) -> Any:

@@ -1,3 +1,0 @@
-from ferrule.transformers.families.family import Family
-
-LLAMA = Family("llama", ("llama",), "Llama")
