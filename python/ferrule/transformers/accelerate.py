@@ -5,17 +5,21 @@ import warnings
 from torch import nn
 
 from ferrule.runtime.quant_type import QuantTypeLike
+from ferrule.transformers.alignment import align_parameters
 from ferrule.transformers.attention.interface import use_ferrule_attention
 from ferrule.transformers.generation.generate import install_generate
+from ferrule.transformers.modules.activations import Activation
 from ferrule.transformers.modules.attention import FusedAttention
 from ferrule.transformers.modules.deltanet import FusedDeltaNet, InterleavedDeltaNet
 from ferrule.transformers.modules.expert_tables import EXPERT_TABLES
 from ferrule.transformers.modules.experts_interface import use_ferrule_experts
 from ferrule.transformers.modules.latent_attention import LatentAttention
-from ferrule.transformers.modules.norms import GatedRMSNorm, RMSNorm
+from ferrule.transformers.modules.mlp import FusedMlp
+from ferrule.transformers.modules.norms import GatedRMSNorm, LayerNorm, RMSNorm
 from ferrule.transformers.modules.projections import Projecting
 from ferrule.transformers.modules.quantized import QuantizedMatrix
 from ferrule.transformers.modules.replacement import Replacement, replace_modules
+from ferrule.transformers.modules.rotary import RotaryEmbedding
 from ferrule.transformers.modules.routers import FusedRouter
 from ferrule.transformers.packed_methods import override_for_packed_weights
 from ferrule.transformers.quantize import block_type, quantize_matrices, warn_if_unmet
@@ -24,6 +28,10 @@ _REPLACEMENTS = (
     *EXPERT_TABLES,
     GatedRMSNorm,
     RMSNorm,
+    LayerNorm,
+    Activation,
+    FusedMlp,
+    RotaryEmbedding,
     FusedRouter,
     FusedDeltaNet,
     InterleavedDeltaNet,
@@ -36,6 +44,7 @@ def fuse_modules(model: nn.Module) -> None:
     """The last step, once the matrices are as they will stay."""
     use_ferrule_attention(model)
     use_ferrule_experts(model)
+    align_parameters(model)
     replace_modules(model, _REPLACEMENTS)
     for module in model.modules():
         install_generate(module)

@@ -181,7 +181,7 @@ class FusedMlp(Replacement[_Form], Projecting):
             return self.original_forward(*arguments, **named)
         activation = None if form.activation is None else self._modules[form.activation]
         is_plain = activation is not None and form.limit is None and form.up_offset == 0
-        kind = form.kind if activation is None or is_plain else activation_kind(activation)
+        kind: Any = form.kind if activation is None or is_plain else activation_kind(activation)
         if kind is None and not is_plain:
             return self.original_forward(*arguments)
         gate, up = _gate_and_up(project(self, form.inputs, arguments[0]), form.joining)

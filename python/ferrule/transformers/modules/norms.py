@@ -41,6 +41,8 @@ class _Form(NamedTuple):
     ranks: tuple[int, ...] = ()
     dtypes: tuple[tuple[torch.dtype, torch.dtype | None], ...] = ()
     """Those of input and weight with which the original's result has the input's dtype, as the op's has."""
+    takes_narrow_gate: bool = False
+    """An fp32 input may come with a gate of 16 bits, as in Mamba 2."""
     absent: tuple[str, ...] = ()
     """The parameters that are None."""
 
@@ -146,6 +148,9 @@ class _Norm(Replacement[_Form]):
         if "rms_norm" in code_of(original_class).names:  # PyTorch's warns of mixed dtypes.
             pairs = [pair for pair in pairs if pair[1] in (pair[0], None)]
         dtypes = tuple(pair for pair in pairs if holds(functools.partial(keeps_dtype, *pair)))
+        if cls._is_gated:
+            is_wide = holds(lambda: twin.forward(given[0], given[1].bfloat16()).dtype == torch.float32)
+            form = form._replace(takes_narrow_gate=is_wide)
         return form._replace(ranks=ranks, dtypes=dtypes, absent=tuple(n for n in module._parameters if n not in names))
 
     def _weight_for(self, form: _Form, x: Any) -> tuple[bool, Any]:
@@ -211,7 +216,9 @@ class GatedRMSNorm(_Norm):
         form = self.form
         if form is None or not self._weight_for(form, x)[0]:
             return False
-        return isinstance(gate, Tensor) and gate.shape == x.shape and gate.dtype == x.dtype
+        if not isinstance(gate, Tensor) or gate.shape != x.shape:
+            return False
+        return gate.dtype == x.dtype or (form.takes_narrow_gate and x.dtype == torch.float32 and suits_kernels(gate))
 
     def forward(self, *arguments: Any, out: Tensor | None = None, **named: Any) -> Any:
         given = (*arguments, *named.values())
