@@ -18,10 +18,11 @@ def require_transformers(function: str) -> None:
 
 
 def accelerate(model: Model, *, quantize: QuantTypeLike | None = None) -> Model:
-    """Puts Ferrule's kernels into a Transformers model, in place. It is safe to repeat.
+    """Puts Ferrule's kernels into a model, or any other module, in place. It is safe to repeat.
 
     Without `quantize`, the model keeps its precision and its `state_dict`. With a type such as "q8_0" or "q4_0", its
-    matrices are quantised, except those whose width fits no block. Unknown modules stay as they are.
+    linear layers, token embeddings and experts are quantised, except those whose width fits no block. Routers, a
+    decoder's image tower and PEFT's adapters stay in floating point. Unknown modules stay as they are.
     """
     require_transformers("accelerate")
     from ferrule.transformers.accelerate import accelerate
@@ -39,7 +40,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     progress: Progress | None = None,
 ) -> tuple[Any, Any]:
-    """An accelerated Transformers model and its tokenizer, from a Hub id, a folder or a `.gguf` file.
+    """An accelerated causal language model and its tokenizer, from a Hub id, a folder or a `.gguf` file.
 
     `gguf_file` names a file within the Hub repository or the folder. GGUF weights stay quantised. `device` defaults
     to the GPU if Ferrule can use one. `dtype`, that of the activations, defaults to float32 on the CPU and to bfloat16

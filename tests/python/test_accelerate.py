@@ -120,7 +120,7 @@ def test_a_quantised_model_is_stored_as_gguf_bytes(tmp_path):
         assert_same(logits(twin), logits(model))
     with pytest.raises(RuntimeError, match=r"lm_head\.weight must be Q4_0 bytes"):
         other.load_state_dict(stock_model("qwen2").state_dict())
-    with pytest.raises(RuntimeError, match="no stock checkpoint"):
+    with pytest.raises(RuntimeError, match="no Transformers checkpoint"):
         model.save_pretrained(tmp_path)
 
 
@@ -148,8 +148,8 @@ def test_prefill_and_a_step_compile_as_whole_graphs(architecture):
     assert relative_error(got, expected.logits) < 2e-5
 
 
-def test_unknown_modules_stay():
-    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=64))
+def test_widths_that_fit_no_block_stay():
+    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=20, n_head=2, vocab_size=64))
     before = list(model.modules())
     with pytest.warns(UserWarning, match="quantised nothing"):
         ferrule.accelerate(model, quantize="q8_0")

@@ -149,7 +149,7 @@ def test_checkpoint_folder(device, checkpoint, quantize, error):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "architecture must be one of llama, qwen2, qwen3, gemma3, .*, got 'gpt2'"),
+        ({"model_type": "vit"}, "architecture must be a causal language model, got 'vit'"),
         ({"intermediate_size": 128}, r"down_proj.weight must have shape \[64, 128\], got \[64, 96\]"),
         ({"attention_bias": True}, "lacks the tensor"),
     ],

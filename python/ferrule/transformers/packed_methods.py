@@ -6,10 +6,11 @@ from typing import Any, NoReturn
 from torch import nn
 
 from ferrule.ops.packed import PackedWeight
+from ferrule.transformers.adapters import load_adapter
 from ferrule.transformers.modules.quantized import QuantizedEmbedding, QuantizedMatrix
 from ferrule.transformers.overrides import override
 
-_NO_CHECKPOINT = "a quantised model has no stock checkpoint; keep the file that it came from, or its state_dict"
+_NO_CHECKPOINT = "a quantised model has no Transformers checkpoint; keep the file that it came from, or its state_dict"
 _NO_FLOATS = "the weights are quantised and packed, and it needs floats; call it before quantising"
 _REFUSALS = {
     "save_pretrained": _NO_CHECKPOINT,
@@ -17,8 +18,6 @@ _REFUSALS = {
     "save_distributed_checkpoint": _NO_CHECKPOINT,
     "init_weights": _NO_FLOATS,
     "initialize_weights": _NO_FLOATS,
-    "add_adapter": _NO_FLOATS,
-    "load_adapter": _NO_FLOATS,
     "dequantize": "quantising keeps no float weights; load the model without quantize, or use ferrule.dequantize",
 }
 
@@ -70,11 +69,27 @@ def _forget_packed_ties(owner: nn.Module) -> None:
             vars(owner)[attribute] = {key: source for key, source in ties.items() if not source.startswith(gone)}
 
 
+def _keep_dtype_and_device(owner: nn.Module) -> None:
+    """A model has those of its first float parameter, which may have been packed."""
+    matrix = None
+    for module in owner.modules():
+        if matrix is None and isinstance(module, QuantizedMatrix):
+            matrix = module
+        if floats := [each for each in module.parameters(recurse=False) if each.is_floating_point()]:
+            if matrix is None or floats[0].dtype == matrix.activation_dtype:
+                return
+            break
+    if matrix is not None:
+        matrix.add_anchor()
+
+
 def override_for_packed_weights(model: nn.Module) -> None:
+    _keep_dtype_and_device(model)
     for owner in model.modules():
         if hasattr(type(owner), "save_pretrained") and is_quantized(owner):
-            for function in (num_parameters, get_memory_footprint, resize_token_embeddings):
+            for function in (num_parameters, get_memory_footprint, resize_token_embeddings, load_adapter):
                 override(owner, function.__name__, function)
             for name in _REFUSALS:
                 override(owner, name, functools.partial(refuse, name))
             _forget_packed_ties(owner)
+            _keep_dtype_and_device(owner)

@@ -1,18 +1,26 @@
 """Loads a Transformers checkpoint, and accelerates it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+)
 
 from ferrule.gguf.reader import stamp_of
 from ferrule.progress import Progress
-from ferrule.transformers.accelerate import replace_norms_and_layers
-from ferrule.transformers.families import FAMILIES, SUPPORTED
 from ferrule.transformers.loading.placement import Placement
-from ferrule.transformers.loading.precision import cast_parameters
+from ferrule.transformers.loading.quantizer import PackingConfig, Stopped
 from ferrule.transformers.loading.sources import no_such_file
-from ferrule.transformers.quantize import quantize_matrices
+
+# Older models stored these buffers, which follow from the config.
+_OLD_BUFFERS = re.compile(r"(^|\.)(masked_bias|inv_freq|position_ids|causal_mask|(attn|attention)\.bias)$")
 
 
 def _config_fields(name: str) -> dict[str, Any]:
@@ -24,21 +32,39 @@ def _config_fields(name: str) -> dict[str, Any]:
         raise FileNotFoundError(f"{no_such_file(name)}. Nor could it be had from the Hub: {error}") from error
 
 
+def _is_decoder(kind: Any, fields: dict[str, Any]) -> bool:
+    """BERT and Whisper have a causal-LM class too, which would give nonsense from their usual checkpoints."""
+    is_encoder = kind in MODEL_FOR_MASKED_LM_MAPPING and not (fields.get("is_decoder") or fields.get("causal"))
+    is_saved_as_one = any(str(each).endswith("ForCausalLM") for each in fields.get("architectures") or ())
+    return kind in MODEL_FOR_CAUSAL_LM_MAPPING and (
+        is_saved_as_one or not (is_encoder or fields.get("is_encoder_decoder"))
+    )
+
+
 def _check_config(fields: dict[str, Any], placement: Placement) -> None:
     model_type = fields.get("model_type")
-    if not any(model_type in family.model_types for family in FAMILIES):
-        raise ValueError(f"its architecture must be one of {SUPPORTED}, got {model_type!r:.60}")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        raise ValueError(f"its architecture must be one that the installed Transformers knows, got {model_type!r:.60}")
+    if not _is_decoder(CONFIG_MAPPING[model_type], fields):
+        raise ValueError(
+            f"its architecture must be a causal language model, got {model_type!r:.60}; "
+            "load it with Transformers, and pass it to ferrule.accelerate"
+        )
     quantization = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
     if quantization and placement.quantize is not None:
         method = quantization.get("quant_method")
         raise ValueError(f"it is quantised already, by {method!r:.60}, and quantize needs a checkpoint of floats")
 
 
-def _stock_model(name: str, dtype: Any) -> Any:
+def _read_model(name: str, placement: Placement, progress: Progress) -> Any:
+    qtype = placement.quantize
+    options = {} if qtype is None else {"quantization_config": PackingConfig(qtype, placement, progress)}
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+            name, dtype=placement.dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
+    except Stopped as stopped:
+        raise stopped.error from None
     except (OSError, MemoryError):
         raise
     except Exception as error:  # Each file format has error classes of its own.
@@ -49,10 +75,13 @@ def _stock_model(name: str, dtype: Any) -> Any:
         raise ValueError(f"tensor {key} must have shape {list(expected)}, got {list(found)}")
     if report["missing_keys"]:
         raise ValueError(f"it lacks the tensor {min(report['missing_keys'])}")
-    if left := [key for key in report["unexpected_keys"] if not _is_in_draft_layer(key, model.config)]:
+    unread = [key for key in report["unexpected_keys"] if not _OLD_BUFFERS.search(key)]
+    if left := [key for key in unread if not _is_in_draft_layer(key, model.config)]:
         raise ValueError(
             f"it has the tensor {min(left)!r:.80}, which is no part of the model that its config describes"
         )
+    if options:
+        model.hf_quantizer.finish(model)
     return model
 
 
@@ -87,12 +116,7 @@ def load_checkpoint(name: str, placement: Placement, progress: Progress) -> tupl
     progress("loading", 0, 1)
     _check_config(_config_fields(name), placement)
     tokenizer = AutoTokenizer.from_pretrained(name)
-    # Matrices are quantised from the stored dtype, which saves a wider copy of them all.
-    model = _stock_model(name, placement.dtype if placement.quantize is None else "auto")
-    if placement.quantize is not None:
-        quantize_matrices(model, placement.quantize, progress, placement.device, placement.dtype)
-        cast_parameters(model, placement.dtype)
-    replace_norms_and_layers(model)
+    model = _read_model(name, placement, progress)
     _own_memory(model.to(placement.device))
     progress("loading", 1, 1)
     return model, tokenizer

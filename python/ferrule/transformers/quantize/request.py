@@ -1,0 +1,47 @@
+"""The `quantize` argument: what it may be, and what the user is told if it was not met."""
+
+import warnings
+
+from torch import nn
+
+from ferrule.runtime.quant_type import QuantType, QuantTypeLike, type_id
+from ferrule.transformers.modules.quantized import QuantizedMatrix, type_for_width
+from ferrule.transformers.quantize.kept import kept_in_floats
+
+# Every model keeps some small matrices, which are not worth a warning.
+_SHARE_THAT_MAY_STAY = 0.1
+
+
+def block_type(function: str, quantize: QuantTypeLike) -> QuantType:
+    """The type that a `quantize` argument names."""
+    allowed = [kind for kind in QuantType if kind.can_quantize and kind.block_size > 1]
+    try:
+        return allowed[allowed.index(QuantType(type_id(function, quantize)))]
+    except ValueError:
+        names = ", ".join(kind.name.lower() for kind in allowed)
+        raise ValueError(f"{function}: quantize must be one of {names}, got {quantize!r}") from None
+
+
+def _float_matrices(model: nn.Module) -> dict[str, int]:
+    """The sizes of those that were not kept on purpose."""
+    kept = {id(each) for module in kept_in_floats(model) for each in module.parameters(recurse=False)}
+    return {name: each.numel() for name, each in model.named_parameters() if each.dim() > 1 and id(each) not in kept}
+
+
+def warn_if_unmet(function: str, model: nn.Module, qtype: QuantType) -> None:
+    weights = [module.shared.packed for module in model.modules() if isinstance(module, QuantizedMatrix)]
+    blocks = [weight for weight in weights if weight.qtype.block_size > 1]
+    floats = _float_matrices(model)
+    total = sum(floats.values()) + sum(each.shape.numel() for each in set(weights))
+    why = "a matrix is packed if it is a linear layer, an embedding or a table of experts whose width fits a block"
+    if others := [each.qtype.name for each in blocks if each.qtype != type_for_width(qtype, each.shape[-1])]:
+        message = f"{len(others)} matrices stay {', '.join(sorted(set(others)))}, since only floats are quantised"
+    elif method := getattr(getattr(model, "hf_quantizer", None), "quantization_config", None):
+        message = f"the matrices that Transformers has quantised by {type(method).__name__} stay as they are"
+    elif not blocks:
+        message = f"it quantised nothing: {why}"
+    elif (share := sum(floats.values()) / total) > _SHARE_THAT_MAY_STAY:
+        message = f"{share:.0%} of the weights stay floats, such as {max(floats, key=floats.__getitem__)}: {why}"
+    else:
+        return
+    warnings.warn(f"{function} was asked for {qtype.name}, but {message}", stacklevel=4)
