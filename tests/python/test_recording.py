@@ -141,6 +141,7 @@ PROGRAMS = {
         x.clone().add_(x[0]).clamp_(min=0).index_fill_(0, x.argmax(0), 1),
     ),
     "cpu_scalar": lambda x: (x * torch.tensor(3.0), x + torch.tensor(2.0).sqrt() * 2, x * float(torch.tensor(2.0))),
+    "loss": lambda x: (F.binary_cross_entropy(x.sigmoid(), x.cos().abs()),),
     "mutated_constant": mutated_constant,
     "assigned": lambda x: (assigned(x),),
     "reshaped_in_place": reshaped_in_place,
@@ -311,6 +312,23 @@ def test_pytorchs_ops_become_ferrules(device, mode, dtype):
         )
 
     with mode(), ferrule.record() as recording:
+        results = program()
+    assert recording.foreign_ops == []
+    recording.replay()
+    torch.testing.assert_close(results, program())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_activations_and_layer_norm_become_ferrules(device, dtype):
+    x = torch.randn(3, 64, device=device).to(dtype)
+
+    def program():
+        return (
+            *(F.silu(x), x.sigmoid(), F.gelu(x), F.gelu(x, approximate="tanh"), F.relu(x.T), x.clone().tanh_()),
+            *(F.layer_norm(x, (64,)), F.layer_norm(x, (64,), x[0], x[1], 0.1)),
+        )
+
+    with ferrule.record() as recording:
         results = program()
     assert recording.foreign_ops == []
     recording.replay()

@@ -86,6 +86,29 @@ def test_an_addition_is_fused_with_the_norm_of_its_sum(device, dtype):
     torch.testing.assert_close(results, program())
 
 
+@pytest.mark.parametrize(
+    ("program", "ops"),
+    [
+        (lambda gate, up: [F.silu(gate) * up.sin()], ["aten.sin", "glu"]),
+        (lambda gate, up: [up * F.gelu(gate)], ["glu"]),
+        (lambda gate, up: [gate.sigmoid().mul_(up[0])], ["glu"]),
+        (lambda gate, up: [kept := F.silu(gate), kept * up], ["activation", "multiply_add"]),
+        (lambda gate, up: [(read := F.silu(gate)) * up, read.sin()], ["activation", "multiply_add", "aten.sin"]),
+        (lambda gate, up: [F.silu(gate[0]) * up], ["activation", "multiply_add"]),
+        (
+            lambda gate, up: [F.silu(y := gate.sin()) * y.cos_()],
+            ["aten.sin", "activation", "aten.cos_", "multiply_add"],
+        ),
+    ],
+)
+def test_an_activation_is_fused_with_its_only_reader(device, program, ops):
+    gate, up = torch.randn(2, 3, 64, device=device)
+    recording, results = optimized(lambda: program(gate, up), gate)
+    assert recording.ops == ops
+    recording.replay()
+    torch.testing.assert_close(results, program(gate, up))
+
+
 def random_program(rng, tensors):
     """Mixes overwrites, partial writes and aliases with the patterns that the passes look for."""
     values = list(tensors)
@@ -97,6 +120,8 @@ def random_program(rng, tensors):
             lambda: out.add_(a),
             lambda: out.mul_(0.5),
             lambda: out.sin_(),
+            lambda: out.tanh_(),
+            lambda: out.mul_(a),
             lambda: out[row].copy_(a[row]),
             lambda: out[:, row].fill_(row),
             lambda: ferrule.rms_norm(a, None, out=out),
@@ -144,7 +169,7 @@ def test_random_programs_give_the_same_results_when_optimised():
                 recording.replay()
                 runs[-1] += [each.clone() for each in (*results, state)]
         torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-4, msg=lambda text, seed=seed: f"seed {seed}: {text}")
-    assert "add_rms_norm" in seen
+    assert {"add_rms_norm", "glu"} <= seen
 
 
 @pytest.mark.parametrize("family", FAMILIES)

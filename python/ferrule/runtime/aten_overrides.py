@@ -22,6 +22,8 @@ _FEW_ROWS = 8
 # A matrix of this many rows may be a batch's decode step. Beyond it, it is more likely a prompt.
 _BATCH_ROWS = 64
 _MAX_CONSTANT_ROW = 1 << 14
+# As include/ferrule/activation.h numbers them.
+_ACTIVATIONS = {"silu": 0, "sigmoid": 1, "gelu": 2, "gelu_tanh": 3, "relu": 5, "tanh": 7}
 
 
 @functools.lru_cache(maxsize=256)
@@ -81,6 +83,33 @@ def _arithmetic(is_sum: bool, in_place: bool, call: Record, x: Any, other: Any, 
     return _elementwise(call, ops.multiply_add.default, ops.multiply_add_into.default, in_place, x, *operands)
 
 
+def _activation(kind: str, in_place: bool, call: Record, x: Tensor) -> Any:
+    if x.dtype not in FLOAT_TYPES:
+        return NotImplemented
+    return _elementwise(call, ops.activation.default, ops.activation_into.default, in_place, x, _ACTIVATIONS[kind])
+
+
+def _gelu(call: Record, x: Tensor, approximate: str = "none") -> Any:
+    kind = {"none": "gelu", "tanh": "gelu_tanh"}.get(approximate)
+    return NotImplemented if kind is None else _activation(kind, False, call, x)
+
+
+def _layer_norm(
+    call: Record,
+    x: Tensor,
+    shape: list[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    if x.dtype not in FLOAT_TYPES or len(shape) != 1 or x.shape[-1:] != tuple(shape):
+        return NotImplemented
+    if any(each is not None and (each.dtype != x.dtype or each.shape != x.shape[-1:]) for each in (weight, bias)):
+        return NotImplemented
+    return call(ops.layer_norm.default, x, weight, bias, eps, 0.0)
+
+
 def _copy(call: Record, out: Tensor, x: Any, non_blocking: bool = False) -> Any:
     if not isinstance(x, Tensor) or out.dtype not in FLOAT_TYPES or x.dtype not in FLOAT_TYPES:
         return NotImplemented
@@ -138,6 +167,13 @@ OVERRIDES: dict[Any, Callable[..., Any]] = {
     _aten.mul.Scalar: partial(_arithmetic, False, False),
     _aten.mul_.Tensor: partial(_arithmetic, False, True),
     _aten.neg.default: partial(_arithmetic, False, False, other=-1),
+    **{
+        getattr(_aten, kind + suffix).default: partial(_activation, kind, bool(suffix))
+        for kind in ("silu", "sigmoid", "relu", "tanh")
+        for suffix in ("", "_")
+    },
+    _aten.gelu.default: _gelu,
+    _aten.layer_norm.default: _layer_norm,
     _aten.copy_.default: _copy,
     _aten.clone.default: _cast,
     _aten._to_copy.default: _cast,

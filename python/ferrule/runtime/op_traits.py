@@ -122,6 +122,8 @@ def traits_of(func: Any) -> Traits:
         for each in schema.returns
     )
     may_have_out = kind is Kind.FOREIGN and schema.returns and not written and name not in _FASTER_WITHOUT_OUT
+    if any(each.name == "reduction" for each in schema.arguments):  # Some losses resize their output on the way.
+        may_have_out = False
     is_random = torch.Tag.nondeterministic_seeded in func.tags
     return Traits(
         name,

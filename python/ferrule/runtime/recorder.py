@@ -11,6 +11,9 @@ from ferrule.runtime.foreign_ops import ForeignOp, bind_foreign_op
 from ferrule.runtime.op_list import OpList
 from ferrule.runtime.op_traits import Kind, NotRecordableError, Traits, traits_of
 from ferrule.runtime.result_shapes import tensors_in
+from ferrule.runtime.torch_internals import function_of
+
+_storage_of = Tensor.untyped_storage
 
 
 class Recorder:
@@ -33,19 +36,23 @@ class Recorder:
     def call(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """Records one of Ferrule's ops, or an allocation."""
         traits = traits_of(func)
-        if traits.kind is Kind.FERRULE:
-            tensors = tensors_in((*args, *kwargs.values()))
-            self.storages.update([each.untyped_storage() for each in tensors])
-        result = func(*args, **kwargs)
-        results = [each.untyped_storage() for each in tensors_in((result,))]
-        self.storages.update(results)
-        self.allocated.update(results)
-        if traits.kind is Kind.FERRULE:
-            self.device = self.device or tensors[0].device
-            self.uncomputed.update(results)
-            if traits.written:
-                named = dict(zip(traits.parameters, args, strict=False)) | kwargs
-                self.uncomputed.update([each.untyped_storage() for each in tensors_in(map(named.get, traits.written))])
+        is_op = traits.kind is Kind.FERRULE
+        if is_op:
+            tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+            self.storages.update(map(_storage_of, tensors))
+        result = function_of(func)(*args, **kwargs)
+        for tensor in result if type(result) is tuple else (result,):
+            if tensor is not None:
+                storage = tensor.untyped_storage()
+                self.storages.add(storage)
+                self.allocated.add(storage)
+                if is_op:
+                    self.uncomputed.add(storage)
+        if is_op and self.device is None:
+            self.device = tensors[0].device
+        if traits.written:
+            named = dict(zip(traits.parameters, args, strict=False)) | kwargs
+            self.uncomputed.update(map(_storage_of, tensors_in(map(named.get, traits.written))))
         return result
 
     def call_pytorch(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -106,8 +113,9 @@ class Recorder:
         if not tensors or chosen_backend() == "native":
             return False
         device = tensors[0].device
-        if any(each.device != device for each in tensors[1:]):
-            return False
+        for tensor in tensors[1:]:
+            if tensor.device != device:
+                return False
         if self.device is not None:
             return device == self.device
         # Ferrule's first op binds the recording to its device, and a scalar on the CPU says nothing of where that is.

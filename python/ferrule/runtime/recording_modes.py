@@ -1,7 +1,7 @@
 """The two modes of PyTorch through which a recorder sees a block.
 
 The dispatch mode sees every op. The function mode, above it, sees the methods that read memory without calling an op.
-It also takes views and Ferrule's ops past the dispatch mode, whose trip through Python costs several times as much.
+It also takes views and the commonest ops past the dispatch mode, whose trip through Python is slower.
 """
 
 from collections.abc import Callable
@@ -82,6 +82,10 @@ def _keeps_memory(args: Any) -> bool:
     return args[0].is_contiguous() and _is_plain(args[1:])
 
 
+def _are_operands(x: Any, other: Any) -> bool:
+    return type(x) in _PLAIN_TENSORS and type(other) in (*_PLAIN_TENSORS, float, int)
+
+
 def _is_same_type(args: Any) -> bool:
     return (
         len(args) == 2
@@ -108,6 +112,7 @@ _VIEWS: dict[Any, Callable[[Any], bool]] = {
     Tensor.float: lambda args: args[0].dtype == torch.float32,
     Tensor.type_as: lambda args: args[0].dtype == args[1].dtype and args[0].device == args[1].device,
 }
+_ARITHMETIC = {Tensor.add: torch.ops.aten.add.Tensor, Tensor.mul: torch.ops.aten.mul.Tensor}
 _READS = frozenset(_methods("tolist numpy __array__ __dlpack__"))
 _PRINTS = frozenset(_methods("__repr__ __format__ __deepcopy__"))
 # They read the tensors in a nested list with the dispatch mode turned off.
@@ -121,6 +126,9 @@ class FunctionMode(TorchFunctionMode):
         self._guards_storage = guards_storage
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if type(func) is _OVERLOAD and func.namespace == "ferrule":
+            with without_dispatch_modes():
+                return self._recorder.call(func, *args, **(kwargs or {}))
         if func in _QUERIES:
             return func(*args, **kwargs) if kwargs else func(*args)
         is_view = _VIEWS.get(func)
@@ -128,9 +136,10 @@ class FunctionMode(TorchFunctionMode):
             with without_dispatch_modes():
                 return func(*args)
         kwargs = kwargs or {}
-        if type(func) is _OVERLOAD and not types and func.namespace == "ferrule":
+        if func in _ARITHMETIC and not kwargs and len(args) == 2 and _are_operands(*args):
+            overload = _ARITHMETIC[func]
             with without_dispatch_modes():
-                return self._recorder.call(func, *args, **kwargs)
+                return self._recorder.call_pytorch(overload, traits_of(overload), args, kwargs)
         if func in _READS or func in _PRINTS:
             check = self._recorder.note_host_read if func in _READS else self._recorder.check_computed
             check(func.__name__, args[0])

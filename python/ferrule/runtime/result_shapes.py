@@ -9,6 +9,7 @@ from torch import Tensor
 from ferrule.runtime.op_traits import NotRecordableError, Traits
 
 _MAX_SIGNATURES = 8192
+_SEQUENCES = list, tuple
 _layouts: dict[Any, Any] = {}
 
 
@@ -21,7 +22,7 @@ class Layout(NamedTuple):
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)
-    return [map_tensors(change, each) for each in value] if isinstance(value, list | tuple) else value
+    return [map_tensors(change, each) for each in value] if isinstance(value, _SEQUENCES) else value
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -29,7 +30,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += tensors_in(value)
     return found
 
@@ -41,7 +42,7 @@ def _layout(tensor: Tensor) -> Layout:
 def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return tuple(map(_signature, value))
     # 1, 1.0 and True are equal, but promote differently.
     return None if isinstance(value, torch.Generator) else (type(value), value)
