@@ -4,6 +4,7 @@ The compiled op checks the arguments, allocates the outputs, and then calls `fer
 """
 
 import os
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -54,7 +55,8 @@ def refuse_on_cpu(tensor: Tensor, message: str) -> None:
 
 def _parameters_of(op: str) -> str:
     schema = str(schema_of(getattr(ops, into_form(op) or op).default))
-    return schema[schema.index("(") + 1 : schema.rindex(") ->")]
+    # PyTorch would not pass on the last arguments where they equal their defaults.
+    return re.sub(r"=[^,]*", "", schema[schema.index("(") + 1 : schema.rindex(") ->")])
 
 
 def fallback(op: str, parameters: str | None = None) -> Callable[[Formula], Formula]:
