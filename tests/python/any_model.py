@@ -1,6 +1,7 @@
 """Every causal language model of the installed Transformers, tiny and with random weights."""
 
 import inspect
+import math
 
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
@@ -106,7 +107,9 @@ def tiny_model(name, **options):
     # As initialised, attention is nearly uniform and biases are zero, which would hide most faults.
     for key, parameter in model.named_parameters():
         if parameter.dim() >= 2 and parameter.is_floating_point():
-            parameter.data.normal_(0, parameter.shape[-1] ** -0.5 / (1 + ("conv" in key)))
+            # Q8_0 holds these values exactly, along whichever axis its blocks run.
+            exponent = round(math.log2(127 * parameter.shape[-1] ** 0.5)) + ("conv" in key)
+            parameter.data.normal_().sign_().mul_(127 * 2.0**-exponent)
         elif parameter.is_floating_point():
             parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
     return model.eval()

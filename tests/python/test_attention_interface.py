@@ -28,7 +28,7 @@ def generated_logits(model):
     return torch.stack(output.logits), any("replay" in call.kernel for call in calls)
 
 
-@pytest.mark.parametrize("name", ["Mistral", "Phi3", "Qwen3", "Olmo2", "Gemma3", "Glm4", "SmolLM3", "Qwen3Next"])
+@pytest.mark.parametrize("name", ["Mistral", "Phi3", "Qwen3", "Olmo2", "Gemma3", "SmolLM3", "Qwen3Next"])
 def test_the_variants_of_attention_are_recognised(name):
     model = ferrule.accelerate(tiny_model(f"{name}ForCausalLM"))
     found = [module for path, module in model.named_modules() if path.endswith("self_attn")]

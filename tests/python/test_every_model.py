@@ -37,11 +37,10 @@ class Outcome:
     ops: set[str] = field(default_factory=set)
     reason: str | None = None
     """Why it is not replayed."""
-    is_packed: bool = False
 
 
-def generate(model, ids):
-    options = {"max_new_tokens": NEW_TOKENS, "eos_token_id": None, "forced_eos_token_id": None, "do_sample": False}
+def generate(model, ids, tokens=NEW_TOKENS):
+    options = {"max_new_tokens": tokens, "eos_token_id": None, "forced_eos_token_id": None, "do_sample": False}
     ids = ids.to(model.device)
     torch.manual_seed(0)
     return model.generate(
@@ -81,16 +80,19 @@ def examine(model, answers, caplog):
         if reasons or not any("replay: " in call.kernel for call in calls):
             outcome.reason = reasons[0] if reasons else "it has a `generate` of its own"
 
-    quantized = ferrule.accelerate(model, quantize="q8_0")
-    ids, expected = answers[0]
-    with ferrule.trace() as calls:
-        error = relative_error(*(each.logits[0].clamp(min=-1e4) for each in (generate(quantized, ids), expected)))
-    outcome.is_packed = any(call.op == "quantized_matmul" for call in calls)
-    # Rounding can change which experts a random model chooses.
-    if not (outcome.is_packed and error < (0.6 if "moe_combine" in outcome.ops else 0.2)):
-        outcome.faults.append(
-            f"in Q8_0 the logits are off by {error:.2g}" if outcome.is_packed else "nothing is packed"
+    quantized, (ids, expected) = ferrule.accelerate(model, quantize="q8_0"), answers[0]
+    with ferrule.use_backend("native"):  # The kernels round activations, which can change a choice of experts.
+        error = relative_error(
+            *(each.clamp(min=-1e4) for each in (generate(quantized, ids, 1).logits[0], expected.logits[0]))
         )
+    if not error < 2e-4:
+        outcome.faults.append(f"in Q8_0 the logits are off by {error:.2g}")
+    with ferrule.trace() as calls:
+        generate(quantized, ids, 3)
+    if not any(call.op == "quantized_matmul" for call in calls):
+        outcome.faults.append("nothing is packed")
+    if outcome.reason is None and not any("replay: " in call.kernel for call in calls):
+        outcome.faults.append("in Q8_0 it is not replayed")
     return outcome
 
 

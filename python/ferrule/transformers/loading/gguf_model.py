@@ -17,8 +17,14 @@ from ferrule.runtime.quant_type import QuantType
 from ferrule.transformers.loading.placement import Placement
 from ferrule.transformers.loading.precision import dtype_of_tensor
 from ferrule.transformers.loading.sampling import FileGenerationConfig, ignored_sampling_keys, sampling_fields
-from ferrule.transformers.modules.experts import ExpertMatrices, Experts, is_stock_experts
-from ferrule.transformers.modules.quantized import QuantizedMatrix, SharedWeight, TiledLinear, quantize_matrix, stand_in
+from ferrule.transformers.modules.experts import ExpertMatrices, Experts, uses_interface
+from ferrule.transformers.modules.quantized import (
+    QuantizedMatrix,
+    SharedWeight,
+    TiledLinear,
+    make_quantized,
+    quantize_matrix,
+)
 from ferrule.transformers.packed_methods import is_quantized
 
 
@@ -46,7 +52,7 @@ def _empty_model(file: GgufFile, checkpoint: Checkpoint, dtype: torch.dtype) -> 
 def _split_experts(model: Any) -> None:
     """A file has a stack for each projection, and each may have a type of its own."""
     for path, module in list(model.named_modules()):
-        if is_stock_experts(module):
+        if uses_interface(module):
             model.set_submodule(path, Experts(module))
 
 
@@ -75,10 +81,10 @@ def _fill(model: Any, key: str, tensor: CheckpointTensor, placement: Placement) 
     module = model.get_submodule(path)
     if data.dim() == 3 and not isinstance(module, nn.Conv1d):
         matrices = _packed(data, qtype, placement) or pack(data.to(placement.device), qtype)
-        model.set_submodule(path, ExpertMatrices(SharedWeight(matrices)))
+        model.set_submodule(path, ExpertMatrices(SharedWeight(matrices), dtype=placement.dtype))
         return
     if isinstance(module, nn.Linear | nn.Embedding) and data.dim() == 2 and (packed := _packed(data, qtype, placement)):
-        quantized: Any = stand_in(module, SharedWeight(packed), placement.dtype)
+        quantized = make_quantized(module, SharedWeight(packed), placement.dtype)
         model.set_submodule(path, quantized if tensor.tiling is None else TiledLinear(quantized, *tensor.tiling))
         return
     empty = getattr(module, kind)
@@ -90,7 +96,7 @@ def _fill(model: Any, key: str, tensor: CheckpointTensor, placement: Placement) 
 def _tie_output(model: Any, dtype: torch.dtype) -> None:
     embedding = model.model.embed_tokens
     if isinstance(embedding, QuantizedMatrix):
-        model.lm_head = stand_in(model.lm_head, embedding.shared, dtype)
+        model.lm_head = make_quantized(model.lm_head, embedding.shared, dtype)
     else:
         model.lm_head.weight = embedding.weight
 

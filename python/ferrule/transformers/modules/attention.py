@@ -43,7 +43,7 @@ class _Form:
     is_gated: bool
     """Each query head is followed by a gate for its result."""
     rotated: int
-    pairs: str | None
+    """The channels of a head that the rotary embedding changes, in halves. 0 in a layer that has none."""
     options: dict[str, Any]
     """For the attention function."""
     option_parameters: dict[str, str]
@@ -114,16 +114,15 @@ class FusedAttention(Projecting, Replacement[_Form]):
             layout,
             is_gated,
             rotated,
-            None,
             options,
             from_parameters,
         )
-        orders = itertools.permutations(projections), itertools.permutations(norms), ("halves", None, "adjacent")
-        for order, norm_order, pairs in itertools.product(*orders):
-            form = replace(first, projections=order, norms=norm_order, pairs=pairs)
+        orders = itertools.permutations(projections), itertools.permutations(norms), (rotated, 0)
+        for order, norm_order, size in itertools.product(*orders):
+            form = replace(first, projections=order, norms=norm_order, rotated=size)
             try:
                 (q, k, v), gate = twin._heads(form, x)
-                heads = (*rope(q, k, *embeddings, pairs=pairs), v) if pairs else (q, k, v)
+                heads = (*rope(q, k, *embeddings), v) if size else (q, k, v)
             except (RuntimeError, ValueError):  # The widths do not fit this order.
                 continue
             if all(map(agree, heads, wanted)) and agree(twin._output(form, spy.result, gate), expected):
@@ -139,7 +138,7 @@ class FusedAttention(Projecting, Replacement[_Form]):
             return self.original_forward(*positional, **named)
         x, embeddings, mask, cache, rest = named_arguments(form.parameters, positional, named)
         attend = ATTENTION_FUNCTIONS.get(self.config._attn_implementation)
-        has_angles = form.pairs is None or (type(embeddings) is tuple and embeddings[0].shape[2:] == (form.rotated,))
+        has_angles = not form.rotated or (type(embeddings) is tuple and embeddings[0].shape[2:] == (form.rotated,))
         if attend is None or x.dim() != 3 or not (has_angles and suits_kernels(x)):
             return self.original_forward(*positional, **named)
         heads, gate = self._heads(form, x)
@@ -172,14 +171,14 @@ class FusedAttention(Projecting, Replacement[_Form]):
         q, k, v = heads
         index = self.layer_idx
         layer: Any = cache.layers[index] if type(cache) is DynamicCache and index < len(cache.layers) else None
-        if form.pairs == "halves" and isinstance(layer, StepLayer) and layer.keys.dtype == k.dtype:
+        if form.rotated and isinstance(layer, StepLayer) and layer.keys.dtype == k.dtype:
             return (
                 rope_write_cache(q, k, v, *embeddings, layer.keys, layer.values, layer.claim().slots),
                 layer.keys,
                 layer.values,
             )
         sequences, tokens, count, size = k.shape
-        if form.pairs == "halves" and tokens >= _MANY_TOKENS and not torch.is_grad_enabled():
+        if form.rotated and tokens >= _MANY_TOKENS and not torch.is_grad_enabled():
             keys, values = (k.new_empty(sequences, count, tokens, size) for _ in range(2))
             slots = torch.arange(tokens, device=k.device).expand(sequences, tokens)
             q = rope_write_cache(q, k, v, *embeddings, keys, values, slots)
@@ -188,6 +187,6 @@ class FusedAttention(Projecting, Replacement[_Form]):
                 layer.keys, layer.values = keys, values
                 return q, keys, values
         else:
-            q, k = rope(q, k, *embeddings, pairs=form.pairs) if form.pairs else (q, k)
+            q, k = rope(q, k, *embeddings) if form.rotated else (q, k)
             keys, values = k.transpose(1, 2), v.transpose(1, 2)
         return (q, keys, values) if cache is None else (q, *cache.update(keys, values, index))
