@@ -1,4 +1,4 @@
-"""Adds what programs can now rely on to tests/surface.txt, from which no line may ever leave."""
+"""Adds what programs can now rely on to tests/surface.txt, from which a line leaves only with an upgrade step."""
 
 import argparse
 import enum
