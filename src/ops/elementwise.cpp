@@ -31,10 +31,10 @@ void set_options(GateArgs& args, const GluOptions& options) {
   args.clamps = options.limit || options.up_offset != 0;
 }
 
-/// The tensor whose even and odd columns these are, if there is one.
+/// The tensor whose even and odd columns these are, if there is one. Single columns need no copy as they are.
 std::optional<TensorView> interleaved(const TensorView& even, const TensorView& odd) {
-  if (even.rank() == 0 || even.stride(-1) != 2 || even.dtype() != odd.dtype() || even.shape() != odd.shape() ||
-      even.strides() != odd.strides() ||
+  if (even.rank() == 0 || even.size(-1) < 2 || even.stride(-1) != 2 || even.dtype() != odd.dtype() ||
+      even.shape() != odd.shape() || even.strides() != odd.strides() ||
       reinterpret_cast<uintptr_t>(odd.data()) - reinterpret_cast<uintptr_t>(even.data()) !=
           static_cast<uintptr_t>(size_of(even.dtype())))
     return std::nullopt;

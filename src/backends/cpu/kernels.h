@@ -42,7 +42,7 @@ struct Kernels {
   }
 
   static Kernel choose(const GateArgs& args, const Queue& /*queue*/) {
-    return visit_float_type(args.out.dtype, [&]<class T>(T) { return make_kernel<gate<Simd, T>>(args.name()); });
+    return visit_float_type(args.out.dtype, [&]<class T>(T) { return gate_kernel<Simd, T>(args); });
   }
 
   static Kernel choose(const Fp8Args& args, const Queue& /*queue*/) {

@@ -7,6 +7,7 @@
 #include "backends/cpu/simd/pairs.h"
 #include "backends/cpu/simd/powers.h"
 #include "kernel/activations.h"
+#include "kernel/define.h"
 
 namespace ferrule::cpu {
 
@@ -28,6 +29,7 @@ struct PairMath {
   using Values = typename Simd::Floats;
 
   FERRULE_INLINE Values sigmoid(Values x) const { return cpu::sigmoid<Simd>(x); }
+  FERRULE_INLINE Values fma(Values a, Values b, Values c) const { return Simd::fma(a, b, c); }
   FERRULE_INLINE Values exp2(Values x) const { return cpu::exp2<Simd>(x); }
   FERRULE_INLINE Values reciprocal(Values x) const { return 1.0F / x; }
   template <class Function>
@@ -52,7 +54,8 @@ FERRULE_INLINE void deinterleave(Pair<Simd>& low, Pair<Simd>& high) {
   low = even;
 }
 
-template <class Simd, class T>
+/// Branches in the loop cost up to a third of its time. So a `kPlain` kernel has one activation and no options.
+template <class Simd, class T, bool kPlain, ActivationFn kPlainActivation = ActivationFn::kNone>
 void gate(const GateArgs& shared_args, const Queue& queue) {
   using Values = Pair<Simd>;
   parallel_for(queue, shared_args.out.count, 3 * shared_args.out.row_bytes(), [&](int64_t begin, int64_t end) {
@@ -65,7 +68,7 @@ void gate(const GateArgs& shared_args, const Queue& queue) {
       for_each_pair<Simd>(0, args.out.width, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
         Values gates;
         Values factors{};
-        if (args.is_interleaved) {
+        if (!kPlain && args.is_interleaved) {
           const T* both = static_cast<const T*>(gate_row) + 2 * i;
           gates = Values::load(both, 2 * count);
           if (2 * count > Values::kValues) factors = Values::load(both + Values::kValues, 2 * count - Values::kValues);
@@ -74,14 +77,28 @@ void gate(const GateArgs& shared_args, const Queue& queue) {
           gates = Values::template load<T>(gate_row, args.gate.dtype, i, count);
           if (factor_row != nullptr) factors = Values::template load<T>(factor_row, args.factor.dtype, i, count);
         }
-        if (args.clamps) clamp_operands(PairMath<Simd>{}, args, gates, factors);
-        Values values = activate(PairMath<Simd>{}, args, gates);
+        if (!kPlain && args.clamps) clamp_operands(PairMath<Simd>{}, args, gates, factors);
+        Values values =
+            activate(PairMath<Simd>{}, kPlain ? kPlainActivation : args.activation, kPlain ? 1 : args.alpha, gates);
         if (factor_row != nullptr) values = values * factors;
         if (addend_row != nullptr) values = values + Values::template load<T>(addend_row, args.addend.dtype, i, count);
         values.store(out + i, count);
       });
     }
   });
+}
+
+template <class Simd, class T>
+Kernel gate_kernel(const GateArgs& args) {
+  using enum ActivationFn;
+  if (args.alpha == 1 && !args.clamps && !args.is_interleaved) {
+    if (args.activation == kNone) return make_kernel<gate<Simd, T, true>>(args.name());
+    if (args.activation == kSilu) return make_kernel<gate<Simd, T, true, kSilu>>(args.name());
+    if (args.activation == kSigmoid) return make_kernel<gate<Simd, T, true, kSigmoid>>(args.name());
+    if (args.activation == kGelu) return make_kernel<gate<Simd, T, true, kGelu>>(args.name());
+    if (args.activation == kGeluTanh) return make_kernel<gate<Simd, T, true, kGeluTanh>>(args.name());
+  }
+  return make_kernel<gate<Simd, T, false>>(args.name());
 }
 
 }  // namespace ferrule::cpu

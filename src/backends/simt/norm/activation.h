@@ -15,6 +15,7 @@ struct PackMath {
   FERRULE_INLINE float sigmoid(float x) const {
     return simt.reciprocal(simt.exp2(simt.fma(x, kMinusLog2E, kSigmoidShift)) + kSigmoidUnit) * kSigmoidUnit;
   }
+  FERRULE_INLINE float fma(float a, float b, float c) const { return simt.fma(a, b, c); }
   FERRULE_INLINE float exp2(float x) const { return simt.exp2(x); }
   FERRULE_INLINE float reciprocal(float x) const { return simt.reciprocal(x); }
   template <class Function>
@@ -77,7 +78,7 @@ struct Gate {
     if (args.is_interleaved) deinterleave(values, factors);
     const PackMath<Simt> math{simt};
     if (args.clamps) clamp_operands(math, args, values, factors);
-    values = activate(math, args, values) * factors;
+    values = activate(math, args.activation, args.alpha, values) * factors;
     if (const uint8_t* addends = args.addend_row(run.row)) values = values + load(args.addend, addends, run.first);
     store_pack<T>(simt, args.out.row(run.row), args.out.dtype, run.first, values, run.count);
   }
