@@ -23,7 +23,7 @@ _optimize = _bind("optimize", c_char_p, c_void_p, c_char_p, c_size_t, c_size_t, 
 _list_ops = _bind("list_ops", c_char_p, c_void_p)
 _setup_size = _bind("setup_size", c_size_t, c_void_p)
 _has_device_graph = _bind("has_device_graph", c_bool, c_void_p)
-_find_uses = _bind("find_uses", None, c_void_p, c_size_t, c_size_t, c_void_p, c_void_p)
+_find_uses = _bind("find_uses", None, c_void_p, c_size_t, c_size_t, c_void_p)
 _resume = _bind("resume", c_char_p, c_void_p, c_size_t)
 
 
@@ -91,8 +91,8 @@ class OpList:
 
     def readers(self, storage: UntypedStorage, op_count: int) -> list[bool]:
         """Whether each op reads the storage."""
-        reads, writes = (c_bool * op_count)(), (c_bool * op_count)()
-        _find_uses(self.handle, storage.data_ptr(), storage.data_ptr() + storage.nbytes(), reads, writes)
+        reads = (c_bool * op_count)()
+        _find_uses(self.handle, storage.data_ptr(), storage.data_ptr() + storage.nbytes(), reads)
         return list(reads)
 
     def resume(self, position: int) -> None:
