@@ -22,7 +22,9 @@ def test_keeps_the_results_and_the_checkpoint(device, architecture, tmp_path):
     assert sum("norm" in call.op for call in calls) == sum(
         "RMSNorm" in type(module).__name__ for module in stock.modules()
     )
-    assert sum(call.op == "add_rms_norm" for call in calls) == stock.config.num_hidden_layers
+    with ferrule.trace() as calls:
+        model.generate(torch.tensor([[4, 5]], device=device), max_new_tokens=2, eos_token_id=None)
+    assert sum(call.op == "add_rms_norm" for call in calls) == 2 * stock.config.num_hidden_layers
 
     assert list(model.state_dict()) == list(stock.state_dict())
     model.save_pretrained(tmp_path)

@@ -1,7 +1,7 @@
 """The private parts of Transformers that Ferrule relies on still do what it expects."""
 
 import torch
-from transformers import DynamicCache, Gemma3Config, GenerationConfig
+from transformers import DynamicCache, Gemma3Config
 
 from ferrule.transformers import private
 from tiny_models import stock_model
@@ -20,13 +20,6 @@ def test_which_models_have_the_usual_loop_and_inputs():
     assert private.has_usual_loop(type(llama))
     assert not private.has_usual_loop(type(llama.model))
     assert [private.has_usual_inputs(each) for each in (llama, phi)] == [True, False]
-
-
-def test_the_call_s_options_come_before_the_model_s():
-    model = stock_model("llama")
-    model.generation_config.update(num_beams=3, max_new_tokens=7)
-    config = private.merged_generation_config(model, GenerationConfig(min_length=2), {"num_beams": 1})
-    assert (config.num_beams, config.max_new_tokens, config.min_length) == (1, 7, 2)
 
 
 def test_what_a_custom_loop_is_given():

@@ -1,4 +1,4 @@
-"""The private APIs of PyTorch that the ops and recordings need, in every version from 2.10 on."""
+"""The private APIs of PyTorch that Ferrule needs, in every version from 2.10 on."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -30,13 +30,18 @@ def is_composite(overload: Any) -> bool:
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
-def decompose(mode: Any, overload: Any, args: Any, kwargs: Any) -> Any:
-    """Runs a composite op's C++ kernel from within a dispatch mode, which then sees the ops that the kernel calls."""
+def call_in_mode(mode: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A dispatch mode's own `with` would set flags for the whole process."""
     torch._C._push_on_torch_dispatch_stack(mode)
     try:
-        return overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return function(*args, **kwargs)
     finally:
         torch._C._pop_torch_dispatch_stack(None)
+
+
+def decompose(mode: Any, overload: Any, args: Any, kwargs: Any) -> Any:
+    """Runs a composite op's C++ kernel from within a dispatch mode, which then sees the ops that the kernel calls."""
+    return call_in_mode(mode, overload._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def mode_depths() -> tuple[int, int]:
@@ -68,9 +73,11 @@ class DispatchMode(TorchDispatchMode):
 
 
 set_grad_enabled = torch._C._set_grad_enabled
+tensor_without_memory: Any = torch.Tensor._make_wrapper_subclass
 
 # Context managers in C++: they are fast, and no interrupt can land inside their entry or exit.
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 inference_mode: Any = torch._C._InferenceMode
 without_autocast: Any = torch._C._DisableAutocast
 without_dispatch_modes: Any = torch._C._DisableTorchDispatch
+without_subclasses: Any = torch._C.DisableTorchFunctionSubclass

@@ -17,7 +17,8 @@ LINEAR_COUNT = "cumulative_length_linear"
 
 
 def attention_implementation(config: Any) -> str | None:
-    return getattr(config, "_attn_implementation", None)
+    """Layers ask in every call, and a config's own look-up of the property takes microseconds."""
+    return None if config is None else object.__getattribute__(config, "__dict__").get("_attn_implementation_internal")
 
 
 def set_attention_implementation(config: Any, name: str) -> None:
@@ -33,10 +34,6 @@ def has_usual_inputs(model: Any) -> bool:
     """Each step's inputs are the last token, and the next position."""
     names = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
     return all(getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name) for name in names)
-
-
-def merged_generation_config(model: Any, config: Any, options: dict[str, Any]) -> Any:
-    return model._prepare_generation_config(config, **options)[0]
 
 
 def pad_token(generation_config: Any) -> Tensor:

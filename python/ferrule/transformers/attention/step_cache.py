@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ferrule.runtime.backends import is_recording
+from ferrule.runtime.torch_internals import without_subclasses
 
 _ADDITIONS = (Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
 _COMPARISONS = {
@@ -85,7 +86,7 @@ class StepLength(Tensor):
             first, last = clock.on_host + offset, clock.end - 1 + offset
             if func in _COMPARISONS and lengths[0] is args[0] and not first <= numbers[0] <= last:
                 return _COMPARISONS[func](first, numbers[0])  # It is the same in all steps.
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             return func(*args, **(kwargs or {}))
 
 

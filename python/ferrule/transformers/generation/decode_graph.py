@@ -29,17 +29,17 @@ class DecodeGraph:
     """Serves `steps` steps, the first of which has these inputs."""
 
     def __init__(
-        self, model: Any, inputs: dict[str, Any], cache_name: str, length: int, steps: int, counts_tokens: bool
+        self, modules: list[Any], inputs: dict[str, Any], cache_name: str, length: int, steps: int, counts_tokens: bool
     ) -> None:
-        """`counts_tokens` suits a model that finds positions by itself, from the cache's length or from the mask.
+        """The model is the first of `modules`. `counts_tokens` suits a model that finds positions by itself, from the cache's length or from the mask.
 
         It then gets a mask even if that hides nothing, and the tokens to come are hidden in it.
         """
-        self.steps_left = steps
+        self.steps_left, model = steps, modules[0]
         ids, positions, mask = (inputs.get(name) for name in _FIXED_INPUTS)
         assert ids is not None
         self.cache = HeldCache(
-            model, inputs[cache_name], length, steps, ids, ids[:0] if positions is None else positions
+            modules, inputs[cache_name], length, steps, ids, ids[:0] if positions is None else positions
         )
         self._inputs = {name: each.clone() if isinstance(each, Tensor) else each for name, each in inputs.items()}
         self._inputs[cache_name] = self.cache.step_cache
@@ -53,20 +53,20 @@ class DecodeGraph:
         elif mask is not None:
             self._inputs["attention_mask"] = None if mask.all() else pad(mask.bool(), (0, steps - 1), value=True)
 
-        self._record(model)
+        self._record(modules)
         varying = [self.cache.counters.all, *(self._inputs[name] for name in self._given), self._live_mask]
         self._recording.optimize(inputs=[each for each in varying if each is not None], outputs=[self.outputs.logits])
         self._confirm(model, inputs, cache_name)
 
-    def _record(self, model: Any) -> None:
-        modules = Snapshot([each for module in model.modules() for each in (vars(module), module._buffers)])
+    def _record(self, modules: list[Any]) -> None:
+        before = Snapshot([each for module in modules for each in (vars(module), module._buffers)])
         try:
             with record_forward() as self._recording, LengthRanges() if self._live_mask is not None else nullcontext():
                 self.cache.begin_recording()
-                self.outputs = model(**self._inputs, return_dict=True)
+                self.outputs = modules[0](**self._inputs, return_dict=True)
                 self.cache.end_recording()
         finally:
-            change = next((name for name, *_ in modules.undo() if name not in ("_form", "_bindings")), None)
+            change = next((name for name, *_ in before.undo() if name not in ("_form", "_bindings")), None)
         if change is not None:
             raise NotRecordableError(f"each step changes the attribute {change!r} of a module")
         if random := next((name for name in self._recording.ops if name.startswith(_RANDOM_OPS)), None):

@@ -1,5 +1,6 @@
 """Gives `generate` Ferrule's loop for greedy search and sampling, through `custom_generate`."""
 
+import copy
 import functools
 import inspect
 from typing import Any
@@ -19,6 +20,14 @@ _OTHER_LOOPS = ("custom_generate", "assistant_model", "synced_gpus")
 _OTHER_SETTINGS = ("output_attentions", "output_hidden_states", "token_healing", "is_assistant")
 
 
+def _settings(model: Any, named: dict[str, Any]) -> Any:
+    """The call's options come before those of its config, and those before the model's."""
+    config = copy.copy(model.generation_config)
+    given = getattr(named.get("generation_config"), "__dict__", {})
+    vars(config).update({name: value for name, value in given.items() if value is not None}, **named)
+    return config
+
+
 def _unsupported_call(model: Any, config: Any, named: dict[str, Any]) -> str | None:
     given = [name for name in _OTHER_LOOPS if named.get(name) not in (None, False)]
     given += [name for name in _OTHER_SETTINGS if getattr(config, name, None)]
@@ -29,7 +38,7 @@ def _unsupported_call(model: Any, config: Any, named: dict[str, Any]) -> str | N
     is_static = any(
         getattr(each, "is_compileable", False) and type(each) is not DynamicCache for each in named.values()
     )
-    if is_static or config.cache_implementation not in (None, "dynamic"):
+    if is_static or config.cache_implementation not in (None, "dynamic", "hybrid"):
         return "the cache is no plain DynamicCache"
     if config.stop_strings and "tokenizer" not in named:
         return "stop_strings needs a tokenizer"
@@ -43,8 +52,7 @@ def generate(model: Any, *arguments: Any, **named: Any) -> Any:
     if len(arguments) > len(_POSITIONAL) or not named.keys().isdisjoint(_POSITIONAL[: len(arguments)]):
         return original(*arguments, **named)  # It names the mistake.
     named = dict(zip(_POSITIONAL, arguments, strict=False)) | named
-    options = {name: value for name, value in named.items() if name not in _POSITIONAL}
-    config = private.merged_generation_config(model, named.get("generation_config"), options)
+    config = _settings(model, named)
     if reason := _unsupported_call(model, config, named):
         tell_no_replay(model, reason)
         if config.cache_implementation != "paged" and not isinstance(named.get("custom_generate"), str):

@@ -86,12 +86,10 @@ class _HeldLayer:
 class HeldCache:
     """`step_cache` is what the recorded step is given."""
 
-    def __init__(self, model: Any, cache: Any, length: int, steps: int, ids: Tensor, positions: Tensor) -> None:
+    def __init__(self, modules: list[Any], cache: Any, length: int, steps: int, ids: Tensor, positions: Tensor) -> None:
         self._cache, self._layers, self._length, self._steps_shown = cache, list(cache.layers), length, 0
         served = {
-            each.layer_idx: each
-            for each in model.modules()
-            if isinstance(each, LatentAttention | FusedDeltaNet) and each.form
+            each.layer_idx: each for each in modules if isinstance(each, LatentAttention | FusedDeltaNet) and each.form
         }
         growing = {index: layer for index, layer in enumerate(cache.layers) if grows(layer)}
         amounts = sorted({_tokens_kept(layer) for layer in growing.values()})
@@ -106,7 +104,7 @@ class HeldCache:
             length - filled: Slots(length - filled, filled, filled + steps, *parts[3 * index : 3 * index + 3])
             for index, filled in enumerate(amounts)
         }
-        is_ours = attention_implementation(model.config.get_text_config()) in ATTENTION_FUNCTIONS
+        is_ours = attention_implementation(modules[0].config.get_text_config()) in ATTENTION_FUNCTIONS
         self.clock = Clock(length, length + steps, on_device, slots, is_ours)
 
         self._held = {

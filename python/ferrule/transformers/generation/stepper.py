@@ -127,7 +127,8 @@ class Stepper:
         mask = inputs.get("attention_mask")
         lengths = (layer.get_seq_length() for layer in getattr(cache, "layers", ()) if grows(layer))
         length = next(lengths, mask.shape[-1] - 1 if isinstance(mask, Tensor) else tokens - 1)
-        if reason := unsupported_step(inputs, cache, length, self._logits) or unsupported_model(model):
+        modules = dict(model.named_modules())
+        if reason := unsupported_step(inputs, cache, length, self._logits) or unsupported_model(model, modules):
             return reason
         steps = max(_LEAST_STEPS, length // _CAPACITY_SHARE)
         if self._config.max_length is not None:
@@ -135,7 +136,7 @@ class Stepper:
         reasons = []
         for counts_tokens in (True,) if model in _counts_tokens else (False, True):
             try:
-                self._graph = DecodeGraph(model, inputs, name, length, steps, counts_tokens)
+                self._graph = DecodeGraph([*modules.values()], inputs, name, length, steps, counts_tokens)
             except Exception as error:  # The cache is as it was. If it is a real fault, the ordinary path meets it too.
                 reasons.append(str(error).partition("\n")[0] or type(error).__name__)
                 continue

@@ -18,15 +18,15 @@ _MASKED_IMPLEMENTATIONS = ("ferrule", "ferrule_eager", "sdpa", "eager", None)
 
 def _in_module(name: str, module: nn.Module) -> str | None:
     """A replay calls no Python, so code that may do more than call ops has to run."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    if "forward" in vars(module) or not all(map(is_idle_hook, hooks)):
+    hooks = module._forward_hooks.values()
+    if "forward" in vars(module) or module._forward_pre_hooks or (hooks and not all(map(is_idle_hook, hooks))):
         return f"{name or 'the model'} has a hook or a patch"
     if isinstance(module, Replacement):
         module.form  # noqa: B018 - a change is probed now, and not within the recording
     return None
 
 
-def unsupported_model(model: Any) -> str | None:
+def unsupported_model(model: Any, modules: dict[str, nn.Module]) -> str | None:
     config = model.config.get_text_config()
     if any(getattr(config, name, False) for name in _EXTRA_OUTPUTS):
         return "more outputs than logits are asked for"
@@ -34,7 +34,6 @@ def unsupported_model(model: Any) -> str | None:
         return f"the attention is {attention_implementation(config)}, and not sdpa or eager"
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return "there is a hook on all modules"
-    modules = dict(model.named_modules())
     for kind in set(map(original_class_of, modules.values())):
         if unknown := code_of(kind).unknown:
             return f"{kind.__name__} calls {unknown[0]}, which may do more than call ops"

@@ -137,7 +137,7 @@ class FusedAttention(Projecting, Replacement[_Form]):
         if (form := self.form) is None:
             return self.original_forward(*positional, **named)
         x, embeddings, mask, cache, rest = named_arguments(form.parameters, positional, named)
-        attend = ATTENTION_FUNCTIONS.get(self.config._attn_implementation)
+        attend = ATTENTION_FUNCTIONS.get(attention_implementation(self.config) or "")
         has_angles = not form.rotated or (type(embeddings) is tuple and embeddings[0].shape[2:] == (form.rotated,))
         if attend is None or x.dim() != 3 or not (has_angles and suits_kernels(x)):
             return self.original_forward(*positional, **named)

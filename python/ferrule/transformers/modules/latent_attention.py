@@ -104,7 +104,7 @@ class LatentAttention(Projecting, Replacement[_Form]):
         return "q_proj" if self.q_lora_rank is None else "q_a_proj", "kv_a_proj_with_mqa"
 
     def _serves(self, form: _Form, x: Tensor, cache: Any, rest: dict[str, Any]) -> bool:
-        implementation = self.config._attn_implementation
+        implementation = attention_implementation(self.config)
         if implementation != AS_SDPA and not (
             implementation == AS_EAGER and may_skip_eager(self, (self.num_heads,) * 2, rest | {"scaling": form.scale})
         ):

@@ -12,6 +12,7 @@ from torch.nn import functional
 from ferrule.ops.packed import PackedWeight, pack
 from ferrule.ops.quant import dequantize, quantize, quantized_embedding, quantized_matmul
 from ferrule.runtime.quant_type import FLOAT_TYPES
+from ferrule.runtime.torch_internals import tensor_without_memory, without_subclasses
 
 _METADATA = {
     *("device", "dtype", "layout", "ndim", "shape", "dim", "size", "numel", "nelement", "element_size", "itemsize"),
@@ -52,7 +53,7 @@ class QuantizedWeight(Tensor, PackedWeight):  # type: ignore[misc]
     def __new__(cls, shared: SharedWeight, dtype: torch.dtype, is_transposed: bool = False) -> "QuantizedWeight":
         *outer, rows, width = shared.packed.shape
         shape = [*outer, width, rows] if is_transposed else [*outer, rows, width]
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=shared.packed.device)
+        return tensor_without_memory(cls, shape, dtype=dtype, device=shared.packed.device)
 
     def __init__(self, shared: SharedWeight, dtype: torch.dtype, is_transposed: bool = False) -> None:
         vars(self).update(vars(shared.packed), shared=shared, is_transposed=is_transposed)
@@ -76,7 +77,7 @@ class QuantizedWeight(Tensor, PackedWeight):  # type: ignore[misc]
         named = kwargs or {}
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return func(*args, **named)
         if (product := _product(func, *args, **named)) is not None:
             return product

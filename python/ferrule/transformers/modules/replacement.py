@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ferrule.runtime.backends import has_kernels
 from ferrule.runtime.quant_type import FLOAT_TYPES
+from ferrule.runtime.torch_internals import constant_when_compiling
 from ferrule.transformers.recognise.code import Binding, Code, all_hold, bindings_of, code_of
 from ferrule.transformers.recognise.probe import Probe, on_clean_thread
 
@@ -79,15 +80,12 @@ def _tell_once(name: str) -> None:
     _log.warning("%s no longer computes what Ferrule's op does, so its own code runs", name)
 
 
+@constant_when_compiling
 def _refresh_all() -> None:
     """The compiler calls this as it traces, and cannot pass it a module."""
     for module in list(_replacements):
         if not all_hold(module._bindings):
             module._refresh()
-
-
-# What `torch.compiler.assume_constant_result` does, without its import of the compiler.
-_refresh_all._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def form_of(replacement: Any, module: nn.Module) -> Any:

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from ferrule.runtime.torch_internals import DispatchMode, call_in_mode
 
 Result = TypeVar("Result")
 
@@ -61,15 +62,11 @@ def agree(got: Tensor, expected: Tensor) -> bool:
     return bool(((got - expected).abs() <= _TOLERANCE * expected.abs().amax(-1, keepdim=True)).all())
 
 
-class _OnlyOps(TorchDispatchMode):
+class _OnlyOps(DispatchMode):
     def __init__(self, allowed: Collection[str]) -> None:
         super().__init__()
         self.allowed = allowed
         self.is_paused = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping would import it, which takes a second.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
@@ -111,12 +108,9 @@ class Probe:
     def run(self, allowed_ops: Collection[str], function: Callable[..., Result], *given: Any, **named: Any) -> Result:
         """Raises `MismatchError` at an ATen op that is not allowed. Views, casts and copies always are."""
         self._mode = _OnlyOps(allowed_ops)
-        # The mode's own `with` would set flags for the whole process.
-        torch._C._push_on_torch_dispatch_stack(self._mode)
         try:
-            return function(*given, **named)
+            return call_in_mode(self._mode, function, *given, **named)
         finally:
-            torch._C._pop_torch_dispatch_stack(None)
             self._mode = None
 
     def unchecked(self, function: Callable[..., Result], *arguments: Any) -> Result:
