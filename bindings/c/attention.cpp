@@ -46,7 +46,16 @@ ferrule_status ferrule_rope_cos_sin(const ferrule_context* context, const ferrul
 ferrule_status ferrule_attention(const ferrule_context* context, const ferrule_tensor* out, const ferrule_tensor* q,
                                  const ferrule_tensor* keys, const ferrule_tensor* values,
                                  const ferrule_tensor* lengths, const ferrule_tensor* mask, float scale, bool causal,
-                                 int64_t window, float softcap, const ferrule_tensor* sinks) {
+                                 int64_t window, float softcap) {
+  return ferrule_attention_with_sinks(context, out, q, keys, values, lengths, mask, scale, causal, window, softcap,
+                                      nullptr);
+}
+
+ferrule_status ferrule_attention_with_sinks(const ferrule_context* context, const ferrule_tensor* out,
+                                            const ferrule_tensor* q, const ferrule_tensor* keys,
+                                            const ferrule_tensor* values, const ferrule_tensor* lengths,
+                                            const ferrule_tensor* mask, float scale, bool causal, int64_t window,
+                                            float softcap, const ferrule_tensor* sinks) {
   return run_op("attention", context, [&](const Context& in) {
     return attention(
         in, FERRULE_VIEW(out), FERRULE_VIEW(q), {FERRULE_VIEW(keys), FERRULE_VIEW(values)}, FERRULE_OPTIONAL(lengths),

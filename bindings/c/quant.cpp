@@ -47,8 +47,13 @@ ferrule_status ferrule_quantized_matmul(const ferrule_context* context, const fe
 }
 
 ferrule_status ferrule_quantized_moe(const ferrule_context* context, const ferrule_tensor* out, const ferrule_tensor* x,
-                                     const ferrule_weight* weight, const ferrule_tensor* expert_ids,
-                                     const ferrule_tensor* bias) {
+                                     const ferrule_weight* weight, const ferrule_tensor* expert_ids) {
+  return ferrule_quantized_moe_with_bias(context, out, x, weight, expert_ids, nullptr);
+}
+
+ferrule_status ferrule_quantized_moe_with_bias(const ferrule_context* context, const ferrule_tensor* out,
+                                               const ferrule_tensor* x, const ferrule_weight* weight,
+                                               const ferrule_tensor* expert_ids, const ferrule_tensor* bias) {
   return run_op("quantized_moe", context, [&](const Context& in) {
     return quantized_moe(in, FERRULE_VIEW(out), FERRULE_VIEW(x), weight_of(weight), FERRULE_VIEW(expert_ids),
                          FERRULE_OPTIONAL(bias));

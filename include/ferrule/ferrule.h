@@ -1,7 +1,7 @@
 /* The C API. Each op is the C++ function of the same name, whose header gives its shapes.
  *
- * The caller owns all memory. A tensor that may be left out is NULL, and so is the default context. FERRULE_ABI_VERSION
- * rises with any change to this header. */
+ * The caller owns all memory. A tensor that may be left out is NULL, and so is the default context. No struct or
+ * function of this header will change: later releases only add to it, and raise FERRULE_ABI_VERSION when they do. */
 #ifndef FERRULE_FERRULE_H
 #define FERRULE_FERRULE_H
 
@@ -19,7 +19,7 @@ extern "C" {
 
 #define FERRULE_ABI_VERSION 2
 
-/* The library serves this header if its version equals FERRULE_ABI_VERSION. */
+/* The library serves this header if its version is at least FERRULE_ABI_VERSION. */
 FERRULE_API int32_t ferrule_abi_version(void);
 
 typedef int32_t ferrule_status;
@@ -184,7 +184,11 @@ FERRULE_API ferrule_status ferrule_quantized_matmul(const ferrule_context* conte
                                                     const ferrule_tensor* x, const ferrule_weight* weight);
 FERRULE_API ferrule_status ferrule_quantized_moe(const ferrule_context* context, const ferrule_tensor* out,
                                                  const ferrule_tensor* x, const ferrule_weight* weight,
-                                                 const ferrule_tensor* expert_ids, const ferrule_tensor* bias);
+                                                 const ferrule_tensor* expert_ids);
+FERRULE_API ferrule_status ferrule_quantized_moe_with_bias(const ferrule_context* context, const ferrule_tensor* out,
+                                                           const ferrule_tensor* x, const ferrule_weight* weight,
+                                                           const ferrule_tensor* expert_ids,
+                                                           const ferrule_tensor* bias);
 FERRULE_API ferrule_status ferrule_quantized_embedding(const ferrule_context* context, const ferrule_tensor* out,
                                                        const ferrule_tensor* ids, const ferrule_weight* weight);
 FERRULE_API ferrule_status ferrule_packed_layout(const ferrule_context* context, const ferrule_weight* weight,
@@ -251,7 +255,12 @@ FERRULE_API ferrule_status ferrule_attention(const ferrule_context* context, con
                                              const ferrule_tensor* q, const ferrule_tensor* keys,
                                              const ferrule_tensor* values, const ferrule_tensor* lengths,
                                              const ferrule_tensor* mask, float scale, bool causal, int64_t window,
-                                             float softcap, const ferrule_tensor* sinks);
+                                             float softcap);
+FERRULE_API ferrule_status ferrule_attention_with_sinks(const ferrule_context* context, const ferrule_tensor* out,
+                                                        const ferrule_tensor* q, const ferrule_tensor* keys,
+                                                        const ferrule_tensor* values, const ferrule_tensor* lengths,
+                                                        const ferrule_tensor* mask, float scale, bool causal,
+                                                        int64_t window, float softcap, const ferrule_tensor* sinks);
 
 /* mla.h */
 

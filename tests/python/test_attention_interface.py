@@ -16,7 +16,7 @@ from ferrule.transformers.attention import attend, blocks
 from ferrule.transformers.attention.masks import create_eager_mask, create_sdpa_mask
 from ferrule.transformers.modules.attention import FusedAttention
 from oracles import assert_same, relative_error
-from tiny_models import logits, stock_model
+from tiny_models import logits, original_model
 
 IDS = torch.tensor([[0, 0, 9, 8, 7], [5, 6, 7, 8, 11]])
 
@@ -67,7 +67,7 @@ def halved_logits(self, *arguments, forward=modeling_llama.LlamaForCausalLM.forw
     ],
 )
 def test_a_patch_is_honoured_for_as_long_as_it_lasts(is_before, owner, name, patch):
-    original = stock_model("llama")
+    original = original_model("llama")
     model, plain = copy.deepcopy(original), generated_logits(original)[0]
     if not is_before:
         assert generated_logits(ferrule.accelerate(model))[1]
@@ -114,7 +114,7 @@ def test_a_long_prompt_goes_in_blocks(device, monkeypatch, mode, implementation,
     ids = torch.randint(3, 200, (2, tokens), device=device)
     ids[0, :padding] = 0
     kinds = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-    model = stock_model("gemma3", sliding_window=20, max_position_embeddings=3000, **kinds).to(device)
+    model = original_model("gemma3", sliding_window=20, max_position_embeddings=3000, **kinds).to(device)
     model.set_attn_implementation(implementation)
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "prefill_chunk_size": chunk}
     with mode():
@@ -126,7 +126,7 @@ def test_a_long_prompt_goes_in_blocks(device, monkeypatch, mode, implementation,
 
 PEAK = """
 import re, torch, ferrule
-from tiny_models import stock_model
+from tiny_models import original_model
 def peak(model, tokens):
     ids = torch.randint(3, 200, (2, tokens))
     ids[0, :5] = 0
@@ -137,7 +137,7 @@ def peak(model, tokens):
     return 1024 * (read("VmHWM") - before)
 sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
 kinds = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 512}
-model = ferrule.accelerate(stock_model("gemma3", max_position_embeddings=2**15, **sizes, **kinds))
+model = ferrule.accelerate(original_model("gemma3", max_position_embeddings=2**15, **sizes, **kinds))
 peak(model, 100)
 print(peak(model, 12000))
 """
@@ -149,7 +149,7 @@ def test_memory_is_linear_in_a_prompt_s_length():
 
 
 def test_a_model_that_asks_for_flash_attention_is_replayed():
-    model = stock_model("gemma2", attn_implementation="eager", attn_logit_softcapping=0.1)
+    model = original_model("gemma2", attn_implementation="eager", attn_logit_softcapping=0.1)
     expected, _ = generated_logits(model)
     private.set_attention_implementation(model.config, "flash_attention_2")
     got, is_replayed = generated_logits(ferrule.accelerate(model))

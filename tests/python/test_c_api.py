@@ -13,7 +13,7 @@ from ferrule.ops.elementwise import KINDS
 from ferrule.runtime.library import FOLDER
 from outcomes import assert_same_bits, outcome, tensors_in, with_tensors
 from random_calls import FAMILIES, Dice
-from tiny_models import stock_model, write_gguf
+from tiny_models import original_model, write_gguf
 
 RESULT_NAMES = {
     "add_rms_norm": ["out", "total"],
@@ -36,6 +36,7 @@ CHOICES = {
     "per": {"tensor": 0, "token": 1, "group": 2},
     "pairs": {"halves": 0, "adjacent": 1, "adjacent_to_halves": 2},
 }
+WITH_ARGUMENT = {"attention": "sinks", "quantized_moe": "bias"}
 OTHER_FUNCTIONS = ("gguf_", "recording_", "abi_", "last_", "check_", "describe_", "pack", "mla_plan")
 
 
@@ -70,6 +71,8 @@ def test_every_op_gives_python_s_bits():
             expected = outcome(op, with_tensors(named, torch.clone))
             results = [torch.ones_like(each) for each in expected[: len(expected) - len(tensors_in(named))]]
             given = in_c(op, named, results)
+            if named.get(WITH_ARGUMENT.get(op)) is not None:
+                op += f"_with_{WITH_ARGUMENT[op]}"
             call(op, context=with_workspace(op, given), **given)
             assert_same_bits([*results, *tensors_in(named)], expected, (seed, op))
             seen.add(op)
@@ -161,7 +164,7 @@ def test_a_failure_is_a_code_and_a_message_for_its_thread(function, named, messa
     "function", [name for name in FUNCTIONS if not re.search("count|size|destroy|close|abi|last", name)]
 )
 def test_null_for_everything_is_refused(function):
-    with pytest.raises(CError, match=f"^1, {function}: "):
+    with pytest.raises(CError, match=f"^1, {function.split('_with_')[0]}: "):
         call(function)
 
 
@@ -182,7 +185,7 @@ def test_the_reader(tmp_path):
     def edit(metadata, tensors):
         metadata.update({"a.flag": True, "a.list": [-1, 2]})
 
-    path = write_gguf(tmp_path / "m.gguf", stock_model("llama"), "llama", ferrule.QuantType.Q8_0, edit)
+    path = write_gguf(tmp_path / "m.gguf", original_model("llama"), "llama", ferrule.QuantType.Q8_0, edit)
     expected, file = ferrule.read_gguf(path), ctypes.c_void_p()
     key, value, tensor, kind = (
         TYPES[f"ferrule_{name}"]() for name in ("text", "gguf_value", "gguf_tensor", "quant_type")

@@ -11,7 +11,7 @@ CHAT = [{"role": "user", "content": "hi"}]
 BIG = "{% set big = 'a' * 100000 %}{% set ns = namespace(x='ab') %}"
 
 
-def stock_tokenizer():
+def original_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))
 
 
@@ -68,7 +68,7 @@ TEMPLATES = [
 def test_a_runaway_template_is_refused_quickly(template):
     start = time.process_time()
     with pytest.raises(ValueError, match=r"the chat template .* limit"):
-        render(limit_chat_templates(stock_tokenizer()), BIG + template)
+        render(limit_chat_templates(original_tokenizer()), BIG + template)
     assert time.process_time() - start < 5
 
 
@@ -80,12 +80,12 @@ def test_a_long_conversation_renders_as_in_transformers(turns, length):
         "{{ tools | tojson(indent=2) }}"
     )
     chat, tools = [{"role": "user", "content": "ab" * (length // 2)}] * turns, [{"name": "é", "of": [1, {"a": None}]}]
-    got = render(limit_chat_templates(stock_tokenizer()), template, chat, tools=tools)
-    assert got == render(stock_tokenizer(), template, chat, tools=tools)
+    got = render(limit_chat_templates(original_tokenizer()), template, chat, tools=tools)
+    assert got == render(original_tokenizer(), template, chat, tools=tools)
 
 
 def test_the_limits_belong_to_one_tokenizer_and_its_copies():
-    limited = limit_chat_templates(limit_chat_templates(stock_tokenizer()))
+    limited = limit_chat_templates(limit_chat_templates(original_tokenizer()))
     with pytest.raises(ValueError, match="limit"):
         render(pickle.loads(pickle.dumps(limited)), "{{ 'a' * 3000000 }}")
-    assert len(render(stock_tokenizer(), "{{ 'a' * 3000000 }}")) == 3000000
+    assert len(render(original_tokenizer(), "{{ 'a' * 3000000 }}")) == 3000000

@@ -8,7 +8,7 @@ import torch
 
 import ferrule
 from ferrule.cli import main, verify
-from tiny_models import stock_model, write_gguf
+from tiny_models import original_model, write_gguf
 
 # As llama.cpp continues it.
 STORY = (
@@ -19,7 +19,7 @@ STORY = (
 
 @pytest.fixture
 def tiny(tmp_path):
-    return str(write_gguf(tmp_path / "m.gguf", stock_model("llama"), "llama"))
+    return str(write_gguf(tmp_path / "m.gguf", original_model("llama"), "llama"))
 
 
 def run_json(capsys, *arguments):
@@ -37,7 +37,7 @@ def test_generate_is_the_model_s_greedy_text(capsys, device, tiny):
 
 def test_the_chat_template_is_applied_unless_raw(capsys, tmp_path):
     template = {"tokenizer.chat_template": "{{ bos_token }}{{ messages[0].content }} ab ab"}
-    path = write_gguf(tmp_path / "m.gguf", stock_model("llama"), "llama", edit=lambda m, _: m.update(template))
+    path = write_gguf(tmp_path / "m.gguf", original_model("llama"), "llama", edit=lambda m, _: m.update(template))
     command = ["generate", str(path), "--prompt", "ab", "--max-new-tokens", "1"]
     assert [run_json(capsys, *command, *flag)["prompt_tokens"] for flag in ([], ["--raw"])] == [4, 2]
 
@@ -141,7 +141,7 @@ def test_bench_draws_experts_of_a_type_with_no_encoder(capsys, device, tmp_path)
 
 def test_inspect(capsys, tmp_path):
     odd = {"note": "\x1b[2J" + "long " * 99, "general.ratio": float("inf")}
-    model = stock_model("qwen3")
+    model = original_model("qwen3")
     path = write_gguf(
         tmp_path / "m.gguf", model, "qwen3", ferrule.QuantType.Q8_0, lambda metadata, _: metadata.update(odd)
     )

@@ -11,7 +11,7 @@ from ferrule.bench.models.baseline_speedups import SPEEDUPS
 from ferrule.bench.models.job import Job
 from ferrule.bench.models.report import MEASURES
 from ferrule.cli import compare, main
-from tiny_models import stock_model, write_gguf
+from tiny_models import original_model, write_gguf
 
 SMALL = ["--prompt-tokens", "6", "--new-tokens", "4", "--rounds", "2", "--processes", "1", "--scored-tokens", "40"]
 TEXT = "ab a b ab, über 6 × ab\n" * 3  # noqa: RUF001
@@ -31,7 +31,7 @@ def _in_this_process(monkeypatch):
 
 
 def config_of(folder, architecture):
-    stock_model(architecture).config.save_pretrained(folder)
+    original_model(architecture).config.save_pretrained(folder)
     return str(folder / "config.json")
 
 
@@ -41,7 +41,7 @@ def results_of(capsys, *arguments):
 
 
 def test_three_candidates_in_their_own_processes(capsys, device, tmp_path):
-    stock_model("llama", num_hidden_layers=1).config.save_pretrained(tmp_path)
+    original_model("llama", num_hidden_layers=1).config.save_pretrained(tmp_path)
     plot = tmp_path / "plot.png"
     options = ["--random-weights", "--device", device, "--dtype", "float32", "--plot", str(plot)]
     results = results_of(capsys, str(tmp_path), *options)
@@ -55,8 +55,8 @@ def test_three_candidates_in_their_own_processes(capsys, device, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
-def test_the_graph_candidate_gives_the_stock_tokens(cuda, architecture):
-    model = stock_model(architecture).to(cuda)
+def test_the_graph_candidate_gives_the_original_tokens(cuda, architecture):
+    model = original_model(architecture).to(cuda)
     job = Job("graph", "", None, True, None, cuda, "float32", 2, 5, 12, 1, None, 0, "")
     prompts = torch.randint(3, 50, (3, 2, 5), device=cuda)
     greedy = {"attention_mask": torch.ones_like(prompts[0]), "max_new_tokens": 12, "min_new_tokens": 12}
@@ -71,8 +71,8 @@ def test_the_graph_candidate_gives_the_stock_tokens(cuda, architecture):
 @pytest.mark.usefixtures("_in_this_process")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_accuracy_of_a_gguf_file_on_a_text(capsys, tmp_path, encoding):
-    stock = stock_model("llama")
-    path = str(write_gguf(tmp_path / "m.gguf", stock, "llama"))
+    original = original_model("llama")
+    path = str(write_gguf(tmp_path / "m.gguf", original, "llama"))
     (tmp_path / "text").write_text(TEXT, encoding=encoding)
     options = ["--only", "ferrule", "--quantize", "q4_0", "--device", "cpu", "--text", str(tmp_path / "text")]
     result = results_of(capsys, path, *options)["ferrule"]
@@ -80,7 +80,7 @@ def test_accuracy_of_a_gguf_file_on_a_text(capsys, tmp_path, encoding):
     model, tokenizer = ferrule.load(path, quantize="q4_0", device="cpu")
     ids = tokenizer(TEXT, return_tensors="pt")["input_ids"][:, :40]
     with torch.no_grad():
-        got, expected = model(ids, labels=ids), stock(ids).logits[0, :-1].log_softmax(-1)
+        got, expected = model(ids, labels=ids), original(ids).logits[0, :-1].log_softmax(-1)
     logits = got.logits[0, :-1].log_softmax(-1)
     divergence = torch.nn.functional.kl_div(logits, expected, log_target=True, reduction="batchmean")
     assert result["perplexity"] == pytest.approx(math.exp(got.loss), rel=1e-4)

@@ -11,7 +11,7 @@ import torch
 
 import ferrule
 from oracles import gated_norm, relative_error
-from tiny_models import stock_model, write_gguf
+from tiny_models import original_model, write_gguf
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build/dev"
@@ -51,9 +51,9 @@ def test_c_with_pkg_config(prefix, tmp_path):
 def test_cpp_with_find_package(prefix, tmp_path):
     run("cmake", "-S", ROOT / "examples/cpp", "-B", tmp_path, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", tmp_path)
-    stock = stock_model("qwen35", linear_num_value_heads=2)
-    path = write_gguf(tmp_path / "m.gguf", stock, "qwen35", ferrule.QuantType.Q8_0)
+    original = original_model("qwen35", linear_num_value_heads=2)
+    path = write_gguf(tmp_path / "m.gguf", original, "qwen35", ferrule.QuantType.Q8_0)
     got = torch.tensor([[float(word) for word in line.split()] for line in run(tmp_path / "layer", path).splitlines()])
-    net, places = stock.model.layers[0].linear_attn, torch.arange(32.0).view(2, 16)
+    net, places = original.model.layers[0].linear_attn, torch.arange(32.0).view(2, 16)
     normed = gated_norm(torch.stack([places, 2 * places]).sin(), places.cos(), net.norm.weight.detach())
     assert relative_error(got, net.out_proj(normed.flatten(1).float())[:, :8].detach()) < 0.02

@@ -10,7 +10,7 @@ import torch
 import ferrule
 from ferrule import QuantType
 from oracles import quantize, relative_error
-from tiny_models import HYBRID, MODEL_TYPES, logits, stock_model, write_gguf
+from tiny_models import HYBRID, MODEL_TYPES, logits, original_model, write_gguf
 
 YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 64}
 LINEAR = {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}
@@ -28,27 +28,29 @@ VARIATIONS = [
 
 @pytest.mark.parametrize(("architecture", "overrides"), VARIATIONS)
 @pytest.mark.parametrize(("qtype", "error"), [(QuantType.F32, 1e-5), (QuantType.F16, 0.02), (QuantType.Q8_0, 0.04)])
-def test_gguf_gives_the_stock_logits(device, tmp_path, architecture, overrides, qtype, error):
+def test_gguf_gives_the_original_logits(device, tmp_path, architecture, overrides, qtype, error):
     if architecture in ("qwen3moe", "qwen35moe") and qtype != QuantType.F32:
         overrides = overrides | {"num_experts_per_tok": 4}  # All of them: rounding can change a close choice.
-    stock = stock_model(architecture, **overrides)
-    model, _ = ferrule.load(write_gguf(tmp_path / "m.gguf", stock, architecture, qtype), device=device, dtype="float32")
-    assert type(model) is type(stock)
+    original = original_model(architecture, **overrides)
+    model, _ = ferrule.load(
+        write_gguf(tmp_path / "m.gguf", original, architecture, qtype), device=device, dtype="float32"
+    )
+    assert type(model) is type(original)
     if architecture in ("qwen3moe", "qwen35moe", "deepseek_v2", "deepseek_v3") and device == "cuda":
         error = max(error, 0.01)  # Tensor cores take even F32 experts as bf16.
     if architecture in HYBRID and qtype == QuantType.Q8_0:
         error *= 2  # The norm of a small head's result magnifies the rounding of activations.
-    assert relative_error(logits(model), logits(stock)) < error
+    assert relative_error(logits(model), logits(original)) < error
     assert isinstance(model.lm_head.weight, ferrule.PackedWeight) == (qtype != QuantType.F32)
-    assert (model.lm_head.weight is model.model.embed_tokens.weight) == stock.config.tie_word_embeddings
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == original.config.tie_word_embeddings
 
 
 @pytest.mark.skipif(not shutil.which("llama-simple"), reason="llama.cpp's llama-simple is not on PATH")
 @pytest.mark.parametrize(("architecture", "overrides"), VARIATIONS)
 def test_gguf_gives_llama_cpp_s_greedy_bytes(tmp_path, architecture, overrides):
-    stock = stock_model(architecture, **overrides | {"tie_word_embeddings": False})
-    stock.lm_head.weight.data[:3] = stock.lm_head.weight.data[259:] = 0  # Only byte tokens are to come.
-    path = write_gguf(tmp_path / "m.gguf", stock, architecture)
+    original = original_model(architecture, **overrides | {"tie_word_embeddings": False})
+    original.lm_head.weight.data[:3] = original.lm_head.weight.data[259:] = 0  # Only byte tokens are to come.
+    path = write_gguf(tmp_path / "m.gguf", original, architecture)
     model, tokenizer = ferrule.load(path, device="cpu")
     prompt = tokenizer("ab, a prompt", return_tensors="pt")
     new = model.generate(**prompt, max_new_tokens=8)[0, -8:]
@@ -74,24 +76,24 @@ def merge(_, tensors):
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3moe", "qwen35", "qwen35moe"])
 @pytest.mark.parametrize("qtype", [QuantType.F32, QuantType.Q8_0])
 def test_merged_tensors(tmp_path, architecture, qtype):
-    stock = stock_model(architecture, attention_bias=True)
-    plain, _ = ferrule.load(write_gguf(tmp_path / "a.gguf", stock, architecture, qtype), device="cpu")
-    merged, _ = ferrule.load(write_gguf(tmp_path / "b.gguf", stock, architecture, qtype, merge), device="cpu")
+    original = original_model(architecture, attention_bias=True)
+    plain, _ = ferrule.load(write_gguf(tmp_path / "a.gguf", original, architecture, qtype), device="cpu")
+    merged, _ = ferrule.load(write_gguf(tmp_path / "b.gguf", original, architecture, qtype, merge), device="cpu")
     assert torch.equal(logits(merged), logits(plain))
 
 
 def test_llama_3_frequency_divisors(tmp_path):
     rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    stock = stock_model("llama", rope_parameters=rope | {"original_max_position_embeddings": 16})
-    divisors = 5e5 ** -(torch.arange(0, 16, 2) / 16) / stock.model.rotary_emb.inv_freq
+    original = original_model("llama", rope_parameters=rope | {"original_max_position_embeddings": 16})
+    divisors = 5e5 ** -(torch.arange(0, 16, 2) / 16) / original.model.rotary_emb.inv_freq
     added = {"rope_freqs.weight": (quantize(divisors, QuantType.F32), QuantType.F32)}
-    path = write_gguf(tmp_path / "m.gguf", stock, "llama", edit=lambda _, tensors: tensors.update(added))
-    assert relative_error(logits(ferrule.load(path, device="cpu")[0]), logits(stock)) < 1e-5
+    path = write_gguf(tmp_path / "m.gguf", original, "llama", edit=lambda _, tensors: tensors.update(added))
+    assert relative_error(logits(ferrule.load(path, device="cpu")[0]), logits(original)) < 1e-5
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3moe"])
 def test_mixed_types_in_a_split_file_from_the_hub(device, tmp_path, monkeypatch, architecture):
-    stock = stock_model(architecture)
+    original = original_model(architecture)
     types = {
         "attn_q.": "Q4_0",
         "attn_k.": "BF16",
@@ -103,7 +105,7 @@ def test_mixed_types_in_a_split_file_from_the_hub(device, tmp_path, monkeypatch,
     exceptions = [(part, QuantType[name]) for part, name in types.items()]
     (tmp_path / "hub").mkdir()
     write_gguf(
-        tmp_path / "hub/m.gguf", stock, architecture, QuantType.Q8_0, exceptions=exceptions, split_max_tensors=16
+        tmp_path / "hub/m.gguf", original, architecture, QuantType.Q8_0, exceptions=exceptions, split_max_tensors=16
     )
 
     def download(repository, name):
@@ -112,7 +114,7 @@ def test_mixed_types_in_a_split_file_from_the_hub(device, tmp_path, monkeypatch,
 
     monkeypatch.setattr("ferrule.transformers.loading.sources.hf_hub_download", download)
     model, _ = ferrule.load("maker/model-GGUF", gguf_file="m-00001-of-00002.gguf", device=device, dtype="float32")
-    assert relative_error(logits(model), logits(stock)) < 0.04
+    assert relative_error(logits(model), logits(original)) < 0.04
     assert {module.weight.qtype.name for module in model.modules() if hasattr(module, "shared")} == {
         "Q8_0",
         *types.values(),
@@ -120,29 +122,29 @@ def test_mixed_types_in_a_split_file_from_the_hub(device, tmp_path, monkeypatch,
 
 
 def test_a_split_file_in_a_folder_quantised_on_load(device, tmp_path):
-    stock = stock_model("llama", intermediate_size=100)
-    write_gguf(tmp_path / "m.gguf", stock, "llama", split_max_tensors=11)
+    original = original_model("llama", intermediate_size=100)
+    write_gguf(tmp_path / "m.gguf", original, "llama", split_max_tensors=11)
     model, _ = ferrule.load(tmp_path, gguf_file="m-00002-of-00002.gguf", quantize="q6_k", device=device)
     assert model.lm_head.weight.qtype == QuantType.Q8_0
     assert type(model.model.layers[0].mlp.down_proj) is torch.nn.Linear
-    assert relative_error(logits(model), logits(stock)) < 0.06
+    assert relative_error(logits(model), logits(original)) < 0.06
 
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    stock = stock_model("gemma3")
-    _, tokenizer = ferrule.load(write_gguf(tmp_path / "m.gguf", stock, "gemma3"))
-    stock.save_pretrained(tmp_path / "folder")
+    original = original_model("gemma3")
+    _, tokenizer = ferrule.load(write_gguf(tmp_path / "m.gguf", original, "gemma3"))
+    original.save_pretrained(tmp_path / "folder")
     tokenizer.save_pretrained(tmp_path / "folder")
-    return stock, tmp_path / "folder"
+    return original, tmp_path / "folder"
 
 
 @pytest.mark.parametrize(("quantize", "error"), [(None, 1e-5), ("q8_0", 0.06)])
 def test_checkpoint_folder(device, checkpoint, quantize, error):
-    stock, folder = checkpoint
+    original, folder = checkpoint
     model, _ = ferrule.load(folder, quantize=quantize, device=device, dtype=torch.float32)
     with ferrule.trace() as calls:
-        assert relative_error(logits(model), logits(stock)) < error
+        assert relative_error(logits(model), logits(original)) < error
     assert ("quantized_matmul" in {call.op for call in calls}) == bool(quantize)
 
 
@@ -181,7 +183,7 @@ def test_bad_checkpoints(checkpoint, change, message):
 )
 def test_bad_gguf_models(tmp_path, edit, message):
     with pytest.raises(ValueError, match=f"load: .*m.gguf: .*{message}"):
-        ferrule.load(write_gguf(tmp_path / "m.gguf", stock_model("llama"), "llama", edit=edit))
+        ferrule.load(write_gguf(tmp_path / "m.gguf", original_model("llama"), "llama", edit=edit))
 
 
 MEASURE = """
@@ -197,9 +199,9 @@ print(resident("VmRSS") - before, resident("VmHWM") - before)
 
 
 def test_memory_stays_near_the_file_s_size(tmp_path):
-    small = write_gguf(tmp_path / "small.gguf", stock_model("llama"), "llama", QuantType.Q8_0)
-    stock = stock_model("llama", hidden_size=768, intermediate_size=3072, num_hidden_layers=6, vocab_size=16000)
-    large = write_gguf(tmp_path / "large.gguf", stock, "llama", QuantType.Q8_0)
+    small = write_gguf(tmp_path / "small.gguf", original_model("llama"), "llama", QuantType.Q8_0)
+    original = original_model("llama", hidden_size=768, intermediate_size=3072, num_hidden_layers=6, vocab_size=16000)
+    large = write_gguf(tmp_path / "large.gguf", original, "llama", QuantType.Q8_0)
     kept, peak = map(int, subprocess.check_output([sys.executable, "-c", MEASURE, small, large]).split())
     assert 0.8 < kept / large.stat().st_size <= 1.2
     assert peak / large.stat().st_size < 1.5
@@ -207,7 +209,7 @@ def test_memory_stays_near_the_file_s_size(tmp_path):
 
 @pytest.mark.parametrize("from_file", [False, True])
 def test_tying_a_quantised_model_again_changes_nothing(tmp_path, from_file):
-    model = stock_model("qwen3")
+    model = original_model("qwen3")
     if from_file:
         model, _ = ferrule.load(write_gguf(tmp_path / "m.gguf", model, "qwen3", QuantType.Q8_0))
     else:

@@ -4,7 +4,7 @@ import torch
 from transformers import DynamicCache, Gemma3Config
 
 from ferrule.transformers import private
-from tiny_models import stock_model
+from tiny_models import original_model
 
 IDS = torch.tensor([[4, 5, 6]])
 
@@ -16,7 +16,7 @@ def test_the_attention_s_name_is_set_for_one_config():
 
 
 def test_which_models_have_the_usual_loop_and_inputs():
-    llama, phi = stock_model("llama"), stock_model("phi3")
+    llama, phi = original_model("llama"), original_model("phi3")
     assert private.has_usual_loop(type(llama))
     assert not private.has_usual_loop(type(llama.model))
     assert [private.has_usual_inputs(each) for each in (llama, phi)] == [True, False]
@@ -30,13 +30,13 @@ def test_what_a_custom_loop_is_given():
         positions = private.advanced_kwargs(model, outputs, kwargs, 2)["position_ids"]
         return private.is_callers_cache(kwargs[name]), int(private.pad_token(generation_config)), positions.tolist()
 
-    model, options = stock_model("llama"), {"custom_generate": loop, "pad_token_id": 9, "max_new_tokens": 1}
+    model, options = original_model("llama"), {"custom_generate": loop, "pad_token_id": 9, "max_new_tokens": 1}
     assert model.generate(IDS, **options) == (False, 9, [[0, 1, 2, 3, 4]])
     assert model.generate(IDS, past_key_values=DynamicCache(), **options)[0]
 
 
 def test_the_hooks_that_capture_outputs_are_known():
-    model = stock_model("llama")
+    model = original_model("llama")
     model(IDS, output_hidden_states=True)
     hooks = [hook for module in model.modules() for hook in module._forward_hooks.values()]
     assert hooks

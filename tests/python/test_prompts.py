@@ -10,17 +10,17 @@ import ferrule
 from ferrule.bench.models.text import open_text, read_tokens
 from ferrule.cli import main
 from ferrule.gguf.tokenizer import build_tokenizer
-from tiny_models import gguf_metadata, stock_model, write_gguf
+from tiny_models import gguf_metadata, original_model, write_gguf
 
 
 def model_file(tmp_path, **metadata):
-    return str(write_gguf(tmp_path / "m.gguf", stock_model("llama"), "llama", edit=lambda m, _: m.update(metadata)))
+    return str(write_gguf(tmp_path / "m.gguf", original_model("llama"), "llama", edit=lambda m, _: m.update(metadata)))
 
 
 @pytest.mark.parametrize("count", [2, 2048, 2731, 2732, 8193, 10**6])
 @pytest.mark.parametrize("line", ["ab ", "naïve 日本語</s>\n"])
 def test_the_first_tokens_are_those_of_the_whole_text(count, line):
-    tokenizer = build_tokenizer(gguf_metadata(stock_model("llama").config, "llama"))
+    tokenizer = build_tokenizer(gguf_metadata(original_model("llama").config, "llama"))
     source = io.StringIO(line * (60000 // len(line)))
     assert read_tokens(source, tokenizer, count)[1] == tokenizer.encode(source.getvalue())[:count]
     assert source.tell() <= max(16384, 12 * count)

@@ -14,7 +14,7 @@ import torch
 import ferrule
 from outcomes import assert_same_bits, outcome, with_tensors
 from random_calls import FAMILIES, Dice
-from tiny_models import stock_model
+from tiny_models import original_model
 
 FORK = """
 import os, signal, torch, ferrule
@@ -65,7 +65,7 @@ def test_out_of_memory_is_an_error_and_the_next_call_works(device):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
 def test_ctrl_c_anywhere_in_generate_leaves_the_model_whole(device, architecture):
-    model = ferrule.accelerate(stock_model(architecture).to(device), quantize="q8_0")
+    model = ferrule.accelerate(original_model(architecture).to(device), quantize="q8_0")
     ids, options = torch.tensor([[5, 6, 7]], device=device), {"max_new_tokens": 4, "eos_token_id": None}
     expected = model.generate(ids, **options)
 

@@ -8,7 +8,7 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 import ferrule
 from ferrule.transformers.loading import checkpoint, sources
 from oracles import relative_error
-from tiny_models import logits, stock_model, write_gguf
+from tiny_models import logits, original_model, write_gguf
 
 
 @pytest.fixture
@@ -24,25 +24,25 @@ def hub(tmp_path, monkeypatch):
 @pytest.mark.parametrize("on_hub", [False, True])
 @pytest.mark.parametrize("options", [{}, {"split_max_tensors": 11}], ids=["whole", "split"])
 def test_the_only_model_is_taken_and_several_are_listed(hub, on_hub, options):
-    name, stock = "maker/model-GGUF" if on_hub else hub, stock_model("llama")
-    write_gguf(hub / "m-F32.gguf", stock, "llama", **options)
+    name, original = "maker/model-GGUF" if on_hub else hub, original_model("llama")
+    write_gguf(hub / "m-F32.gguf", original, "llama", **options)
     for other in ("config.json", "README.md", "mmproj-F16.gguf"):
         (hub / other).write_text("{}")
-    assert relative_error(logits(ferrule.load(name, device="cpu")[0]), logits(stock)) < 1e-5
+    assert relative_error(logits(ferrule.load(name, device="cpu")[0]), logits(original)) < 1e-5
     (hub / "m-Q8_0.gguf").touch()
     with pytest.raises(ValueError, match=r"set gguf_file to one of m-F32(-00001-of-00002)?\.gguf, m-Q8_0\.gguf$"):
         ferrule.load(name)
 
 
 def test_a_checkpoint_comes_before_a_gguf_file_beside_it(tmp_path):
-    stock_model("llama").save_pretrained(tmp_path)
+    original_model("llama").save_pretrained(tmp_path)
     (tmp_path / "m.gguf").touch()
     assert sources.find_gguf(str(tmp_path), None) is None
 
 
 def test_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    path = write_gguf(tmp_path / "m.gguf", stock_model("llama"), "llama")
+    path = write_gguf(tmp_path / "m.gguf", original_model("llama"), "llama")
     assert ferrule.read_gguf("~/m.gguf").paths == [str(path)]
     for name in ("~/m.gguf", "~"):
         assert ferrule.load(name)[0].config.model_type == "llama"
@@ -71,4 +71,4 @@ def test_a_name_that_may_be_either(monkeypatch, name):
 
 def test_gguf_file_beside_a_file_is_refused(tmp_path):
     with pytest.raises(ValueError, match="is a file"):
-        ferrule.load(write_gguf(tmp_path / "m.gguf", stock_model("llama"), "llama"), gguf_file="other.gguf")
+        ferrule.load(write_gguf(tmp_path / "m.gguf", original_model("llama"), "llama"), gguf_file="other.gguf")

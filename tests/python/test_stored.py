@@ -41,8 +41,8 @@ def from_state_dict(name):
             {key: value if "tiling" in key else value * 0 for key, value in model.state_dict().items()}
         )
     else:
-        stock = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).eval()
-        model = ferrule.accelerate(stock, quantize=None if name.endswith("float") else "q8_0")
+        original = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).eval()
+        model = ferrule.accelerate(original, quantize=None if name.endswith("float") else "q8_0")
     model.load_state_dict(torch.load(folder / "state_dict.pt"))
     return model
 

@@ -10,7 +10,7 @@ import ferrule
 from ferrule.gguf.tokenizer import build_tokenizer, end_token_ids
 from ferrule.gguf.tokenizer.vocabulary import BYTE_OF
 from ferrule.transformers.templates.chat_templates import limit_chat_templates
-from tiny_models import gguf_metadata, stock_model
+from tiny_models import gguf_metadata, original_model
 
 TEXTS = [
     "Hello, world! It's 2026.",
@@ -26,7 +26,7 @@ TEXTS = [
     [("ab", ["▁ab"]), ("bab a", ["▁", "b", "ab", "▁", "a"]), ("é", ["▁", "<0xC3>", "<0xA9>"]), ("", [])],
 )
 def test_sentencepiece(text, pieces):
-    tokenizer = build_tokenizer(gguf_metadata(stock_model("llama").config, "llama"))
+    tokenizer = build_tokenizer(gguf_metadata(original_model("llama").config, "llama"))
     ids = tokenizer(text)["input_ids"]
     assert tokenizer.convert_ids_to_tokens(ids) == ["<s>", *pieces]
     assert tokenizer.decode(ids, skip_special_tokens=True) == text

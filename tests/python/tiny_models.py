@@ -62,7 +62,7 @@ def _is_offset(architecture, name):
     return architecture in ("gemma3", *HYBRID) and "norm" in name and "linear_attn" not in name
 
 
-def stock_model(architecture, **overrides):
+def original_model(architecture, **overrides):
     fields = {
         "vocab_size": len(TOKENS),
         "hidden_size": 64,

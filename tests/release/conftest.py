@@ -4,7 +4,7 @@ import pytest
 
 from ferrule import QuantType
 from manual import ROOT
-from tiny_models import stock_model, write_gguf
+from tiny_models import original_model, write_gguf
 
 
 @pytest.fixture(scope="module")
@@ -17,4 +17,4 @@ def clone(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gguf_file(tmp_path_factory):
-    return write_gguf(tmp_path_factory.mktemp("model") / "model.gguf", stock_model("llama"), "llama", QuantType.Q8_0)
+    return write_gguf(tmp_path_factory.mktemp("model") / "model.gguf", original_model("llama"), "llama", QuantType.Q8_0)

@@ -8,7 +8,7 @@ from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initi
 from vllm.engine.arg_utils import EngineArgs
 from vllm.plugins import load_general_plugins
 
-from tiny_models import stock_model
+from tiny_models import original_model
 
 load_general_plugins()
 
@@ -22,10 +22,10 @@ def _seed():
 
 @pytest.fixture
 def configure(tmp_path, tmp_path_factory):
-    """Makes vLLM's config for a stock model current, as a worker's is."""
+    """Makes vLLM's config for an original model current, as a worker's is."""
 
-    def make_current(stock=None, **options):
-        (stock or stock_model("llama")).save_pretrained(tmp_path)
+    def make_current(original=None, **options):
+        (original or original_model("llama")).save_pretrained(tmp_path)
         defaults = {"model": str(tmp_path), "skip_tokenizer_init": True, "dtype": "float32", "enforce_eager": True}
         config = EngineArgs(**defaults | options).create_engine_config()
         stack.enter_context(set_current_vllm_config(config))

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 import ferrule
 from batches import batch_of
 from oracles import relative_error
-from tiny_models import stock_model
+from tiny_models import original_model
 
 NAME = "model.layers.0.linear_attn"
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
@@ -23,9 +23,9 @@ STEPS = [
 ]
 
 
-def layer_like(stock, config, is_interleaved):
+def layer_like(original, config, is_interleaved):
     layer = QwenGatedDeltaNetAttention(config.model_config.hf_text_config, config, NAME, is_interleaved)
-    weights = stock.state_dict()
+    weights = original.state_dict()
     if not is_interleaved:
         for parts in (("qkv", "z"), ("b", "a")):
             joined = torch.cat([weights.pop(f"in_proj_{part}.weight") for part in parts])
@@ -41,10 +41,10 @@ def layer_like(stock, config, is_interleaved):
 @pytest.mark.parametrize("backend", ["cpu", "sycl"])
 @pytest.mark.parametrize("architecture", ["qwen35", "qwen3_next"])
 def test_prefill_decode_and_drafts_in_mixed_batches(configure, backend, architecture):
-    model = stock_model(architecture)
-    stock = model.model.layers[0].linear_attn
+    model = original_model(architecture)
+    original = model.model.layers[0].linear_attn
     config = configure(model, speculative_config=DRAFTS, enable_prefix_caching=False)
-    layer = layer_like(stock, config, architecture == "qwen3_next")
+    layer = layer_like(original, config, architecture == "qwen3_next")
     builder = layer.get_attn_backend().get_builder_cls()(
         layer.get_kv_cache_spec(config), [NAME], config, torch.device("cpu")
     )
@@ -59,6 +59,6 @@ def test_prefill_decode_and_drafts_in_mixed_batches(configure, backend, architec
             got = layer(x)
         assert {call.op for call in calls} == {"causal_conv1d", "gated_delta_rule", "gated_rms_norm"}
         for i, ((count, standing), new, part) in enumerate(zip(step, x.split(counts), got.split(counts), strict=True)):
-            assert relative_error(part, stock(torch.cat((histories[i], new))[None])[0, -count:]) < 1e-4
+            assert relative_error(part, original(torch.cat((histories[i], new))[None])[0, -count:]) < 1e-4
             histories[i], accepted[i] = torch.cat((histories[i], new[:standing])), standing or 1
     assert all(state[0].isnan().all() for state in layer.kv_cache)

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ferrule
 from ferrule import QuantType
-from tiny_models import stock_model, write_gguf
+from tiny_models import original_model, write_gguf
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LATENTS = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
@@ -73,14 +73,14 @@ def random_prompts():
 
 
 def saved(architecture, folder, **overrides):
-    stock = stock_model(architecture, **MODELS[architecture][0] | overrides)
-    stock.save_pretrained(folder)
-    return stock
+    original = original_model(architecture, **MODELS[architecture][0] | overrides)
+    original.save_pretrained(folder)
+    return original
 
 
-def assert_greedy(result, stock, prompts, error):
+def assert_greedy(result, original, prompts, error):
     for prompt, tokens, logprobs in zip(prompts, result["tokens"], result["logprobs"], strict=True):
-        expected = stock(torch.tensor([prompt + tokens[:-1]])).logits[0, -NEW_TOKENS:].log_softmax(-1)
+        expected = original(torch.tensor([prompt + tokens[:-1]])).logits[0, -NEW_TOKENS:].log_softmax(-1)
         chosen = expected[range(NEW_TOKENS), tokens]
         assert (expected.amax(-1) - chosen).max() <= error
         assert (torch.tensor(logprobs) - chosen).abs().max() <= error
@@ -89,11 +89,11 @@ def assert_greedy(result, stock, prompts, error):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("architecture", MODELS)
 def test_a_random_model(generate, tmp_path, architecture, ranks):
-    stock, prompts = saved(architecture, tmp_path), random_prompts()
+    original, prompts = saved(architecture, tmp_path), random_prompts()
     result = generate(tmp_path, prompts, ranks)
     assert [MODELS[architecture][1] - set(ops) for ops in result["ops"]] == [set()] * ranks
     assert result["log"].count(f"Ferrule {ferrule.__version__} replaces") == 1
-    assert_greedy(result, stock, prompts, 2e-3)
+    assert_greedy(result, original, prompts, 2e-3)
 
 
 @pytest.mark.hub
@@ -108,36 +108,36 @@ def test_smollm2_gives_the_same_tokens_as_without(generate):
 @pytest.mark.hub
 def test_smollm2_on_two_ranks(generate, tmp_path):
     """vLLM cannot share out its 9 heads and 3 key heads. A fourth group, which adds zeros, changes no result."""
-    stock = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    original = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     added = {"q_proj": (0, 0, 0, 192), "k_proj": (0, 0, 0, 64), "v_proj": (0, 0, 0, 64), "o_proj": (0, 192)}
     weights = load_file(Path(snapshot_download(SMOL, allow_patterns="*.safetensors"), "model.safetensors"))
     save_file(
         {name: torch.nn.functional.pad(data, added.get(name.split(".")[-2], ())) for name, data in weights.items()},
         tmp_path / "model.safetensors",
     )
-    config = stock.config.to_dict() | {"num_attention_heads": 12, "num_key_value_heads": 4}
+    config = original.config.to_dict() | {"num_attention_heads": 12, "num_key_value_heads": 4}
     (tmp_path / "config.json").write_text(json.dumps(config))
     prompts = AutoTokenizer.from_pretrained(SMOL)(["The capital of France is", "def fibonacci(n):"]).input_ids
-    assert_greedy(generate(tmp_path, prompts, 2), stock, prompts, 2e-3)
+    assert_greedy(generate(tmp_path, prompts, 2), original, prompts, 2e-3)
 
 
 def test_compiled_mode_and_its_cache(generate, tmp_path):
-    stock, prompts = saved("qwen35", tmp_path), random_prompts()
+    original, prompts = saved("qwen35", tmp_path), random_prompts()
     for disabled in ("gated_rms_norm", ""):
         result = generate(tmp_path, prompts, variables={"FERRULE_VLLM_DISABLE": disabled}, enforce_eager=False)
         assert MODELS["qwen35"][1] - set(result["ops"][0]) == {disabled} - {""}
-        assert_greedy(result, stock, prompts, 2e-3)
+        assert_greedy(result, original, prompts, 2e-3)
 
 
 def test_mla_can_be_disabled_in_vllm(generate, tmp_path):
-    stock, prompts = saved("deepseek_v2", tmp_path), random_prompts()
+    original, prompts = saved("deepseek_v2", tmp_path), random_prompts()
     result = generate(tmp_path, prompts, variables={"VLLM_MLA_DISABLE": "1"})
     assert result["ops"] == [["add_rms_norm", "rms_norm"]]
-    assert_greedy(result, stock, prompts, 2e-3)
+    assert_greedy(result, original, prompts, 2e-3)
 
 
 def test_drafts_of_an_mtp_head_and_prompts_in_chunks(generate, tmp_path):
-    stock, prompts = saved("qwen35", tmp_path, mtp_num_hidden_layers=1), random_prompts()
+    original, prompts = saved("qwen35", tmp_path, mtp_num_hidden_layers=1), random_prompts()
     weights = load_file(tmp_path / "model.safetensors")
     head = {"mtp.layers.0." + name.split("layers.1.")[1]: data for name, data in weights.items() if "layers.1." in name}
     head |= {f"mtp.{name}.weight": torch.zeros(128) for name in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")}
@@ -147,7 +147,7 @@ def test_drafts_of_an_mtp_head_and_prompts_in_chunks(generate, tmp_path):
     # With drafts, vLLM's cache of prefixes needs triton-cpu.
     options = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "enable_prefix_caching": False}
     result = generate(tmp_path, prompts, speculative_config=drafts, **options)
-    assert_greedy(result, stock, prompts, 2e-3)
+    assert_greedy(result, original, prompts, 2e-3)
 
 
 @pytest.mark.parametrize(
@@ -161,12 +161,12 @@ def test_drafts_of_an_mtp_head_and_prompts_in_chunks(generate, tmp_path):
 )
 def test_a_gguf_file_on_two_ranks(generate, tmp_path, architecture, options):
     # With all experts chosen, rounding cannot change the choice.
-    stock, prompts = saved(architecture, tmp_path, num_experts_per_tok=8), random_prompts()
-    result = generate(write_gguf(tmp_path / "m.gguf", stock, architecture, QuantType.Q8_0), prompts, 2, **options)
+    original, prompts = saved(architecture, tmp_path, num_experts_per_tok=8), random_prompts()
+    result = generate(write_gguf(tmp_path / "m.gguf", original, architecture, QuantType.Q8_0), prompts, 2, **options)
     assert all(
         "quantized_matmul" in ops and ("quantized_moe" in ops) == ("deep" in architecture) for ops in result["ops"]
     )
-    assert_greedy(result, stock, prompts, 0.15)
+    assert_greedy(result, original, prompts, 0.15)
 
 
 def test_a_cut_through_a_block_is_refused(generate, tmp_path):

@@ -9,7 +9,7 @@ from ferrule import QuantType
 from ferrule.vllm.gguf.cuts import own_columns, own_rows
 from ferrule.vllm.gguf.loader import FerruleGgufConfig
 from oracles import relative_error
-from tiny_models import stock_model, write_gguf
+from tiny_models import original_model, write_gguf
 
 
 def retyped(types):
@@ -24,10 +24,10 @@ def retyped(types):
 @pytest.fixture
 def load(configure, tmp_path):
     def both(architecture, qtype=QuantType.Q8_0, edit=lambda *_: None, **overrides):
-        stock = stock_model(architecture, **overrides)
-        path = write_gguf(tmp_path / "m.gguf", stock, architecture, qtype, edit)
-        config = configure(stock, model=str(path))
-        return get_model(vllm_config=config), stock, config
+        original = original_model(architecture, **overrides)
+        path = write_gguf(tmp_path / "m.gguf", original, architecture, qtype, edit)
+        config = configure(original, model=str(path))
+        return get_model(vllm_config=config), original, config
 
     return both
 
@@ -40,26 +40,26 @@ def test_a_llama_with_parts_of_three_types(load, monkeypatch, backend, is_known)
     types = {"blk.0.attn_k.weight": QuantType.Q5_1, "blk.0.attn_v.weight": QuantType.F16}
     x, ids = torch.randn(5, 64), torch.tensor([0, 263, 7])
     with ferrule.use_backend(backend):
-        model, stock, _ = load("llama", edit=retyped(types), attention_bias=True)
-        layer, stock_layer = model.model.layers[0], stock.model.layers[0]
+        model, original, _ = load("llama", edit=retyped(types), attention_bias=True)
+        layer, original_layer = model.model.layers[0], original.model.layers[0]
         with ferrule.trace() as calls:
             parts = layer.self_attn.qkv_proj(x)[0].split([64, 32, 32], 1)
         assert [(call.op, call.backend) for call in calls] == [("quantized_matmul", backend)] * 3
         for name, part in zip("qkv", parts, strict=True):
-            assert relative_error(part, getattr(stock_layer.self_attn, f"{name}_proj")(x)) < 0.06
+            assert relative_error(part, getattr(original_layer.self_attn, f"{name}_proj")(x)) < 0.06
         assert (
-            relative_error(layer.mlp.down_proj(torch.ones(1, 96))[0], stock_layer.mlp.down_proj(torch.ones(1, 96)))
+            relative_error(layer.mlp.down_proj(torch.ones(1, 96))[0], original_layer.mlp.down_proj(torch.ones(1, 96)))
             < 0.02
         )
-        assert relative_error(model.embed_input_ids(ids), stock.model.embed_tokens(ids)) < 0.01
-        assert relative_error(model.compute_logits(x), stock.lm_head(x)) < 0.02
+        assert relative_error(model.embed_input_ids(ids), original.model.embed_tokens(ids)) < 0.01
+        assert relative_error(model.compute_logits(x), original.lm_head(x)) < 0.02
 
 
 @pytest.mark.parametrize("qtype", [QuantType.Q8_0, QuantType.F16])
 def test_a_tied_head(load, qtype):
-    model, stock, _ = load("qwen3", qtype)
+    model, original, _ = load("qwen3", qtype)
     x = torch.randn(5, 64)
-    assert relative_error(model.compute_logits(x), stock.lm_head(x)) < 0.02
+    assert relative_error(model.compute_logits(x), original.lm_head(x)) < 0.02
 
 
 @pytest.mark.parametrize("backend", ["cpu", "sycl"])
@@ -67,10 +67,10 @@ def test_experts_whose_projections_differ_in_type(load, backend):
     types = {"blk.0.ffn_gate_exps.weight": QuantType.F16, "blk.0.ffn_down_exps.weight": QuantType.Q5_1}
     x, ids, weights = torch.randn(5, 64), torch.rand(5, 4).argsort()[:, :2], torch.rand(5, 2)
     with ferrule.use_backend(backend):
-        model, stock, config = load("qwen3moe", edit=retyped(types))
+        model, original, config = load("qwen3moe", edit=retyped(types))
         with set_forward_context(None, config):
             got = model.model.layers[0].mlp.experts.routed_experts.forward_modular(x, weights, ids.int())
-    assert relative_error(got, stock.model.layers[0].mlp.experts(x, ids, weights)) < 0.06
+    assert relative_error(got, original.model.layers[0].mlp.experts(x, ids, weights)) < 0.06
 
 
 def test_experts_with_a_clamped_activation_are_refused(load):

@@ -13,7 +13,7 @@ from vllm.v1.attention.selector import get_attn_backend
 import ferrule
 from batches import batch_of
 from oracles import relative_error
-from tiny_models import stock_model
+from tiny_models import original_model
 
 SIZES = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 HEADS, PAGE, SCALE = 4, 16, 0.07
@@ -48,7 +48,7 @@ def expanded(layer, q, latents, k_rope):
 @pytest.mark.parametrize("backend", ["cpu", "sycl"])
 @pytest.mark.parametrize(("cache_dtype", "error"), [("auto", 1e-4), ("fp8", 0.06)])
 def test_prefill_in_chunks_and_decode_with_drafts(configure, backend, cache_dtype, error):
-    config = configure(stock_model("deepseek_v2", **SIZES), kv_cache_dtype=cache_dtype, speculative_config=DRAFTS)
+    config = configure(original_model("deepseek_v2", **SIZES), kv_cache_dtype=cache_dtype, speculative_config=DRAFTS)
     layer = layer_in(config)
     spec = layer.get_kv_cache_spec(config)
     layer.kv_cache = torch.full((40, PAGE, 576), 127 if cache_dtype == "fp8" else torch.nan, dtype=spec.dtype)
@@ -79,7 +79,7 @@ def test_prefill_in_chunks_and_decode_with_drafts(configure, backend, cache_dtyp
 
 
 def test_queries_may_come_joined_and_results_are_never_quantised(configure):
-    layer = layer_in(configure(stock_model("deepseek_v2", **SIZES)))
+    layer = layer_in(configure(original_model("deepseek_v2", **SIZES)))
     q, cache = torch.randn(1, HEADS, 576), torch.randn(1, PAGE, 576)
     metadata = SimpleNamespace(decode=SimpleNamespace(block_table=torch.tensor([[0]]), seq_lens=torch.tensor([1])))
     for queries in (q, q.split(512, -1)):
@@ -89,14 +89,14 @@ def test_queries_may_come_joined_and_results_are_never_quantised(configure):
 
 
 def test_vllm_keeps_a_back_end_that_is_asked_for_or_that_we_lack(configure):
-    stock = stock_model("deepseek_v2", **SIZES)
-    configure(stock, attention_backend="FERRULE_MLA")
+    original = original_model("deepseek_v2", **SIZES)
+    configure(original, attention_backend="FERRULE_MLA")
     assert get_attn_backend(576, torch.float32, "auto", use_mla=True).get_name() == "FERRULE_MLA"
     assert get_attn_backend(576, torch.float32, "auto", use_mla=True, has_sink=True).get_name() != "FERRULE_MLA"
-    configure(stock, attention_backend="CPU_MLA")
+    configure(original, attention_backend="CPU_MLA")
     assert get_attn_backend(576, torch.float32, "auto", use_mla=True).get_name() == "CPU_MLA"
 
 
 def test_a_sliding_window_is_refused(configure):
     with pytest.raises(NotImplementedError, match="cannot apply sliding_window"):
-        layer_in(configure(stock_model("deepseek_v2", **SIZES)), sliding_window=32)
+        layer_in(configure(original_model("deepseek_v2", **SIZES)), sliding_window=32)

@@ -49,8 +49,8 @@ def test_the_extra_asks_for_this_vllm():
 @pytest.mark.parametrize("words", [words for words in LINES if words[0] == "vllm"], ids=lambda words: words[2])
 def test_it_answers_32_requests_at_once(tmp_path, words):
     if words[2].endswith(".gguf"):
-        stock = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-        write_gguf(tmp_path / words[2], stock, "llama", QuantType.Q8_0)
+        original = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+        write_gguf(tmp_path / words[2], original, "llama", QuantType.Q8_0)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"

@@ -33,6 +33,8 @@ class Recording:
         self._recorder = Recorder()
         self._is_whole = False
         self._is_optimized = False
+        self.has_read_values = False
+        """After `optimize`: whether the block read a constant with `tolist` or `numpy`, and so holds its values."""
         self._replayer: Replayer | None = None
 
     def replay(self) -> None:
@@ -52,11 +54,16 @@ class Recording:
         varying, kept = _storages("inputs", inputs), _storages("outputs", outputs)
         recorder = self._recorder
         recorder.check_host_reads(varying)
+        self.has_read_values = bool(recorder.host_reads)
         self._is_whole = False  # In case of an interrupt while the two sides disagree.
         recorder.optimize(varying, kept)
         self._replayer = Replayer(recorder, varying)
         recorder.foreign_ops.clear()  # The replayer has those that are left.
         self._is_whole = self._is_optimized = True
+
+    def run_setup_again(self) -> None:
+        """The next replay repeats the ops that `optimize` took out as constant. Call it if a constant has changed."""
+        self._finished("run_setup_again").needs_setup = True
 
     @property
     def ops(self) -> list[str]:

@@ -45,7 +45,7 @@ class Replayer:
         self._first = self._op_list.setup_size()
         self.setup = Part(recorder, ops[: self._first], 0)
         self.step = Part(recorder, ops[self._first :], self._first)
-        self._needs_setup = self._first > 0
+        self.needs_setup = True
         self._graph: torch.cuda.CUDAGraph | None = None
         self._has_run = False
         self._device: torch.device | None = None
@@ -55,9 +55,9 @@ class Replayer:
             self._device = capture_device(self.step.foreign_ops, recorder.device if has_own_ops else None, inputs)
 
     def run(self) -> None:
-        if self._needs_setup:
+        if self.needs_setup and self._first > 0:
             self.setup.run()
-            self._needs_setup = _caller_captures()
+            self.needs_setup = _caller_captures()
             if is_tracing():
                 self.setup.trace("replay: set-up: ")
         if self.step.foreign_ops:

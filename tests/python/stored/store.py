@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import ferrule
-from tiny_models import stock_model, write_gguf
+from tiny_models import original_model, write_gguf
 
 IDS = torch.tensor([[1, 5, 9, 33]])
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
@@ -30,15 +30,15 @@ def store(folder, model):
 
 def store_accelerated(folder, architecture, quantize):
     folder.mkdir(parents=True)
-    stock = stock_model(architecture, **SMALL | FAMILIES[architecture])
-    stock.config.save_pretrained(folder)
-    store(folder, ferrule.accelerate(stock, quantize=quantize))
+    original = original_model(architecture, **SMALL | FAMILIES[architecture])
+    original.config.save_pretrained(folder)
+    store(folder, ferrule.accelerate(original, quantize=quantize))
 
 
 def store_tiled(folder):
     folder.mkdir(parents=True)
-    stock = stock_model("qwen35", **SMALL | HYBRID | {"vocab_size": 264, "tie_word_embeddings": True})
-    path = write_gguf(folder / "model.gguf", stock, "qwen35", ferrule.QuantType.Q8_0)
+    original = original_model("qwen35", **SMALL | HYBRID | {"vocab_size": 264, "tie_word_embeddings": True})
+    path = write_gguf(folder / "model.gguf", original, "qwen35", ferrule.QuantType.Q8_0)
     model, _ = ferrule.load(path, device="cpu", dtype="float32")
     assert type(model.model.layers[0].linear_attn.out_proj).__name__ == "TiledLinear"
     store(folder, model)

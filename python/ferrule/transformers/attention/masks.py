@@ -113,8 +113,6 @@ def _create(dense: Callable[..., Tensor], options: dict[str, Any]) -> Tensor | N
     def build() -> Tensor:
         return dense(**options | {"allow_is_causal_skip": False})
 
-    if torch.compiler.is_compiling():
-        return dense(**options)
     if isinstance(offset, StepLength):
         lengths = offset.lengths_for_mask(first, window)
         if not _is_causal(options) or queries != 1:
@@ -136,8 +134,8 @@ def _create(dense: Callable[..., Tensor], options: dict[str, Any]) -> Tensor | N
 
 
 def create_sdpa_mask(**options: Any) -> Tensor | None:
-    return _create(sdpa_mask, options)
+    return sdpa_mask(**options) if torch.compiler.is_compiling() else _create(sdpa_mask, options)
 
 
 def create_eager_mask(**options: Any) -> Tensor | None:
-    return _create(eager_mask, options)
+    return eager_mask(**options) if torch.compiler.is_compiling() else _create(eager_mask, options)

@@ -45,13 +45,14 @@ class Clock:
     end: int
     """What it is after the last step."""
     on_device: Tensor
-    slots: dict[int, Slots]
-    """By their first position."""
+    places: list[Slots]
     has_ferrule_masks: bool
     windows: set[int | None] = field(default_factory=set)
     """Of the masks that the model has asked for."""
 
     writers: list[Any] = field(default_factory=list)
+    is_compared: bool = False
+    """The model has branched on the length, so the recording suits no other."""
 
     def length(self) -> Any:
         return StepLength.of(self, 0) if is_recording() else self.on_host
@@ -71,7 +72,7 @@ class StepLength(Tensor):
 
     def lengths_for_mask(self, first: int, window: int | None) -> Tensor:
         self.clock.windows.add(window)
-        return self.clock.slots[first].lengths
+        return next(place for place in self.clock.places if place.first == first).lengths
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -85,6 +86,7 @@ class StepLength(Tensor):
                 return cls.of(clock, offset + numbers[0])
             first, last = clock.on_host + offset, clock.end - 1 + offset
             if func in _COMPARISONS and lengths[0] is args[0] and not first <= numbers[0] <= last:
+                clock.is_compared = True
                 return _COMPARISONS[func](first, numbers[0])  # It is the same in all steps.
         with without_subclasses():
             return func(*args, **(kwargs or {}))

@@ -12,10 +12,10 @@ from ferrule.runtime.recording import NotRecordableError, record_forward
 from ferrule.runtime.tracing import Untraced
 from ferrule.transformers.attention.step_cache import LengthRanges
 from ferrule.transformers.generation.held_cache import HeldCache
+from ferrule.transformers.generation.held_layers import grows, tokens_kept
 from ferrule.transformers.generation.snapshot import Snapshot
 from ferrule.transformers.packed_methods import is_quantized
 
-_FIXED_INPUTS = ("input_ids", "position_ids", "attention_mask")
 _RANDOM_OPS = ("aten.bernoulli", "aten.native_dropout", "aten.rand", "aten.normal", "aten.uniform")
 # These know the cache's length.
 _CACHE_OPS = {"aten.index_copy_", "attention", "rope_write_cache", "mla_decode", "mla_write_cache"}
@@ -31,30 +31,34 @@ class DecodeGraph:
     def __init__(
         self, modules: list[Any], inputs: dict[str, Any], cache_name: str, length: int, steps: int, counts_tokens: bool
     ) -> None:
-        """The model is the first of `modules`. `counts_tokens` suits a model that finds positions by itself, from the cache's length or from the mask.
+        """The model is the first of `modules`.
 
-        It then gets a mask even if that hides nothing, and the tokens to come are hidden in it.
+        `counts_tokens` suits one that finds positions by itself, from the cache's length or from the mask. It then gets
+        a mask even if that hides nothing, and the tokens to come are hidden in it.
         """
-        self.steps_left, model = steps, modules[0]
-        ids, positions, mask = (inputs.get(name) for name in _FIXED_INPUTS)
-        assert ids is not None
-        self.cache = HeldCache(
-            modules, inputs[cache_name], length, steps, ids, ids[:0] if positions is None else positions
-        )
+        self.steps_left, model, self._cache_name = steps, modules[0], cache_name
+        ids, mask = inputs["input_ids"], inputs.get("attention_mask")
+        self.cache = HeldCache(modules, inputs[cache_name], length, steps, ids, _positions(inputs))
         self._inputs = {name: each.clone() if isinstance(each, Tensor) else each for name, each in inputs.items()}
         self._inputs[cache_name] = self.cache.step_cache
         self._given = {name for name, each in inputs.items() if isinstance(each, Tensor) and name != "attention_mask"}
-        if positions is not None:
+        if "position_ids" in self._given:
             self._inputs["position_ids"] = self.cache.positions
+        self._firsts = [place.first for place in self.cache.clock.places]
+        spare = (
+            max((place.first + place.capacity for place in self.cache.clock.places), default=length + steps)
+            - length
+            - 1
+        )
         self._live_mask = None
         if counts_tokens:
             mask = ids.new_ones(len(ids), length + 1) if mask is None else mask
-            self._live_mask = self._inputs["attention_mask"] = pad(mask, (0, steps - 1))
+            self._live_mask = self._inputs["attention_mask"] = pad(mask, (0, spare))
         elif mask is not None:
-            self._inputs["attention_mask"] = None if mask.all() else pad(mask.bool(), (0, steps - 1), value=True)
+            self._inputs["attention_mask"] = pad(mask.bool(), (0, spare), value=True) if _hides(mask) else None
 
         self._record(modules)
-        varying = [self.cache.counters.all, *(self._inputs[name] for name in self._given), self._live_mask]
+        varying = [self.cache.counters, *(self._inputs[name] for name in self._given), self._live_mask]
         self._recording.optimize(inputs=[each for each in varying if each is not None], outputs=[self.outputs.logits])
         self._confirm(model, inputs, cache_name)
 
@@ -80,6 +84,8 @@ class DecodeGraph:
         foreign = set(self._recording.foreign_ops)
         readers = {name for buffer in self.cache.buffers for name in self._recording.reads(buffer)}
         is_exposed = not readers <= _CACHE_OPS
+        is_general = not (is_exposed or self._live_mask is not None or self.cache.clock.is_compared)
+        self.can_be_kept = is_general and self.cache.can_be_kept and not self._recording.has_read_values
         if is_exposed:
             self.cache.prepare_for_other_readers()
         known, signature = _confirmed.setdefault(model, set()), hash(tuple(self._recording.ops))
@@ -96,11 +102,37 @@ class DecodeGraph:
             raise NotRecordableError(f"the recorded step's logits differ from the model's by {error:.2g} of their size")
         known.add(signature)
 
+    def start_again(self, inputs: dict[str, Any], length: int, steps: int) -> bool:
+        """For the first step of another call, on a model that has not changed. False if the graph does not suit it."""
+        cache, mask, held_mask = (
+            inputs[self._cache_name],
+            inputs.get("attention_mask"),
+            self._inputs.get("attention_mask"),
+        )
+        if not (self.takes(inputs | {self._cache_name: self.cache.step_cache}) and self.cache.can_hold(cache, steps)):
+            return False
+        if held_mask is None and _hides(mask):
+            return False
+        # The recorded masks are fixed parts of this one.
+        firsts = sorted({length - tokens_kept(layer) for layer in cache.layers if grows(layer)})
+        if held_mask is not None and (firsts != sorted(self._firsts) or length + steps > held_mask.shape[1]):
+            return False
+        if held_mask is not None:
+            held_mask.fill_(True)[:, : length + 1] = True if mask is None else mask
+        self.cache.hold(cache, length, steps, _positions(inputs))
+        for name in self._given:
+            self._inputs[name].copy_(inputs[name])
+        self.steps_left = steps
+        self._recording.run_setup_again()  # Weights and the mask may hold other values now.
+        return True
+
     def takes(self, inputs: dict[str, Any]) -> bool:
         """Whether the inputs of a later step differ from the first's only in what their tensors hold."""
         for name in (inputs.keys() | self._inputs.keys()) - {"attention_mask"}:
             new, old = inputs.get(name), self._inputs.get(name)
-            if not (getattr(new, "shape", None) == old.shape if isinstance(old, Tensor) else new is old or new == old):
+            if isinstance(old, Tensor) != isinstance(new, Tensor):
+                return False
+            if not (new.shape == old.shape if isinstance(old, Tensor) else new is old or new == old):  # type: ignore[union-attr]
                 return False
         return True
 
@@ -117,6 +149,14 @@ class DecodeGraph:
         self.cache.advance()
         self.steps_left -= 1
         return self.outputs.logits[:, -1]
+
+
+def _positions(inputs: dict[str, Any]) -> Tensor:
+    return inputs["input_ids"][:0] if inputs.get("position_ids") is None else inputs["position_ids"]
+
+
+def _hides(mask: Tensor | None) -> bool:
+    return mask is not None and not mask.all()
 
 
 def _relative_error(got: Tensor, expected: Tensor) -> float:

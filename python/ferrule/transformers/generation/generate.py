@@ -10,6 +10,7 @@ from transformers.generation import GenerationMode
 
 from ferrule.transformers import private
 from ferrule.transformers.generation.finite import RefuseNan
+from ferrule.transformers.generation.kept_graphs import drop_when_weights_move
 from ferrule.transformers.generation.loop import decode
 from ferrule.transformers.generation.stepper import tell_no_replay
 from ferrule.transformers.overrides import override
@@ -71,3 +72,4 @@ def generate(model: Any, *arguments: Any, **named: Any) -> Any:
 def install_generate(model: Any) -> None:
     if private.has_usual_loop(type(model)):
         override(model, "generate", generate)
+        drop_when_weights_move(model)

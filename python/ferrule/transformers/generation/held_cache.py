@@ -1,4 +1,4 @@
-"""Holds a `DynamicCache` in buffers with spare capacity. The cache itself shows views of them."""
+"""Holds a `DynamicCache` where a recorded step reads and writes it. The same buffers can hold another one later."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,32 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ferrule.runtime.recording import NotRecordableError
 from ferrule.transformers.attention.interface import ATTENTION_FUNCTIONS
 from ferrule.transformers.attention.step_cache import Clock, Slots, step_layer
+from ferrule.transformers.generation.held_layers import (
+    HeldKeys,
+    HeldStates,
+    bytes_per_token,
+    grows,
+    has_states,
+    outline_of,
+    tokens_kept,
+)
 from ferrule.transformers.generation.snapshot import Snapshot, copy_of, tensors_of
 from ferrule.transformers.modules import delta_states
 from ferrule.transformers.modules.deltanet import FusedDeltaNet
 from ferrule.transformers.modules.latent_attention import LatentAttention
 from ferrule.transformers.private import LINEAR_COUNT, attention_implementation
 
-
-def grows(layer: Any) -> bool:
-    return isinstance(layer, DynamicLayer) and layer.keys is not None and layer.keys.numel() > 0
-
-
-def has_states(layer: Any) -> bool:
-    return hasattr(layer, "recurrent_states")
-
-
-def _window(layer: Any) -> int | None:
-    return layer.sliding_window if isinstance(layer, DynamicSlidingWindowLayer) else None
-
-
-def _tokens_kept(layer: Any) -> int:
-    return min(layer.keys.shape[2], (_window(layer) or layer.keys.shape[2] + 1) - 1)
+# Buffers up to this size outlive a call, and their capacity is rounded up so that they suit the next prompt too.
+_KEPT_BYTES = 512 << 20
+_CAPACITY_UNIT = 256
 
 
 def _copy_of_cache(cache: Any) -> Any:
@@ -40,102 +36,113 @@ def _copy_of_cache(cache: Any) -> Any:
     return twin
 
 
-class Counters:
-    """Numbers that rise by 1 with each step. One addition advances them all."""
-
-    def __init__(self, firsts: list[Tensor]) -> None:
-        self.all = torch.cat([each.flatten() for each in firsts])
-        parts = self.all.split([each.numel() for each in firsts])
-        self.parts = [part.view(each.shape) for part, each in zip(parts, firsts, strict=True)]
-
-
-class _HeldLayer:
-    def __init__(self, original: Any, place: Slots, is_latent: bool) -> None:
-        self.original, self.place = original, place
-        old, filled = (original.keys, original.values), place.filled
-        shapes = [(*each.shape[:2], place.capacity, each.shape[3]) for each in old]
-        if is_latent:  # Its kernels read a token's latent and its rotated key as one row.
-            rows = old[0].new_empty(*shapes[0][:3], shapes[0][3] + shapes[1][3])
-            self.buffers = rows.split([shape[3] for shape in shapes], 3)
-        else:
-            self.buffers = tuple(each.new_empty(shape) for each, shape in zip(old, shapes, strict=True))
-        for buffer, each in zip(self.buffers, old, strict=True):
-            buffer[:, :, :filled] = each[:, :, -filled:]
-        vars(self.buffers[0])["step_place"] = place, _window(original)
-        self.show(0)  # Frees the old ones, so that only one layer is in memory twice.
-
-    def show(self, steps: int) -> None:
-        layer, filled = self.original, self.place.filled + steps
-        count = filled
-        if window := _window(layer):
-            layer.cumulative_length = self.place.first + filled
-            count = min(filled, window - 1 + layer.record_past)  # A caller who may undo a step wants one token more.
-        self._shown = layer.keys, layer.values = tuple(each.narrow(2, filled - count, count) for each in self.buffers)
-
-    def is_shown(self) -> bool:
-        now, window = (self.original.keys, self.original.values), _window(self.original)
-        if now[0] is self._shown[0] and now[1] is self._shown[1]:
-            return True
-        # Such a caller crops that token off again.
-        return window is not None and all(
-            each is not None and each.is_set_to(shown[:, :, 1 - window :])
-            for each, shown in zip(now, self._shown, strict=True)
-        )
+def _groups(cache: Any) -> dict[int, list[int]]:
+    """For each number of tokens, the layers that hold so many."""
+    groups: dict[int, list[int]] = {}
+    for index, layer in enumerate(cache.layers):
+        if grows(layer):
+            groups.setdefault(tokens_kept(layer), []).append(index)
+    return groups
 
 
 class HeldCache:
-    """`step_cache` is what the recorded step is given."""
+    """`step_cache` is what the recorded step is given. `counters` has all numbers that rise by 1 with each step."""
 
     def __init__(self, modules: list[Any], cache: Any, length: int, steps: int, ids: Tensor, positions: Tensor) -> None:
-        self._cache, self._layers, self._length, self._steps_shown = cache, list(cache.layers), length, 0
         served = {
             each.layer_idx: each for each in modules if isinstance(each, LatentAttention | FusedDeltaNet) and each.form
         }
-        growing = {index: layer for index, layer in enumerate(cache.layers) if grows(layer)}
-        amounts = sorted({_tokens_kept(layer) for layer in growing.values()})
-
-        each_row = torch.arange(len(ids))
-        firsts = [torch.tensor(length)]
-        for filled in amounts:
-            firsts += [each_row[:, None] * 0 + filled, each_row * 0 + filled + 1, each_row * (filled + steps) + filled]
-        self.counters = Counters([each.to(ids.device, non_blocking=True) for each in firsts] + [positions])
-        on_device, *parts, self.positions = self.counters.parts
-        slots = {
-            length - filled: Slots(length - filled, filled, filled + steps, *parts[3 * index : 3 * index + 3])
-            for index, filled in enumerate(amounts)
-        }
+        groups, layers = _groups(cache), cache.layers
+        self._outline, self._groups = [outline_of(layer) for layer in layers], list(groups.values())
         is_ours = attention_implementation(modules[0].config.get_text_config()) in ATTENTION_FUNCTIONS
-        self.clock = Clock(length, length + steps, on_device, slots, is_ours)
+        capacities = {filled: filled + steps + -(filled + steps) % _CAPACITY_UNIT for filled in groups}
+        size = sum(capacities[filled] * bytes_per_token(layers[index]) for filled in groups for index in groups[filled])
+        size += sum(each.nbytes for layer in layers for each in tensors_of(layer))
+        # Transformers' own attention computes with every slot, and its caches may hold more than is known here.
+        is_plain = all(type(each).__module__ == DynamicCache.__module__ for each in (cache, *layers))
+        self.can_be_kept = is_ours and is_plain and size <= _KEPT_BYTES
 
-        self._held = {
-            index: _HeldLayer(
-                layer, slots[length - _tokens_kept(layer)], isinstance(served.get(index), LatentAttention)
-            )
-            for index, layer in growing.items()
+        sequences = len(ids)
+        self.counters = ids.new_empty(1 + 3 * sequences * len(groups) + positions.numel(), dtype=torch.long)
+        on_device, *rows, last = self.counters.split([1, *[sequences] * 3 * len(groups), positions.numel()])
+        self.positions = last.view(positions.shape)
+        places = [
+            Slots(0, 0, capacities[filled] if self.can_be_kept else filled + steps, slots[:, None], lengths, flat)
+            for filled, slots, lengths, flat in zip(groups, rows[::3], rows[1::3], rows[2::3], strict=True)
+        ]
+        self.clock = Clock(length, length + steps, on_device[0], places, is_ours)
+        self._count_from(cache, length, steps, positions)
+
+        self._keys: dict[int, HeldKeys] = {}
+        for place, group in zip(places, self._groups, strict=True):
+            for index in group:
+                self._keys[index] = HeldKeys(layers[index], place, isinstance(served.get(index), LatentAttention))
+                self._keys[index].take(layers[index])
+        fused = [index for index, each in served.items() if isinstance(each, FusedDeltaNet) and each.can_fuse()]
+        for index in fused:
+            delta_states.prepare_for_replay(layers[index])
+        self._counted = [index for index in fused if hasattr(layers[index], LINEAR_COUNT)]
+        self._states = {
+            index: HeldStates(layer, LINEAR_COUNT) for index, layer in enumerate(layers) if has_states(layer)
         }
-        self._counted = [index for index, each in served.items() if isinstance(each, FusedDeltaNet)]
-        for index in self._counted:
-            delta_states.prepare_for_replay(cache.layers[index])
-        self._counted = [index for index in self._counted if hasattr(cache.layers[index], LINEAR_COUNT)]
-        self._states = Snapshot(
-            [each for layer in cache.layers if has_states(layer) for each in vars(layer).values() if type(each) is dict]
-        )
+        for index, states in self._states.items():
+            states.take(layers[index])
 
         self.step_cache = _copy_of_cache(cache)
-        for index, held in self._held.items():
-            keys, values = held.buffers
-            self.step_cache.layers[index] = step_layer(
-                self.step_cache.layers[index], keys, values, held.place, self.clock
-            )
+        for index, held in self._keys.items():
+            twin = self.step_cache.layers[index]
+            self.step_cache.layers[index] = step_layer(twin, held.keys, held.values, held.place, self.clock)
+
+    def _count_from(self, cache: Any, length: int, steps: int, positions: Tensor) -> None:
+        self._cache, self._layers, self._length, self._steps_shown = cache, list(cache.layers), length, 0
+        self.clock.on_host, self.clock.end, numbers = length, length + steps, [length]
+        for place, filled in zip(self.clock.places, _groups(cache), strict=True):
+            place.first, place.filled, sequences = length - filled, filled, len(place.rows)
+            numbers += [filled] * sequences + [filled + 1] * sequences
+            numbers += range(filled, filled + sequences * place.capacity, place.capacity)
+        self.counters[: len(numbers)].copy_(torch.tensor(numbers, device="cpu"), non_blocking=True)
+        self.positions.copy_(positions)
+
+    def has_room_for(self, sequences: int, tokens: int) -> bool:
+        """A guess, from a prompt alone."""
+        return all(
+            len(held.keys) == sequences and min(tokens, held.window or tokens) < held.place.capacity
+            for held in self._keys.values()
+        )
+
+    def can_hold(self, cache: Any, steps: int) -> bool:
+        groups = _groups(cache)
+        if type(cache) is not DynamicCache or list(groups.values()) != self._groups:
+            return False
+        has_room = all(
+            filled + steps <= place.capacity for filled, place in zip(groups, self.clock.places, strict=True)
+        )
+        return has_room and [outline_of(layer) for layer in cache.layers] == self._outline
+
+    def hold(self, cache: Any, length: int, steps: int, positions: Tensor) -> None:
+        """Takes another cache, of which `can_hold` is true."""
+        self._count_from(cache, length, steps, positions)
+        for index, held in (*self._keys.items(), *self._states.items()):
+            held.take(cache.layers[index])  # type: ignore[attr-defined]
+
+    def let_go(self, is_wanted: bool) -> None:
+        """Before the buffers are kept for another cache. One that `is_wanted` gets tensors of its own."""
+        if is_wanted:
+            for index in self._keys:
+                layer = self._layers[index]
+                layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+            for index, states in self._states.items():
+                states.give_copies(self._layers[index])
+        self._cache, self._layers = None, []
 
     @property
     def buffers(self) -> list[Tensor]:
-        return [buffer for held in self._held.values() for buffer in held.buffers]
+        return [buffer for held in self._keys.values() for buffer in (held.keys, held.values)]
 
     @property
     def has_states(self) -> bool:
         """A step changes them as soon as it is launched."""
-        return type(self._cache) is not DynamicCache or any(map(has_states, self._layers))
+        return type(self._cache) is not DynamicCache or bool(self._states)
 
     def begin_recording(self) -> None:
         # As temporaries, the counts cost no launch unless the model reads them.
@@ -145,23 +152,21 @@ class HeldCache:
 
     def end_recording(self) -> None:
         """A state that the model has replaced is copied into the old one, where the next replay reads it."""
-        written = [self.step_cache.layers[index] for index in self._held]
-        if sorted(map(id, self.clock.writers)) != sorted(map(id, written)):
+        writers, self.clock.writers = self.clock.writers, []  # They refer to the clock, which must not refer to them.
+        if sorted(map(id, writers)) != sorted(id(self.step_cache.layers[index]) for index in self._keys):
             raise NotRecordableError("a step does not add exactly one token to each layer of the cache")
-        self.clock.writers.clear()  # They refer to the clock, and a cycle would keep the buffers.
         for name, old, new in self._before.undo():
-            if not (
-                isinstance(old, Tensor) and isinstance(new, Tensor) and (old.shape, old.dtype) == (new.shape, new.dtype)
-            ):
+            are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
+            if not (are_tensors and (old.shape, old.dtype) == (new.shape, new.dtype)):
                 raise NotRecordableError(f"each step changes {name!r} in the cache")
             old.copy_(new)
 
     def prepare_for_other_readers(self) -> None:
         """PyTorch's ops compute with the unused slots, and know no window but the mask's."""
-        for held in self._held.values():
-            if _window(held.original) not in {None, *self.clock.windows}:
+        for held in self._keys.values():
+            if held.window not in {None, *self.clock.windows}:
                 raise NotRecordableError("a layer's cache has a window that its mask lacks")
-            for buffer in held.buffers:
+            for buffer in (held.keys, held.values):
                 buffer[:, :, held.place.filled :] = 0
 
     def without_trace(self, step: Callable[[Any], Any]) -> Any:
@@ -175,21 +180,18 @@ class HeldCache:
                 state.copy_(values)
 
     def advance(self) -> None:
-        self.counters.all.add_(1)
+        self.counters.add_(1)
         self.clock.on_host += 1
 
     def show(self) -> None:
         steps = self.clock.on_host - self._length
-        for held in self._held.values():
-            held.show(steps)
+        for index, held in self._keys.items():
+            held.show(self._layers[index], steps)
         for index in self._counted:
             getattr(self._layers[index], LINEAR_COUNT).add_(steps - self._steps_shown)
         self._steps_shown = steps
 
     def is_shown(self) -> bool:
         """False once somebody else has changed the cache."""
-        if self._cache.layers != self._layers or self._states.has_changed():
-            return False
-        if any(has_states(layer) and layer.record_past for layer in self._layers):
-            return False
-        return all(held.is_shown() for held in self._held.values())
+        held: Any = (*self._keys.items(), *self._states.items())
+        return self._cache.layers == self._layers and all(each.is_shown(self._layers[index]) for index, each in held)

@@ -40,6 +40,7 @@ def decode(
 ) -> Any:
     with closing(Stepper(model, generation_config, model_kwargs)) as stepper:
         results = _loop(model, stepper, input_ids, logits_processor, stopping_criteria, generation_config, streamer)
+        stepper.finish()
     if streamer is not None:
         streamer.end()
     if not generation_config.return_dict_in_generate:

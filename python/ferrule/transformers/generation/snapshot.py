@@ -3,6 +3,7 @@
 import copy
 import operator
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -27,6 +28,8 @@ def copy_of(owner: Any) -> Any:
 class Snapshot:
     def __init__(self, containers: list[Any]) -> None:
         self._saved = [(each, each.copy()) for each in containers]
+        self._live = [each.values() if isinstance(each, dict) else each for each in containers]
+        self._sizes, self._values = list(map(len, self._live)), list(chain.from_iterable(self._live))
 
     @classmethod
     def of(cls, owners: list[Any]) -> "Snapshot":
@@ -37,12 +40,14 @@ class Snapshot:
         )
 
     def has_changed(self) -> bool:
+        if self._sizes == list(map(len, self._live)) and all(map(operator.is_, chain(*self._live), self._values)):
+            return False
         return any(not _has_same_values(container, saved) for container, saved in self._saved)
 
     def undo(self) -> Iterator[tuple[Any, Any, Any]]:
         """Puts everything back, and gives each change as its key, the old value and the new one."""
         changes = []
-        for container, saved in self._saved:
+        for container, saved in self._saved if self.has_changed() else ():
             if _has_same_values(container, saved):
                 continue
             now, before = (each if isinstance(each, dict) else dict(enumerate(each)) for each in (container, saved))

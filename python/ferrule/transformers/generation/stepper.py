@@ -7,8 +7,9 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from ferrule.transformers import private
+from ferrule.transformers.generation import kept_graphs
 from ferrule.transformers.generation.decode_graph import DecodeGraph
-from ferrule.transformers.generation.held_cache import grows
+from ferrule.transformers.generation.held_layers import grows
 from ferrule.transformers.generation.support import unsupported_model, unsupported_step
 
 _log = logging.getLogger("ferrule")
@@ -31,6 +32,8 @@ class Stepper:
     def __init__(self, model: Any, config: Any, model_kwargs: dict[str, Any]) -> None:
         self._model, self._config, self._kwargs = model, config, model_kwargs
         self._graph: DecodeGraph | None = None
+        self._state: kept_graphs.ModelState | None = None
+        self._kept = kept_graphs.take(model)
         self._reason: str | None = None
         self._is_launched = False
         self._replayed = 0  # Steps that `_kwargs` does not show yet.
@@ -44,15 +47,22 @@ class Stepper:
     def _cache_name(self) -> str:
         return next((name for name in private.CACHE_NAMES if self._kwargs.get(name) is not None), "")
 
+    @property
+    def _is_cache_wanted(self) -> bool:
+        return self._config.return_dict_in_generate or private.is_callers_cache(self.cache)
+
     def prefill(self, input_ids: Tensor) -> Tensor:
+        if self._kept is not None and not self._kept.graph.cache.has_room_for(*input_ids.shape):
+            self._kept = None  # The prompt may need its memory.
         return self._note(private.prefill(self._model, input_ids, self._config, self._kwargs))
 
     def launch_early(self, input_ids: Tensor) -> None:
         """Keeps a GPU busy while the host learns whether the step is wanted. If it is not, no trace is left."""
-        if self._graph is not None and input_ids.is_cuda:
-            is_kept = self._config.return_dict_in_generate or private.is_callers_cache(self.cache)
-            if not (is_kept and self._graph.cache.has_states):
-                self._launch(input_ids)
+        graph = self._graph
+        if graph is None or not input_ids.is_cuda or graph.steps_left <= 0:
+            return
+        if not (self._is_cache_wanted and graph.cache.has_states):
+            self._launch(input_ids)
 
     def step(self, input_ids: Tensor) -> Tensor:
         """The logits of the token after these."""
@@ -71,6 +81,19 @@ class Stepper:
         if private.is_callers_cache(self.cache):  # A callback may look at it.
             self._graph.cache.show()
         return logits
+
+    def finish(self) -> None:
+        """After the last step. The graph is kept for the model's next call."""
+        graph = self._graph
+        if graph is not None and graph.can_be_kept and self._state is not None:
+            if private.is_callers_cache(self.cache) and not graph.cache.is_shown():
+                return
+            if self._is_cache_wanted:
+                self.close()
+            graph.cache.let_go(self._is_cache_wanted)
+            self._graph, self._kept = None, kept_graphs.KeptGraph(graph, self._state)
+        if self._kept is not None:
+            kept_graphs.keep(self._model, self._kept)
 
     def close(self) -> None:
         """Leaves the cache up to date."""
@@ -120,6 +143,14 @@ class Stepper:
             self._reason = reason
             tell_no_replay(self._model, reason)
 
+    def _starts_again(self, modules: list[Any], inputs: dict[str, Any], length: int, steps: int) -> bool:
+        kept, self._kept = self._kept, None
+        if kept is None or not kept.state.holds(modules, self._logits.device):
+            return False
+        if kept.graph.start_again(inputs, length, steps):
+            self._graph, self._state = kept.graph, kept.state
+        return self._graph is not None
+
     def _record(self, inputs: dict[str, Any], tokens: int) -> str | None:
         model, cache, name = self._model, self.cache, self._cache_name
         if cache is not None and inputs.get(name) is not cache:  # This step starts the cache anew.
@@ -133,6 +164,8 @@ class Stepper:
         steps = max(_LEAST_STEPS, length // _CAPACITY_SHARE)
         if self._config.max_length is not None:
             steps = max(1, min(steps, self._config.max_length - tokens))
+        if self._starts_again([*modules.values()], inputs, length, steps):
+            return None
         reasons = []
         for counts_tokens in (True,) if model in _counts_tokens else (False, True):
             try:
@@ -142,5 +175,7 @@ class Stepper:
                 continue
             if counts_tokens:
                 _counts_tokens[model] = True
+            if self._graph.can_be_kept:
+                self._state = kept_graphs.ModelState([*modules.values()], self._logits.device)
             return None
         return reasons[-1]

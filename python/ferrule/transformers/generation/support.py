@@ -7,7 +7,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ferrule.runtime.backends import chosen_backend
-from ferrule.transformers.generation.held_cache import grows, has_states
+from ferrule.transformers.generation.held_layers import grows, has_states
 from ferrule.transformers.modules.replacement import Replacement, original_class_of, suits_kernels
 from ferrule.transformers.private import attention_implementation, is_idle_hook
 from ferrule.transformers.recognise.code import code_of

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from ferrule.ops.moe import moe_combine
 from ferrule.ops.quant import quantized_moe
+from ferrule.runtime.backends import is_recording
 from ferrule.runtime.quant_type import FLOAT_TYPES
 from ferrule.transformers.modules.activations import glu
 from ferrule.transformers.modules.experts import Experts, Part, uses_interface
-from ferrule.transformers.modules.experts_interface import is_recorded, store_by_rows, suits_float_kernel
+from ferrule.transformers.modules.experts_interface import store_by_rows, suits_float_kernel
 from ferrule.transformers.modules.quantized import QuantizedMatrix, mixed_class
 from ferrule.transformers.modules.replacement import Replacement, original_class_of
 from ferrule.transformers.recognise.probe import BlackBox, Probe, agree, require
@@ -94,8 +95,7 @@ class BlockExperts(Replacement[bool]):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         x, up, down = hidden_states.flatten(0, -2), self.gate_up_proj.mT, self.down_proj.mT
-        tokens = x[: len(x) // len(up)]
-        if self.form is None or self.training or not suits_float_kernel(tokens, len(tokens), up, down):
+        if self.form is None or self.training or not suits_float_kernel(x, len(x), up, down):
             return self.original_forward(hidden_states)
         ids, qtype = _ids_of_blocks(x, len(up)), FLOAT_TYPES[x.dtype]
         inner = glu(self.act_fn, *quantized_moe(x, up, qtype, ids).chunk(2, -1))
@@ -229,7 +229,7 @@ class SortingRouter(Replacement[bool]):
         return all(agree(torch.as_tensor(a), b) for a, b in zip(got, expected, strict=True)) or None
 
     def forward(self, hidden_states: Tensor) -> Any:
-        if self.form is None or not is_recorded():
+        if self.form is None or not is_recording():
             return self.original_forward(hidden_states)
         return _sort_by_expert(self.layer(hidden_states).float(), self.top_k, hidden_states.dtype)
 

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from ferrule.ops.quant import quantized_moe
-from ferrule.runtime.backends import has_kernels
+from ferrule.runtime.backends import has_kernels, is_recording
 from ferrule.runtime.quant_type import FLOAT_TYPES
-from ferrule.runtime.torch_internals import mode_depths
 from ferrule.transformers.modules.expert_gates import apply_gate, gate_of, halves
 from ferrule.transformers.modules.experts import Experts, combine, uses_interface
 from ferrule.transformers.modules.projections import FEW_TOKENS
@@ -38,12 +37,11 @@ def suits_float_kernel(x: Tensor, pairs: int, *tables: Tensor) -> bool:
         return False
     # With about one token for each expert, none of their bytes is read much more than once.
     is_few = len(x) <= FEW_TOKENS or pairs <= 2 * len(tables[0])
-    return is_few or not vendor_wins_prefill(x) or is_recorded()
-
-
-def is_recorded() -> bool:
-    """The other implementations read the routing on the host, which a recording cannot."""
-    return not torch.compiler.is_compiling() and mode_depths()[0] > 0
+    if is_few or not vendor_wins_prefill(x):
+        return True
+    # The other implementations read the routing on the host, which a recording cannot. With more tokens for each
+    # expert, a GPU's kernel rounds to bf16.
+    return is_recording() and (x.dtype == torch.bfloat16 or pairs <= FEW_TOKENS * len(tables[0]))
 
 
 def _original_forward(module: Any, *arguments: Tensor) -> Tensor:

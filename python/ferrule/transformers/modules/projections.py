@@ -22,7 +22,7 @@ _FLOAT32_TOKENS = 64
 
 
 def apply_linear(layer: Any, x: Tensor) -> Tensor:
-    """`layer(x)`, in Ferrule's kernel if it is a stock linear layer that nobody watches."""
+    """`layer(x)`, in Ferrule's kernel if it is a plain linear layer that nobody watches."""
     if type(layer) is nn.Linear and not is_watched(layer):
         weight, bias = layer.weight, layer.bias
         is_plain = type(weight) is nn.Parameter and weight.dtype == x.dtype and not needs_grad(x, weight, bias)
