@@ -106,7 +106,8 @@ class Unpickler(pickle.Unpickler):
 
     def load(self) -> Any:
         result = super().load()
-        modules = [each for each in self.memo.copy().values() if isinstance(each, nn.Module)] if self._is_old else []
+        loaded: list[Any] = [*self.memo.copy().values()] if self._is_old else []
+        modules = [each for each in loaded if isinstance(each, nn.Module)]
         children = {child for module in modules for child in module.children()}
         for model in (each for each in modules if each not in children):
             _restore(model, None, _activation_dtype(model))

@@ -101,7 +101,7 @@ def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
     if "error" in file:
         if not file["unreadable"]:
             raise ValueError(file["error"])
-        is_there = all(map(os.path.exists, [encoded, *shards_of(os.fsdecode(encoded))]))
+        is_there = os.path.exists(encoded) and all(map(os.path.exists, shards_of(os.fsdecode(encoded))))
         raise (OSError if is_there else FileNotFoundError)(file["error"])
     shards = [_Shard(shard) for shard in file["paths"]]
     tensors = {entry["name"]: _tensor(entry, shards[entry["shard"]]) for entry in file["tensors"]}

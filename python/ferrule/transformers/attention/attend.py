@@ -65,7 +65,7 @@ def _in_function(function: Callable[..., Result], module: nn.Module, *heads: Any
     def attend(q: Tensor, k: Tensor, v: Tensor, part: Tensor) -> Tensor:
         return function(module, q, k, v, part, **named)[0]
 
-    return attend_in_blocks(attend, *qkv, causal, batched=function is sdpa_attention_forward), None
+    return attend_in_blocks(attend, qkv[0], qkv[1], qkv[2], causal, batched=function is sdpa_attention_forward), None
 
 
 def attend_as_sdpa(

@@ -86,7 +86,7 @@ def _last_queries(mask: Any, index: Any) -> CausalMask | None:
         return None
     if index[:-2] not in ((...,), (whole, whole)) or index[-1] != whole or index[-2] != slice(index[-2].start, None):
         return None
-    count = len(range(causal.queries)[index[-2]])
+    count = len(range(causal.queries)[index[-2].start :])
     if count == causal.queries:
         return mask
 

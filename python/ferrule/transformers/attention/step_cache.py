@@ -144,6 +144,6 @@ def _step_class(kind: type) -> Any:
 
 
 def step_layer(original: Any, keys: Tensor, values: Tensor, place: Slots, clock: Clock) -> StepLayer:
-    layer: StepLayer = object.__new__(_step_class(type(original)))
+    layer: StepLayer = object.__new__(_step_class(type(original)))  # type: ignore[arg-type]
     vars(layer).update(vars(original), keys=keys, values=values, place=place, clock=clock)
     return layer

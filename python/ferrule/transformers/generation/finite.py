@@ -35,7 +35,7 @@ def not_finite_error(model: nn.Module) -> RuntimeError:
     return RuntimeError(f"generate: the logits are not finite: {cause}")
 
 
-class RefuseNan(LogitsProcessor):
+class RefuseNan(LogitsProcessor):  # type: ignore[misc]
     """For Transformers' own loops. Other processors may have put in infinities."""
 
     def __init__(self, model: nn.Module) -> None:

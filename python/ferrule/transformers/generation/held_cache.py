@@ -49,7 +49,7 @@ class HeldCache:
     """`step_cache` is what the recorded step is given. `counters` has all numbers that rise by 1 with each step."""
 
     def __init__(self, modules: list[Any], cache: Any, length: int, steps: int, ids: Tensor, positions: Tensor) -> None:
-        served = {
+        served: dict[Any, Any] = {
             each.layer_idx: each for each in modules if isinstance(each, LatentAttention | FusedDeltaNet) and each.form
         }
         groups, layers = _groups(cache), cache.layers
@@ -78,7 +78,9 @@ class HeldCache:
             for index in group:
                 self._keys[index] = HeldKeys(layers[index], place, isinstance(served.get(index), LatentAttention))
                 self._keys[index].take(layers[index])
-        fused = [index for index, each in served.items() if isinstance(each, FusedDeltaNet) and each.can_fuse()]
+        fused: list[int] = [
+            index for index, each in served.items() if isinstance(each, FusedDeltaNet) and each.can_fuse()
+        ]
         for index in fused:
             delta_states.prepare_for_replay(layers[index])
         self._counted = [index for index in fused if hasattr(layers[index], LINEAR_COUNT)]

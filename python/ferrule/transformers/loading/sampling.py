@@ -19,7 +19,7 @@ _FIELDS = {
 _OTHER_SAMPLERS = ("xtc_probability", "mirostat", "sequence")
 
 
-class FileGenerationConfig(GenerationConfig):
+class FileGenerationConfig(GenerationConfig):  # type: ignore[misc]
     """A file says how to sample and not whether to. The base class refuses to save such a config."""
 
     def validate(self, *arguments: Any, **options: Any) -> None:

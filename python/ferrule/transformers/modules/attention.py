@@ -103,7 +103,7 @@ class FusedAttention(Projecting, Replacement[_Form]):
         widths = tuple(each[0, 0].numel() for each in wanted)
         is_gated = sum(size[1] for name, size in sizes.items() if size and name in projections) != sum(widths)
 
-        twin.__class__ = replaced_class(cls, original_class)
+        twin.__class__ = replaced_class(cls, original_class)  # type: ignore[arg-type]
         first = _Form(
             parameters,
             (),
@@ -172,8 +172,9 @@ class FusedAttention(Projecting, Replacement[_Form]):
         index = self.layer_idx
         layer: Any = cache.layers[index] if type(cache) is DynamicCache and index < len(cache.layers) else None
         if form.rotated and isinstance(layer, StepLayer) and layer.keys.dtype == k.dtype:
+            cos, sin = embeddings
             return (
-                rope_write_cache(q, k, v, *embeddings, layer.keys, layer.values, layer.claim().slots),
+                rope_write_cache(q, k, v, cos, sin, layer.keys, layer.values, layer.claim().slots),
                 layer.keys,
                 layer.values,
             )
@@ -181,7 +182,8 @@ class FusedAttention(Projecting, Replacement[_Form]):
         if form.rotated and tokens >= _MANY_TOKENS and not torch.is_grad_enabled():
             keys, values = (k.new_empty(sequences, count, tokens, size) for _ in range(2))
             slots = torch.arange(tokens, device=k.device).expand(sequences, tokens)
-            q = rope_write_cache(q, k, v, *embeddings, keys, values, slots)
+            cos, sin = embeddings
+            q = rope_write_cache(q, k, v, cos, sin, keys, values, slots)
             if type(layer) is DynamicLayer and not cache.get_seq_length(index) and not cache.offloading:
                 cache.update(keys[:, :, :1], values[:, :, :1], index)
                 layer.keys, layer.values = keys, values
@@ -189,4 +191,6 @@ class FusedAttention(Projecting, Replacement[_Form]):
         else:
             q, k = rope(q, k, *embeddings) if form.rotated else (q, k)
             keys, values = k.transpose(1, 2), v.transpose(1, 2)
-        return (q, keys, values) if cache is None else (q, *cache.update(keys, values, index))
+        if cache is not None:
+            keys, values = cache.update(keys, values, index)
+        return q, keys, values

@@ -86,7 +86,7 @@ class LatentAttention(Projecting, Replacement[_Form]):
         scale = spy.options.pop("scaling")
         require(not any(spy.options.values()) and all(len(box.inputs) == 1 for box in boxes.values()))
 
-        twin.__class__ = replaced_class(cls, original_class)
+        twin.__class__ = replaced_class(cls, original_class)  # type: ignore[arg-type]
         q_nope, q_rope, latent, k_rope = twin._heads(x)
         k, v = twin._expanded(torch.cat(spy.held, -1)[:, 0])
         require(agree(latent, spy.new[0][:, 0]) and agree(twin.o_proj(spy.result.flatten(2)), expected))

@@ -147,7 +147,7 @@ def replace_modules(model: nn.Module, replacements: tuple[Any, ...]) -> None:
                 continue
             for replacement in replacements:
                 if (form := _form_of(replacement, module, type(module))) is not None:
-                    module.__class__ = replaced_class(replacement, type(module))
+                    module.__class__ = replaced_class(replacement, type(module))  # type: ignore[arg-type]
                     module._adopt(form)  # type: ignore[operator]
                     break
 
