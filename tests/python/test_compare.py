@@ -1,5 +1,7 @@
 import json
 import math
+import os
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -131,4 +133,65 @@ def test_bad_input(capsys, tmp_path, options, text, message):
     assert (
         main(["compare", config_of(tmp_path, "llama"), "--random-weights", "--only", "ferrule", *SMALL, *options]) != 0
     )
+    assert message in capsys.readouterr().err
+
+
+@pytest.fixture
+def gguf_path(tmp_path):
+    return str(write_gguf(tmp_path / "m.gguf", original_model("llama"), "llama"))
+
+
+@pytest.mark.skipif(not shutil.which("llama-batched-bench"), reason="llama.cpp's llama-batched-bench is not on PATH")
+@pytest.mark.usefixtures("_in_this_process")
+@pytest.mark.parametrize("request_options", [[], ["--batch", "3"], ["--new-tokens", "1"]], ids=str)
+def test_llama_cpp_runs_the_same_file(capsys, gguf_path, request_options):
+    # So many rounds that the program outlives its logger's first turn.
+    options = ["--device", "cpu", "--rounds", "40", "--prompt-tokens", "100", *request_options]
+    results = results_of(capsys, gguf_path, "--only", "llama.cpp", "ferrule", *options)
+    theirs, ours = results["llama.cpp"], results["ferrule"]
+    assert 0 < theirs["time_to_first_token"]["min"] <= theirs["end_to_end_time"]["max"]
+    assert ("time_per_output_token" in theirs) == ("time_per_output_token" in ours)
+    assert "kl_divergence" not in theirs
+    assert abs(ours["kl_divergence"]) < 1e-8
+
+
+@pytest.fixture
+def mock_llama_cpp(monkeypatch, tmp_path):
+    def install(script):
+        program = tmp_path / "llama-batched-bench"
+        program.write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+    return install
+
+
+@pytest.mark.usefixtures("_in_this_process")
+def test_llama_cpp_gets_its_best_settings_and_a_warm_up(capsys, gguf_path, mock_llama_cpp):
+    mock_llama_cpp(
+        'case "$*" in *"--flash-attn on"*) p=2 g=9;; *) p=4 g=6;; esac\n'
+        """printf '{"t_pp": %s, "speed_pp": nan, "t_tg": %s, "t": 0}\\n' 0.1 0.1 $p $g $p $g"""
+    )
+    result = results_of(capsys, gguf_path, "--device", "cpu", "--only", "llama.cpp")["llama.cpp"]
+    assert {name: each["min"] for name, each in result.items()} == {
+        "time_to_first_token": 2,
+        "time_per_output_token": 6 / 3,
+        "end_to_end_time": 10,
+    }
+
+
+@pytest.mark.usefixtures("_in_this_process")
+def test_llama_cpp_s_failure_is_shown(capsys, gguf_path, mock_llama_cpp):
+    mock_llama_cpp("echo 'error: invalid device' >&2; exit 3")
+    results = results_of(capsys, gguf_path, "--device", "cpu", "--only", "llama.cpp", "ferrule", "--no-accuracy")
+    assert results["llama.cpp"] == {"error": "llama-batched-bench ended with status 3: error: invalid device"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--random-weights"], "needs a GGUF file"), (["--quantize", "q4_0"], "--quantize"), ([], "on PATH")],
+)
+def test_llama_cpp_is_refused_before_anything_runs(capsys, monkeypatch, gguf_path, options, message):
+    monkeypatch.setenv("PATH", "")
+    assert main(["compare", gguf_path, "--only", "llama.cpp", "ferrule", *options]) != 0
     assert message in capsys.readouterr().err

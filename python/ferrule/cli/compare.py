@@ -1,4 +1,4 @@
-"""Time a whole model in plain Transformers, under torch.compile and with Ferrule, and compare its accuracy."""
+"""Time a whole model in Transformers, torch.compile, llama.cpp and Ferrule, and compare its accuracy."""
 
 import argparse
 import json
@@ -10,14 +10,14 @@ from typing import Any
 
 import ferrule
 from ferrule.bench.models import report
-from ferrule.bench.models.job import REFERENCE, Job, run_in_process
+from ferrule.bench.models.job import LLAMA_CPP, REFERENCE, Job, run_in_process
 from ferrule.bench.models.text import FIRST_READ, open_text
 from ferrule.cli.arguments import DTYPES, add_device_argument, add_model_arguments, check_plot, positive
 from ferrule.cli.machine import describe_hardware, describe_machine
 from ferrule.cli.terminal import ProgressLine, one_line, table
 from ferrule.runtime.devices import choose_device, default_dtype
 
-_CANDIDATES = ("eager", "compile", "graph", "ferrule")
+_CANDIDATES = ("eager", "compile", "graph", LLAMA_CPP, "ferrule")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--random-weights", action="store_true", help="read only MODEL's config, which may be a JSON file"
     )
     parser.add_argument(
-        "--only", nargs="+", choices=_CANDIDATES, default=("eager", "compile", "ferrule"), help="default: all but graph"
+        "--only",
+        nargs="+",
+        choices=_CANDIDATES,
+        default=("eager", "compile", "ferrule"),
+        help="default: all but graph and llama.cpp",
     )
     parser.add_argument(
         "--gated-routes", action="store_true", help="run Ferrule with the fused and the split gated norm"
@@ -74,12 +78,12 @@ def _jobs(options: argparse.Namespace, first: Job) -> list[Job]:
     if options.gated_routes:
         names = [*(name for name in names if name != "ferrule"), "ferrule-fused", "ferrule-split"]
     jobs = [
-        replace(first, candidate=name, scored_tokens=first.scored_tokens if process == 0 else 0)
+        replace(first, candidate=name, scored_tokens=first.scored_tokens if process == 0 and name != LLAMA_CPP else 0)
         for process in range(options.processes)
         for name in names
     ]
     reference = replace(first, dtype=options.reference_dtype or first.dtype, rounds=0)
-    needs_reference = first.scored_tokens > 0 and (names[0] != "eager" or reference.dtype != first.dtype)
+    needs_reference = any(job.scored_tokens for job in jobs) and (names[0] != "eager" or reference.dtype != first.dtype)
     return [reference, *jobs] if needs_reference else jobs
 
 
@@ -131,6 +135,10 @@ def run(options: argparse.Namespace) -> int:
             0 if options.no_accuracy else options.scored_tokens,
             folder,
         )
+        if LLAMA_CPP in options.only:
+            from ferrule.bench.models import llama_cpp  # It needs the extra `transformers`.
+
+            llama_cpp.check(job)
         jobs = _jobs(options, job)
         results = _run_all(jobs, progress)
     if not any("end_to_end_time" in result for result in results.values()):

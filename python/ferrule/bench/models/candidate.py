@@ -13,9 +13,10 @@ import torch
 from transformers import GenerationConfig
 
 import ferrule
+from ferrule.bench.models import llama_cpp
 from ferrule.bench.models.accuracy import random_tokens, score
 from ferrule.bench.models.baseline_speedups import SPEEDUPS, Options
-from ferrule.bench.models.job import Job
+from ferrule.bench.models.job import LLAMA_CPP, Job
 from ferrule.bench.models.models import build_model
 
 
@@ -63,6 +64,8 @@ def _peak_memory(device: torch.device) -> int | None:
 
 @torch.no_grad()
 def measure(job: Job, start_time: float) -> dict[str, Any]:
+    if job.candidate == LLAMA_CPP:
+        return llama_cpp.measure(job)
     model = build_model(job)
     context = model.config.get_text_config().max_position_embeddings
     if job.prompt_tokens + job.new_tokens > context:

@@ -9,14 +9,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-REFERENCE = "reference"
+REFERENCE, LLAMA_CPP = "reference", "llama.cpp"
 BASELINES = ("eager", "compile", "graph", REFERENCE)
 
 
 @dataclass(frozen=True)
 class Job:
     candidate: str
-    """One of `BASELINES`, or "ferrule" with perhaps a route for the gated norm, as in "ferrule-split"."""
+    """One of `BASELINES`, `LLAMA_CPP`, or "ferrule" with perhaps a route for the gated norm, as in "ferrule-split"."""
     model: str
     gguf_file: str | None
     random_weights: bool
