@@ -8,6 +8,7 @@ CALLS ?= 100000
 TEST_SEED ?= 0
 PYTEST_FLAGS ?= -n 2
 COMPILERS ?= $(HOME)/.cache/ferrule/compilers
+TIDY_PASSES ?= $(HOME)/.cache/ferrule/tidy
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 
@@ -71,7 +72,7 @@ lint: build
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
-	$(BIN)/python scripts/tidy.py $(BUILD)
+	$(BIN)/python scripts/tidy.py $(BUILD) $(TIDY_PASSES)
 
 # Needs micromamba, and a build with CUDA and SYCL.
 new-compilers: build

@@ -4,8 +4,6 @@ A pass is remembered in that folder, and holds until the command, a compiler or 
 cannot do this for nvcc, which writes no object file here.
 """
 
-import functools
-import hashlib
 import os
 import re
 import subprocess
@@ -14,6 +12,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from passes import passes
 from sources import ROOT, Source, sources_of
 
 
@@ -43,33 +42,21 @@ def command_of(source: Source, host: list[str]) -> list[str]:
     return [str(source.compiler), "-ccbin", *host, *flags, *only_syntax, "-c", path]
 
 
-@functools.cache
-def digest_of(path: str) -> str:
-    file = ROOT / path
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else "missing"
-
-
-def state_of(paths: list[str]) -> str:
-    return "".join(f"{digest_of(path)} {path}\n" for path in paths)
-
-
-def check(command: list[str], passes: Path) -> bool:
-    record = passes / hashlib.sha256(repr(command).encode()).hexdigest()
-    known = record.read_text() if record.exists() else ""
-    if known and known == state_of([line.partition(" ")[2] for line in known.splitlines()]):
-        return True
-    with tempfile.TemporaryDirectory(dir=passes) as folder:
-        rule, new_record = Path(folder, "rule"), Path(folder, "record")
+def compile_file(command: list[str]) -> list[str] | None:
+    """The files that were read, or None if it failed."""
+    with tempfile.TemporaryDirectory() as folder:
+        rule = Path(folder, "rule")
         outputs = ["-MD", "-MF", str(rule), "-o", f"{folder}/object"]
         result = subprocess.run([*command, *outputs], cwd=ROOT, capture_output=True, text=True)
         if result.returncode != 0:
             print(" ".join(command), result.stdout + result.stderr, sep="\n", flush=True)
-            return False
-        read = [word.replace("\\ ", " ") for word in re.findall(r"(?:\\ |[^\s\\])+", rule.read_text().split(":", 1)[1])]
-        compilers = [word for word in command if word.endswith(("g++", "nvcc"))]
-        new_record.write_text(state_of([*compilers, *read]))
-        new_record.replace(record)
-    return True
+            return None
+        read = re.findall(r"(?:\\ |[^\s\\])+", rule.read_text().split(":", 1)[1])
+    return [word for word in command if word.endswith(("g++", "nvcc"))] + [word.replace("\\ ", " ") for word in read]
+
+
+def check(command: list[str], folder: Path) -> bool:
+    return passes(folder, command, lambda: compile_file(command))
 
 
 def main(build: Path, prefix: Path) -> int:
@@ -79,10 +66,8 @@ def main(build: Path, prefix: Path) -> int:
     jobs = [(source, host) for source in sources for host in host_compilers(prefix, source.kind)]
     if missing := sorted({host[0] for _, host in jobs if not Path(host[0]).exists()}):
         sys.exit(f"scripts/install_compilers.sh has not installed {', '.join(missing)}")
-    passes = prefix / "ferrule-passes"
-    passes.mkdir(exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = sum(pool.map(lambda job: check(command_of(*job), passes), jobs))
+        passed = sum(pool.map(lambda job: check(command_of(*job), prefix / "ferrule-passes"), jobs))
     print(f"g++ and clang: {passed} of {len(jobs)} compilations of {len(sources)} files passed")
     return 0 if 0 < passed == len(jobs) else 1
 

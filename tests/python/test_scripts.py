@@ -1,3 +1,4 @@
+import passes
 import public_surface
 import support_table
 from check_intel_isa import Kernel, faults_of
@@ -25,3 +26,22 @@ def test_the_isa_check_finds_each_fault():
         f"{matrix.name} spills 64 bytes",
         f"{matrix.name} has no dpas",
     ]
+
+
+def test_a_pass_is_remembered_until_a_file_or_the_command_changes(tmp_path):
+    header, runs = tmp_path / "a header.h", []
+
+    def passed(command="tidy"):
+        passes._digest_of.cache_clear()
+        runs.clear()
+
+        def check():
+            runs.append(None)
+            return [str(header)] if header.read_text() == "good" else None
+
+        return passes.passes(tmp_path / "passes", [command], check), len(runs)
+
+    header.write_text("good")
+    assert [passed(), passed(), passed("other")] == [(True, 1), (True, 0), (True, 1)]
+    header.write_text("bad")
+    assert [passed(), passed()] == [(False, 1), (False, 1)]
