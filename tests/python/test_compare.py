@@ -167,8 +167,10 @@ def mock_llama_cpp(monkeypatch, tmp_path):
 
 
 @pytest.mark.usefixtures("_in_this_process")
-def test_llama_cpp_gets_its_best_settings_and_a_warm_up(capsys, gguf_path, mock_llama_cpp):
+def test_llama_cpp_gets_its_best_settings_and_a_warm_up(capsys, gguf_path, mock_llama_cpp, monkeypatch):
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")
     mock_llama_cpp(
+        "[ $OMP_WAIT_POLICY = active ] || exit 1\n"
         'case "$*" in *"--flash-attn on"*) p=2 g=9;; *) p=4 g=6;; esac\n'
         """printf '{"t_pp": %s, "speed_pp": nan, "t_tg": %s, "t": 0}\\n' 0.1 0.1 $p $g $p $g"""
     )

@@ -1,6 +1,7 @@
 """llama.cpp as a candidate, through its own `llama-batched-bench`."""
 
 import itertools
+import os
 import re
 import shutil
 import statistics
@@ -52,7 +53,11 @@ def command(job: Job) -> list[str]:
 
 
 def _times(job: Job, words: list[str]) -> dict[str, list[float]]:
-    process = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False)
+    # Threads that sleep at each barrier can make it five times slower.
+    variables = os.environ | {"OMP_WAIT_POLICY": "active"}
+    process = subprocess.run(
+        words, env=variables, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False
+    )
     rounds = [(float(prompt), float(later)) for prompt, later in _ROUND.findall(process.stdout)][1:]
     # The last round may be missing, since the program does not wait for its logger when it exits.
     if process.returncode != 0 or not rounds:
