@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
@@ -18,6 +19,8 @@ LINEAR_COUNT = "cumulative_length_linear"
 
 def attention_implementation(config: Any) -> str | None:
     """Layers ask in every call, and a config's own look-up of the property takes microseconds."""
+    if torch.compiler.is_compiling():  # PyTorch 2.11 cannot trace the short cut.
+        return None if config is None else config._attn_implementation
     return None if config is None else object.__getattribute__(config, "__dict__").get("_attn_implementation_internal")
 
 

@@ -52,6 +52,8 @@ class AttentionProbe:
 def named_arguments(names: tuple[str, ...], positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
     """The hidden states, the rotary embeddings, the mask, the cache, and what goes on to the attention function."""
     rest = dict(zip(names, positional, strict=False)) | named
-    cache = next((found for name in CACHE_NAMES if (found := rest.pop(name, None)) is not None), None)
+    # No assignment expression in the generator, which PyTorch 2.11 cannot compile.
+    caches = [rest.pop(name, None) for name in CACHE_NAMES]
+    cache = next((each for each in caches if each is not None), None)
     x, embeddings, mask = (rest.pop(name, None) for name in ("hidden_states", "position_embeddings", "attention_mask"))
     return x, embeddings, mask, cache, rest
