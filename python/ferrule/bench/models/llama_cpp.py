@@ -31,7 +31,7 @@ def check(job: Job) -> None:
         raise ValueError(f"the candidate llama.cpp needs its {_PROGRAM} on PATH")
 
 
-def command(job: Job) -> list[str]:
+def _command(job: Job) -> list[str]:
     path, device = str(find_gguf(job.model, job.gguf_file)), torch.device(job.device)
     # A build without that device then fails, and is not timed on the CPU in its place.
     name = "none" if device.type == "cpu" else f"{'SYCL' if device.type == 'xpu' else 'CUDA'}{device.index or 0}"
@@ -72,11 +72,12 @@ def _times(job: Job, words: list[str]) -> dict[str, list[float]]:
 def measure(job: Job) -> dict[str, Any]:
     """Each time comes from the settings that are best for it."""
     sizes = _MICRO_BATCHES if job.batch * job.prompt_tokens > _MICRO_BATCHES[0] else _MICRO_BATCHES[:1]
+    command = _command(job)
     found, errors = [], []
     for flash_attention, size in itertools.product(("on", "off"), sizes):
         settings = ["--flash-attn", flash_attention, "--ubatch-size", str(size)]
         try:
-            found.append(_times(job, [*command(job), *settings]))
+            found.append(_times(job, [*command, *settings]))
         except RuntimeError as error:
             errors.append(str(error))
     if not found:
