@@ -60,8 +60,7 @@ class HeldCache:
         size += sum(each.nbytes for layer in layers for each in tensors_of(layer))
         # Transformers' own attention computes with every slot, and its caches may hold more than is known here.
         is_plain = all(type(each).__module__ == DynamicCache.__module__ for each in (cache, *layers))
-        # Reusing a graph is tested only on the CPU.
-        self.can_be_kept = is_ours and is_plain and size <= _KEPT_BYTES and ids.device.type == "cpu"
+        self.can_be_kept = is_ours and is_plain and size <= _KEPT_BYTES
 
         sequences = len(ids)
         self.counters = ids.new_empty(1 + 3 * sequences * len(groups) + positions.numel(), dtype=torch.long)
