@@ -6,7 +6,7 @@ target_include_directories(ferrule_headers INTERFACE ${PROJECT_SOURCE_DIR}/inclu
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS formats/*.cpp gguf/*.cpp graph/*.cpp ops/*.cpp runtime/*.cpp backends/reference/*.cpp
      ../bindings/c/*.cpp)
 add_library(ferrule SHARED ${sources})
-foreach(name memory module parallel gemm/driver portable)
+foreach(name memory module parallel gemm/driver gemm/expert_shares gemm/fused_driver portable)
   target_sources(ferrule PRIVATE backends/cpu/${name}.cpp)
 endforeach()
 

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "bindings/torch/settings.h"
 #include "ferrule/backends.h"
+#include "ferrule/cpu_quota.h"
 #include "ferrule/gguf.h"
 
 namespace ferrule::pytorch {
@@ -123,6 +124,13 @@ FERRULE_API const char* ferrule_py_backend(const char* name) {
 
 FERRULE_API const char* ferrule_py_read_gguf(const char* path) {
   return answer([&](std::string& json) { append_file(json, path); });
+}
+
+FERRULE_API const char* ferrule_py_cpu_quota(const char* root) {
+  return answer([&](std::string& json) {
+    const std::optional<int> quota = cpu_quota(root);
+    json = quota ? std::to_string(*quota) : "null";
+  });
 }
 
 FERRULE_API void ferrule_py_set_backend(const char* name) { settings().backend = name; }

@@ -3,6 +3,7 @@
 #include "bindings/torch/recorder.h"
 
 #include <algorithm>
+#include <chrono>
 #include <exception>
 #include <new>
 
@@ -24,6 +25,33 @@ const char* error_of(const Work& work) noexcept {
   }
   return error.c_str();
 }
+
+/// Runs Ferrule's ops from `position` to the next foreign op, or to the end of their part.
+Status resume(const Recorder& recorder, size_t position) {
+  if (recorder.temporaries.empty()) return {};
+  const Scope scope("replay", recorder.temporaries.front(), false);
+  Context context = scope.context();
+  context.tracer = nullptr;  // Python traces a replay itself: ctypes swallows an interrupt in a callback.
+  return recorder.recording.resume(context, position);
+}
+
+/// As Python describes it. A mask has 0 for the last two sizes.
+struct ListedMove {
+  struct Side {
+    const void* data;
+    int64_t sizes[4];
+  };
+  Side from;
+  Side to;
+  int64_t element_bytes;
+
+  /// Only the size of an element matters to a move.
+  TensorView view(const Side& side, Device device) const {
+    const DType wide = element_bytes == 2 ? DType::kBFloat16 : DType::kFloat32;
+    return TensorView::contiguous(side.data, element_bytes == 1 ? DType::kBool : wide,
+                                  Dims(std::span(side.sizes, side.sizes[2] == 0 ? 2 : 4)), device);
+  }
+};
 
 }  // namespace
 
@@ -113,14 +141,37 @@ FERRULE_API void ferrule_py_find_uses(const Recorder* recorder, uintptr_t begin,
   }
 }
 
-/// Runs Ferrule's ops from `position` to the next foreign op, or to the end of their part.
-FERRULE_API const char* ferrule_py_resume(const Recorder* recorder, size_t position) noexcept {
+FERRULE_API const char* ferrule_py_move_caches(Recorder* recorder, const ListedMove* listed, size_t count,
+                                               bool* has_moved) noexcept {
   return error_of([&] {
     if (recorder->temporaries.empty()) return Status();
-    const Scope scope("replay", recorder->temporaries.front(), false);
-    Context context = scope.context();
-    context.tracer = nullptr;  // Python traces a replay itself: ctypes swallows an interrupt in a callback.
-    return recorder->recording.resume(context, position);
+    std::vector<MovedTensor> moves;
+    for (const ListedMove& each : std::span(listed, count))
+      moves.push_back({each.view(each.from, recorder->device), each.view(each.to, recorder->device)});
+    const Tensor on_device = recorder->temporaries.front();
+    Scope scope("move_caches", on_device, false);
+    scope.join(*recorder);
+    *has_moved = recorder->recording.move_caches(scope.context(), moves);
+    return Status();
+  });
+}
+
+FERRULE_API const char* ferrule_py_resume(const Recorder* recorder, size_t position) noexcept {
+  return error_of([&] { return resume(*recorder, position); });
+}
+
+/// Replays two recordings in turn, on the CPU, while `goes_on` is set. It ends after `most` rounds or after `seconds`,
+/// and counts the rounds in `done`. They have no foreign ops, and are set up.
+FERRULE_API const char* ferrule_py_repeat(const Recorder* first, const Recorder* second, const bool* goes_on,
+                                          int64_t most, double seconds, int64_t* done) noexcept {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  return error_of([&] {
+    do {
+      for (const Recorder* recorder : {first, second}) {
+        if (Status status = resume(*recorder, recorder->recording.setup_size()); !status) return status;
+      }
+    } while (++*done < most && *goes_on && std::chrono::steady_clock::now() < end);
+    return Status();
   });
 }
 }

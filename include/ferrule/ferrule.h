@@ -233,6 +233,22 @@ FERRULE_API ferrule_status ferrule_moe_route(const ferrule_context* context, con
 FERRULE_API ferrule_status ferrule_moe_combine(const ferrule_context* context, const ferrule_tensor* out,
                                                const ferrule_tensor* results, const ferrule_tensor* weights);
 
+/* sample.h */
+
+/* A `repetition_penalty`, `temperature` or `top_p` of 0 stands for 1. */
+typedef struct ferrule_sample_options {
+  const ferrule_tensor* seen;
+  float repetition_penalty;
+  float temperature;
+  int64_t top_k;
+  float top_p;
+  float min_p;
+} ferrule_sample_options;
+
+FERRULE_API ferrule_status ferrule_sample(const ferrule_context* context, const ferrule_tensor* tokens,
+                                          const ferrule_tensor* logits, const ferrule_tensor* seeds,
+                                          const ferrule_sample_options* options);
+
 /* attention.h */
 
 enum { FERRULE_ROPE_HALVES = 0, FERRULE_ROPE_ADJACENT = 1, FERRULE_ROPE_ADJACENT_TO_HALVES = 2 };

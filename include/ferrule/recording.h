@@ -10,6 +10,7 @@
 
 #include "ferrule/export.h"
 #include "ferrule/status.h"
+#include "ferrule/tensor.h"
 
 namespace ferrule {
 
@@ -51,6 +52,13 @@ struct MemoryRoles {
   std::span<const MemoryRange> temporaries = {};
 };
 
+/// A cache [B, heads, capacity, D], or a mask of keys [B, capacity], and the tensor that takes its place. Both are
+/// contiguous, and differ only in their capacity.
+struct MovedTensor {
+  TensorView from;
+  TensorView to;
+};
+
 /// Ops kept for later. They hold the addresses of their tensors and workspace, and read the contents on replay.
 class FERRULE_API Recording {
  public:
@@ -65,6 +73,10 @@ class FERRULE_API Recording {
 
   /// Removes dead ops, moves constant ones to the set-up part, and fuses. Fused ops take the context's workspace.
   void optimize(const Context& context, const MemoryRoles& roles);
+
+  /// Makes the ops use other caches, as when those grow. The caller copies the contents. False, with nothing changed,
+  /// unless only attention with `lengths` and the ops that write a cache use them.
+  bool move_caches(const Context& context, std::span<const MovedTensor> moves);
 
   /// Appends an op that the caller runs itself. It must have a `foreign_id`.
   void append_foreign(RecordedOp op);

@@ -44,6 +44,7 @@ struct Op : RecordedOp {
   std::vector<Step> steps = {};
   /// The context's `backend` at the time, which a replacement is lowered for.
   std::string chosen_backend = {};
+  Device device = {};
   const GraphApi* graphs = nullptr;
 };
 

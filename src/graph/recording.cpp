@@ -7,11 +7,21 @@
 #include "base/text.h"
 #include "graph/executor.h"
 #include "graph/passes.h"
+#include "runtime/layout.h"
 
 namespace ferrule {
 namespace {
 
 bool is_foreign(const graph::Op& op) { return op.foreign_id.has_value(); }
+
+bool differs_in_capacity_alone(const MovedTensor& moved) {
+  const auto& [from, to] = moved;
+  if ((from.rank() != 2 && from.rank() != 4) || to.rank() != from.rank()) return false;
+  Dims shape = to.shape();
+  shape[from.rank() / 2] = from.size(from.rank() / 2);
+  return shape == from.shape() && from.dtype() == to.dtype() && from.device() == to.device() && is_contiguous(from) &&
+         is_contiguous(to) && to.element_count() > 0 && to.size(from.rank() / 2) <= AttentionArgs::kMaxCapacity;
+}
 
 }  // namespace
 
@@ -85,14 +95,26 @@ void Recording::optimize(const Context& context, const MemoryRoles& roles) {
   const graph::Buffers buffers(ops, roles);
   graph::remove_dead_ops(ops, buffers);
   graph::Ops all = graph::hoist_constant_ops(ops, buffers);
-  graph::fuse_add_rms_norm(ops, context);
   graph::fuse_glu(ops, buffers, context);
+  graph::fuse_epilogues(ops, context);
+  graph::fuse_sibling_products(ops, context);
+  graph::fuse_add_rms_norm(ops, context);
+  graph::fuse_prologues(ops, context);
 
   const size_t hoisted = all.size();
   std::ranges::move(ops, std::back_inserter(all));
   state_->has_foreign_ops = std::ranges::any_of(std::span(all).subspan(hoisted), is_foreign);
   state_->ops = std::move(all);
   state_->start_over(hoisted);
+}
+
+bool Recording::move_caches(const Context& context, std::span<const MovedTensor> moves) {
+  const std::lock_guard lock(state_->mutex);
+  graph::Ops ops = state_->ops;
+  if (!std::ranges::all_of(moves, differs_in_capacity_alone) || !graph::move_caches(ops, moves, context)) return false;
+  state_->ops = std::move(ops);
+  state_->start_over(state_->setup_size);
+  return true;
 }
 
 Status Recording::resume(const Context& context, size_t& position) const {

@@ -3,16 +3,12 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "runtime/layout.h"
 
 namespace ferrule::graph {
-namespace {
 
 bool any_overlaps(const std::vector<MemoryRange>& ranges, const MemoryRange& range) {
   return std::ranges::any_of(ranges, [&](const MemoryRange& each) { return each.overlaps(range); });
 }
-
-}  // namespace
 
 bool any_reads(std::span<const Op> ops, const TensorView& tensor) {
   return std::ranges::any_of(ops, [range = memory_of(tensor)](const Op& op) { return any_overlaps(op.reads, range); });
@@ -22,8 +18,7 @@ bool any_writes(std::span<const Op> ops, const TensorView& tensor) {
   return std::ranges::any_of(ops, [range = memory_of(tensor)](const Op& op) { return any_overlaps(op.writes, range); });
 }
 
-std::optional<size_t> last_writer(const Ops& ops, size_t position, const TensorView& tensor) {
-  const MemoryRange range = memory_of(tensor);
+std::optional<size_t> last_writer(const Ops& ops, size_t position, const MemoryRange& range) {
   while (position-- > 0) {
     if (any_overlaps(ops[position].writes, range)) return position;
   }
@@ -42,17 +37,34 @@ bool is_same_or_apart(const TensorView& out, const TensorView& in) {
   return is_same_view(out, in) || !memory_of(out).overlaps(memory_of(in));
 }
 
-std::optional<Op> lower_fused(Context context, const Op& first, const Op& second,
-                              const std::function<Status(const Context&)>& call) {
-  if (first.chosen_backend != second.chosen_backend) return std::nullopt;
+namespace {
+
+std::optional<Op> record_one(Context context, const std::string& backend,
+                             const std::function<Status(const Context&)>& call) {
   Recording recording;
-  context.backend = first.chosen_backend;
+  context.backend = backend;
   context.recording = &recording;
   context.workspace_query = nullptr;
   if (!call(context) || recording.size() != 1) return std::nullopt;
-  Op fused = std::move(RecordingAccess::take_ops(std::move(recording)).front());
-  fused.kernels = text("fused ", first.name, " + ", second.name, ": ", fused.kernels);
+  return std::move(RecordingAccess::take_ops(std::move(recording)).front());
+}
+
+}  // namespace
+
+std::optional<Op> lower_fused(const Context& context, const Op& first, const Op& second,
+                              const std::function<Status(const Context&)>& call) {
+  if (first.chosen_backend != second.chosen_backend) return std::nullopt;
+  std::optional<Op> fused = record_one(context, first.chosen_backend, call);
+  if (fused) fused->kernels = text("fused ", first.name, " + ", second.name, ": ", fused->kernels);
   return fused;
+}
+
+std::optional<Op> with_kernel(const Context& context, Op op, const std::function<Status(const Context&)>& call) {
+  std::optional<Op> lowered = record_one(context, op.chosen_backend, call);
+  if (!lowered) return std::nullopt;
+  op.kernels = std::move(lowered->kernels);
+  op.steps = std::move(lowered->steps);
+  return op;
 }
 
 void erase_replaced(Ops& ops) {

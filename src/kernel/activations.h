@@ -49,8 +49,8 @@ FERRULE_INLINE Batch activate(const Math& math, ActivationFn activation, float a
   return math.map(batch, [](Values x) FERRULE_INLINE_LAMBDA { return x < 0.0F ? Values{} : x * x; });
 }
 
-template <class Math, class Batch>
-FERRULE_INLINE void clamp_operands(const Math& math, const GateArgs& args, Batch& gates, Batch& factors) {
+template <class Math, class Args, class Batch>
+FERRULE_INLINE void clamp_operands(const Math& math, const Args& args, Batch& gates, Batch& factors) {
   using Values = typename Math::Values;
   const Values limit = args.limit - Values{};
   const float offset = args.factor_offset;

@@ -3,12 +3,10 @@
 
 #include <cstddef>
 
-#include "ferrule/quant_type.h"
 #include "kernel/deltanet_args.h"
-#include "kernel/gate_args.h"
+#include "kernel/fused_matmul_args.h"
 #include "kernel/mla_args.h"
-#include "kernel/moe_args.h"
-#include "kernel/norm_args.h"
+#include "kernel/sample_args.h"
 
 namespace ferrule {
 
@@ -37,15 +35,6 @@ struct CopyArgs {
   }
 };
 
-/// Weight rows, aligned as their format asks.
-struct WeightRows {
-  Rows bytes;
-  int64_t width;  // In values.
-  int64_t rows_per_matrix;
-  QuantType type;
-  WeightLayout layout;
-};
-
 /// out[i] = the values of weight row ids[i].
 struct DequantizeArgs {
   Rows out;
@@ -57,26 +46,6 @@ struct QuantizeArgs {
   Rows out;
   Rows values;
   QuantType type;
-};
-
-/// With experts, each row of `out` is a pair of a token and an expert's matrix.
-struct MatmulArgs {
-  Rows out;
-  Rows x;
-  WeightRows weight;  // A matrix has one level.
-  bool has_experts = false;
-  Indices expert_ids = {};
-  int64_t experts = 1;
-  int64_t pairs_per_token = 1;
-  bool may_round = true;  // The kernel may round x and the weight. False only for `linear`.
-
-  FERRULE_HOST_INLINE WeightRows matrix(int64_t expert) const {
-    WeightRows one = weight;
-    one.bytes.data = weight.bytes.row(expert * weight.rows_per_matrix);
-    one.bytes.count = weight.rows_per_matrix;
-    one.bytes.levels = 1;
-    return one;
-  }
 };
 
 /// Copies a weight into another layout, or the same.
@@ -99,9 +68,10 @@ struct ReadProbeArgs {
 };
 
 /// A struct's position in this list is its number in `Backend::choose`.
-using AllArgs = TypeList<CopyArgs, NormArgs, GateArgs, Fp8Args, NormFp8Args, DequantizeArgs, QuantizeArgs, MatmulArgs,
-                         RepackArgs, FillArgs, ReadProbeArgs, RopeArgs, AttentionArgs, TopExpertsArgs, CombineArgs,
-                         ExpertScoresArgs, WriteCacheArgs, GatherCacheArgs, PlanArgs, MlaDecodeArgs, MlaPrefillArgs,
-                         MergeArgs, ConvArgs, DeltaRuleArgs, LayerNormArgs, CosSinArgs>;
+using AllArgs =
+    TypeList<CopyArgs, NormArgs, GateArgs, Fp8Args, NormFp8Args, DequantizeArgs, QuantizeArgs, MatmulArgs, RepackArgs,
+             FillArgs, ReadProbeArgs, RopeArgs, AttentionArgs, TopExpertsArgs, CombineArgs, ExpertScoresArgs,
+             WriteCacheArgs, GatherCacheArgs, PlanArgs, MlaDecodeArgs, MlaPrefillArgs, MergeArgs, ConvArgs,
+             DeltaRuleArgs, LayerNormArgs, CosSinArgs, FusedMatmulArgs, SampleArgs, AppendTokensArgs>;
 
 }  // namespace ferrule

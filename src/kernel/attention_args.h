@@ -82,7 +82,7 @@ struct AttentionArgs {
   int64_t key_heads;
   int64_t group;  // The heads that share a key head.
   int capacity;
-  int window;
+  int window;  // `kMaxCapacity` if there is none.
   bool causal;
   float scale;
   float softcap;    // Or 0.

@@ -62,6 +62,14 @@ inline int64_t sequence_of_block(const TokenRuns& runs, int64_t block, int size)
   return sequence;
 }
 
+inline void append_on_host(const AppendTokensArgs& args, const Queue& /*queue*/) {
+  bool goes_on = false;
+  for (int64_t sequence = 0; sequence < args.sequences; ++sequence) goes_on |= args.append(sequence, *args.step);
+  for (int64_t i = 0; i < args.counter_count; ++i) ++args.counters[i];
+  ++*args.step;
+  *args.goes_on = goes_on ? 1 : 0;
+}
+
 inline ErrorText runs_anywhere(const Queue& /*queue*/) { return nullptr; }
 
 }  // namespace ferrule

@@ -151,8 +151,9 @@ Status attention(const Context& context, const TensorView& out, const TensorView
       call.output(out), call.input(q), call.input(cache.keys), call.input(cache.values),
       options.mask ? call.input(broadcast(*options.mask, mask_shape)) : Rows{},
       lengths ? call.indices(*lengths) : Indices{}, q.size(0) * q.size(1), q.size(1), key_heads, q.size(2) / key_heads,
-      static_cast<int>(capacity), static_cast<int>(min_of(options.window.value_or(capacity), capacity)), options.causal,
-      options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q.size(3))))),
+      static_cast<int>(capacity),
+      static_cast<int>(min_of<int64_t>(options.window.value_or(INT64_MAX), AttentionArgs::kMaxCapacity)),
+      options.causal, options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q.size(3))))),
       options.softcap.value_or(0), call.optional_input(options.sinks)});
 }
 

@@ -17,7 +17,9 @@ uint8_t* aligned(void* address) {
 
 Call::Call(const Context& context, const char* op, Device device)
     : context_(context), op_(op), status_(find_target(context, device, target_)) {
-  if (context.recording != nullptr) recorded_ = std::make_unique<graph::Op>();
+  if (context.recording == nullptr) return;
+  recorded_ = std::make_unique<graph::Op>();
+  recorded_->device = device;
 }
 
 void Call::reads(const TensorView& tensor) {
@@ -81,7 +83,7 @@ WeightRows Call::in_readable_layout(const WeightRows& weight) {
 
 Step Call::prepare(const Target& target, int args_kind, const void* args) {
   if (!status_) return {};
-  Step step{{}, target.queue, {}};
+  Step step{{}, target.queue, {}, args_kind};
   if (context_.allocator == nullptr && context_.workspace_query == nullptr) {
     const size_t room = context_.workspace.size();
     step.queue.scratch_limit = room - min_of(workspace_taken_ + kScratchAlignment - 1, room);

@@ -56,6 +56,11 @@ MemoryRange memory_of(const TensorView& tensor) {
   return MemoryRange::of(tensor.data(), elements * size_of(tensor.dtype()));
 }
 
+MemoryRange memory_of(const Rows& rows) {
+  if (!rows.exists()) return {};
+  return MemoryRange::of(rows.data, rows.row(rows.count - 1) - rows.data + rows.row_bytes());
+}
+
 CopyArgs copy_args(const TensorView& tensor, uint8_t* dense, bool to_dense) {
   CopyArgs args{
       dense, static_cast<uint8_t*>(tensor.data()), to_dense, size_of(tensor.dtype()), 0, tensor.element_count(), {},

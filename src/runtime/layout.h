@@ -15,6 +15,7 @@ std::optional<Rows> rows_in_place(const TensorView& tensor);
 bool is_contiguous(const TensorView& tensor);
 
 MemoryRange memory_of(const TensorView& tensor);
+MemoryRange memory_of(const Rows& rows);
 
 CopyArgs copy_args(const TensorView& tensor, uint8_t* dense, bool to_dense);
 

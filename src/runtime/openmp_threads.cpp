@@ -2,8 +2,13 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+#include <climits>
+#include <cstdlib>
 #include <thread>
 #include <vector>
+
+#include "ferrule/cpu_quota.h"
 
 // GCC's omp.h is closed to clang-tidy, and this is all that is needed of it.
 extern "C" int omp_get_max_threads();
@@ -20,7 +25,11 @@ constexpr int kSoftPause = 1;
 
 class OpenMpThreads final : public Threads {
  public:
-  int count() const override { return omp_get_max_threads(); }
+  int count() const override {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): read once, as OpenMP itself does.
+    static const int most = std::getenv("OMP_NUM_THREADS") != nullptr ? INT_MAX : cpu_quota().value_or(INT_MAX);
+    return std::min(omp_get_max_threads(), most);
+  }
 
   void run(int workers, Worker worker, void* state) const override {
 #ifdef __SANITIZE_THREAD__  // It cannot see the barriers of GCC's runtime.

@@ -8,6 +8,7 @@
 #include "backends/cpu/deltanet/conv.h"
 #include "backends/cpu/deltanet/delta_rule.h"
 #include "backends/cpu/gemm/float_gemm.h"
+#include "backends/cpu/gemm/fused_driver.h"
 #include "backends/cpu/gemm/int8_gemm.h"
 #include "backends/cpu/memory.h"
 #include "backends/cpu/mla/mla.h"
@@ -17,6 +18,7 @@
 #include "backends/cpu/quant/dequantize.h"
 #include "backends/cpu/quant/quantize.h"
 #include "backends/cpu/quant/repack.h"
+#include "backends/cpu/sample/sample.h"
 #include "kernel/define.h"
 
 namespace ferrule::cpu {
@@ -136,15 +138,47 @@ struct Kernels {
     return visit_float_type(args.out.dtype, []<class T>(T) { return make_kernel<combine<Simd, T>>("combine"); });
   }
 
-  static Kernel choose(const MatmulArgs& args, const Queue& /*queue*/) {
-    if (formats::is_float_type(args.weight.type)) {
-      return visit_float_type(formats::float_dtype(args.weight.type),
-                              [&]<class W>(W) { return gemm_kernel<FloatMatmul<Simd, W>>("float_matmul", args); });
-    }
-    return formats::visit_format(args.weight.type, [&]<class Format>(Format) {
-      return gemm_kernel<Matmul<Simd, Format>>(args.x.count == 1 ? "matvec" : "matmul", args);
+  static Kernel choose(const SampleArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.logits.dtype, [&]<class T>(T) {
+      return make_kernel<SampledRow<Simd, T>::run>("sample", SampledRow<Simd, T>::scratch_bytes(args));
     });
   }
+
+  static Kernel choose(const AppendTokensArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<append_on_host>("append_tokens");
+  }
+
+  static Kernel choose(const MatmulArgs& args, const Queue& /*queue*/) {
+    const char* name = args.x.count == 1 ? "matvec" : "matmul";
+    return make_kernel<multiply>(formats::is_float_type(args.weight.type) ? "float_matmul" : name,
+                                 gemm_scratch_bytes(*gemm_steps(args.weight.type), args));
+  }
+
+  static Kernel choose(const FusedMatmulArgs& args, const Queue& /*queue*/) {
+    if (args.has_rope() && args.rope.q.width % kPanelRows != 0) return {};
+    return make_kernel<multiply_fused>(args.first().x.count == 1 ? "fused_matvec" : "fused_matmul",
+                                       fused_scratch_bytes(kFusedSteps, args));
+  }
+
+ private:
+  static const GemmSteps* gemm_steps(QuantType type) {
+    if (formats::is_float_type(type))
+      return visit_float_type(formats::float_dtype(type), []<class W>(W) { return &kStepsOf<FloatMatmul<Simd, W>>; });
+    return formats::visit_format(type, []<class Format>(Format) { return &kStepsOf<Matmul<Simd, Format>>; });
+  }
+
+  static void rotate(const RopeArgs& args, int64_t first_head, int64_t end_head) {
+    on_float_type(args.q.dtype,
+                  [&]<class T>(T) { rotate_heads<Simd, T>(args, 0, args.cos.count, first_head, end_head); });
+  }
+
+  static void multiply(const MatmulArgs& args, const Queue& queue) {
+    run_gemm(*gemm_steps(args.weight.type), args, queue);
+  }
+
+  static void multiply_fused(const FusedMatmulArgs& args, const Queue& queue) { run_fused(kFusedSteps, args, queue); }
+
+  static constexpr FusedSteps kFusedSteps{gemm_steps, choose_kernel<Kernels>, rotate};
 };
 
 }  // namespace ferrule::cpu

@@ -34,6 +34,8 @@ struct MatrixKernels {
     return (busy_share(args) <= 16 ? int8_mma_gemm : dequant_gemm)(args, queue);
   }
 
+  static Kernel fused(const FusedMatmulArgs& args, const Queue& queue) { return fused_gemv(args, queue); }
+
   template <class Args>
   static Kernel flash(const Args& args, const Queue& queue) {
     Kernel kernel = wgmma_flash(args, queue);

@@ -24,6 +24,7 @@ struct Simt {
     static constexpr int kStages = 2;
     static constexpr int kCoreThreads = 1024;
     static constexpr int kPrefetchRows = 2;
+    static constexpr int kEarlyBytes = 4 << 20;  // What a fused GEMV prefetches, in all, before its wait.
   };
 
   struct AttentionTuning {

@@ -37,5 +37,8 @@ void run(const MlaPrefillArgs& args, const Queue& queue);
 void run(const MergeArgs& args, const Queue& queue);
 void run(const ConvArgs& args, const Queue& queue);
 void run(const DeltaRuleArgs& args, const Queue& queue);
+void run(const FusedMatmulArgs& args, const Queue& queue);
+void run(const SampleArgs& args, const Queue& queue);
+void run(const AppendTokensArgs& args, const Queue& queue);
 
 }  // namespace ferrule::reference

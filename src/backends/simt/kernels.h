@@ -18,11 +18,13 @@
 #include "backends/simt/moe/moe.h"
 #include "backends/simt/norm/norm.h"
 #include "backends/simt/quant/quantize.h"
+#include "backends/simt/sample/sample.h"
 
 namespace ferrule::simt {
 
 /// `MatrixKernels::choose(args, queue)` gives the back end's delta rule, and its matmul unless it
 /// `prefers_matvec(args)`. `MatrixKernels::flash(args, queue)` gives its kernel for latent attention, or an empty one.
+/// `MatrixKernels::fused(args, queue)` is `fused_matvec`, which a back end may build in a file of its own.
 template <class Simt, class MatrixKernels>
 struct Kernels {
   /// Callers may count on it: up to here a product runs with no workspace, if more slowly.
@@ -117,6 +119,22 @@ struct Kernels {
 
   static Kernel choose(const CombineArgs& /*args*/, const Queue& /*queue*/) {
     return make_kernel<Combine<Simt>::run>("combine");
+  }
+
+  static Kernel choose(const SampleArgs& args, const Queue& /*queue*/) {
+    return visit_float_type(args.logits.dtype, []<class T>(T) { return make_kernel<Sample<Simt, T>::run>("sample"); });
+  }
+
+  static Kernel choose(const AppendTokensArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<AppendTokens<Simt>::run>("append_tokens");
+  }
+
+  /// Only where each product would be a GEMV by itself.
+  static Kernel choose(const FusedMatmulArgs& args, const Queue& queue) {
+    for (int part = 0; part < args.part_count; ++part) {
+      if (!MatrixKernels::prefers_matvec(args.parts[part].product)) return {};
+    }
+    return MatrixKernels::fused(args, queue);
   }
 
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/simt/deltanet/delta_rule.h"
+#include "backends/simt/gemm/fused_gemv.h"
 #include "backends/simt/kernels.h"
 #include "backends/sycl/primitives/sub_group_tile.h"
 #include "backends/sycl/xmx_check.h"
@@ -19,6 +20,10 @@ struct MatrixKernels {
     if (columns == 16) return Matmul::template kernel<xmx_gemm<16>>("xmx_matmul", args);
     if (columns == 8) return Matmul::template kernel<xmx_gemm<8>>("xmx_matmul", args);
     return Matmul::template kernel<sub_group_gemm<kLanes>>("sub_group_matmul", args);
+  }
+
+  static Kernel fused(const FusedMatmulArgs& args, const Queue& queue) {
+    return simt::fused_matvec<Simt<kLanes>>(args, queue);
   }
 
   template <class Args>

@@ -19,6 +19,7 @@ struct Simt {
     static constexpr int kStages = 1;
     static constexpr int kCoreThreads = 1024;
     static constexpr int kPrefetchRows = 0;
+    static constexpr int kEarlyBytes = 0;
   };
 
   /// As much as fits Alchemist's registers.

@@ -27,7 +27,8 @@ bool can_move_up(const RmsNorm& norm, std::span<const Op> add_and_later) {
 void fuse_add_rms_norm(Ops& ops, const Context& context) {
   for (size_t position = 0; position < ops.size(); ++position) {
     const auto* norm = std::get_if<RmsNorm>(&ops[position].arguments);
-    const std::optional<size_t> writer = norm != nullptr ? last_writer(ops, position, norm->x) : std::nullopt;
+    const std::optional<size_t> writer =
+        norm != nullptr ? last_writer(ops, position, memory_of(norm->x)) : std::nullopt;
     if (!writer) continue;
     const auto* add = std::get_if<MultiplyAdd>(&ops[*writer].arguments);
     if (add == nullptr || add->factor || !add->addend) continue;

@@ -10,7 +10,7 @@ namespace {
 // Tries the multiplication at `position`, with `activated` as the operand that an activation gave.
 bool fuse(Ops& ops, size_t position, const TensorView& activated, const TensorView& up, const Buffers& buffers,
           const Context& context) {
-  const std::optional<size_t> writer = last_writer(ops, position, activated);
+  const std::optional<size_t> writer = last_writer(ops, position, memory_of(activated));
   if (!writer) return false;
   const auto* unary = std::get_if<UnaryActivation>(&ops[*writer].arguments);
   if (unary == nullptr || !is_same_view(unary->out, activated)) return false;

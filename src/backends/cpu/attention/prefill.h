@@ -19,12 +19,14 @@ class PrefillAttention {
     check_lengths(args);
     const int64_t blocks = ceil_div(args.sequence_tokens * args.group, kWidth);
     const int64_t count = args.tokens / args.sequence_tokens * args.key_heads * blocks;
-    parallel_for(queue, count, (args.window + 8) * args.q.width * 8, [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) {
-        // The last query blocks see the most keys. They go first, so that the short ones even out the threads.
-        PrefillAttention(args, index / blocks, (blocks - 1 - index % blocks) * kWidth).attend();
-      }
-    });
+    parallel_for(queue, count, (min_of(args.window, args.capacity) + 8) * args.q.width * 8,
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t index = begin; index < end; ++index) {
+                     // The last query blocks see the most keys. They go first, so that the short ones even out the
+                     // threads.
+                     PrefillAttention(args, index / blocks, (blocks - 1 - index % blocks) * kWidth).attend();
+                   }
+                 });
   }
 
  private:

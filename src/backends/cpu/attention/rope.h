@@ -29,20 +29,24 @@ FERRULE_INLINE void rotate_head(const RopeArgs& args, const RopeArgs::Head& head
 }
 
 template <class Simd, class T>
+void rotate_heads(const RopeArgs& args, int64_t first_token, int64_t end_token, int64_t first_head, int64_t end_head) {
+  on_float_type(args.cos.dtype, [&]<class CosSinType>(CosSinType) {
+    for (int64_t token = first_token; token < end_token; ++token) {
+      for (int64_t index = first_head; index < end_head; ++index) {
+        const RopeArgs::Head head = args.head(token, index);
+        if (head.to == nullptr) continue;
+        rotate_head<Simd, T>(args, head, args.cos.row<CosSinType>(token), args.sin.row<CosSinType>(token));
+      }
+    }
+  });
+}
+
+template <class Simd, class T>
 void rope(const RopeArgs& args, const Queue& queue) {
   check_slots(args);
   const int64_t heads = args.token_heads();
-  parallel_for(queue, args.cos.count, 4 * heads * args.q.width, [&](int64_t begin, int64_t end) {
-    on_float_type(args.cos.dtype, [&]<class CosSinType>(CosSinType) {
-      for (int64_t token = begin; token < end; ++token) {
-        for (int64_t index = 0; index < heads; ++index) {
-          const RopeArgs::Head head = args.head(token, index);
-          if (head.to == nullptr) continue;
-          rotate_head<Simd, T>(args, head, args.cos.row<CosSinType>(token), args.sin.row<CosSinType>(token));
-        }
-      }
-    });
-  });
+  parallel_for(queue, args.cos.count, 4 * heads * args.q.width,
+               [&](int64_t begin, int64_t end) { rotate_heads<Simd, T>(args, begin, end, 0, heads); });
 }
 
 }  // namespace ferrule::cpu

@@ -11,6 +11,9 @@ namespace ferrule::cpu {
 /// The rows of a weight that are multiplied together.
 inline constexpr int kPanelRows = 16;
 
+/// How far a prefetch must run ahead of a stream of weights to cover the latency of memory.
+inline constexpr int kStreamAheadBytes = 5120;
+
 /// The tokens of one pass, in the form that the kernel wants.
 struct Prepared {
   uint8_t* data;

@@ -104,7 +104,7 @@ class FloatMatmul {
       for_each_vector<Simd>(0, width, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
         FERRULE_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          prefetch(rows[r] + i, ahead);
+          prefetch_to_l2(rows[r] + i, ahead);
           const auto weights = load_some<Simd>(rows[r] + i, lanes);
           FERRULE_UNROLL
           for (int t = 0; t < kCount; ++t) {

@@ -13,6 +13,7 @@ struct NextTile {
   const uint8_t* first = nullptr;
   int64_t pitch = 0;
   int run_bytes = 0;
+  int ahead = 0;  // Where memory is read in order, the bytes this much further on are fetched instead.
 };
 
 template <class Simd, class Coding>
@@ -47,7 +48,8 @@ struct Tile {
     FERRULE_UNROLL
     for (int i = 0; i < kTokens; ++i) tokens[i] = chunk + pairs[i].token * kChunkSlices;
     for (int slice = 0; slice < count; ++slice) {
-      for (int line = 0; line < next.run_bytes; line += kCacheLine) prefetch(next.first, slice * next.pitch + line);
+      for (int line = 0; line < next.run_bytes; line += kCacheLine)
+        prefetch_to_l2(next.first, next.ahead + slice * next.pitch + line);
       add_slice_product<kTokens>(totals, slices[slice], tokens, slice);
     }
   }
@@ -95,9 +97,10 @@ class Matmul {
         dequantize(tile, batch.weight, first_panel + i, chunk);
         const bool ends_chunk = i + 1 == panels;
         const bool ends_row_chunk = ends_chunk && chunk + 1 == chunks;
-        const NextTile next = ends_chunk && !ends_row_chunk
-                                  ? locate(batch.weight, first_panel, chunk + 1)
-                                  : locate(batch.weight, first_panel + i + 1, ends_row_chunk ? 0 : chunk);
+        NextTile next = ends_chunk && !ends_row_chunk
+                            ? locate(batch.weight, first_panel, chunk + 1)
+                            : locate(batch.weight, first_panel + i + 1, ends_row_chunk ? 0 : chunk);
+        if (panels == 1 && batch.weight.layout == WeightLayout::kInterleaved) next.ahead = kStreamAheadBytes;
         tile.multiply(totals + i * tokens * kVectors, slice_of<Coding>(batch.prepared, 0, chunk * kChunkSlices),
                       batch.pairs, tokens, next);
       }

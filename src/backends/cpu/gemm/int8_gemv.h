@@ -25,7 +25,7 @@ class Matvec {
   // A core reads several distant streams a third faster than one stream, as long as their blocks fit in L1.
   static constexpr int kStreams = kPanelBlockBytes > 2500 ? 2 : 4;
   // A block's first slice may need the block's last byte, so prefetch a whole block ahead, plus the memory's latency.
-  static constexpr int kPrefetchBytes = kPanelBlockBytes + 1536;
+  static constexpr int kPrefetchBytes = kPanelBlockBytes + kStreamAheadBytes;
 
   static void multiply_in_place(const Batch& batch, int64_t begin, int64_t end) {
     constexpr int kSliceBytes = kPanelBlockBytes / Format::kSlices;
@@ -88,7 +88,7 @@ class Matvec {
     // Keeps the compiler from gathering a whole block's prefetches into one burst, which would stall the core.
     asm volatile("" : "+r"(bytes)::"memory");
     FERRULE_UNROLL
-    for (int line = 0; line < kBytes; line += kCacheLine) prefetch(bytes, offset + line);
+    for (int line = 0; line < kBytes; line += kCacheLine) prefetch_to_l2(bytes, offset + line);
   }
 
   static FERRULE_INLINE void add_slice(Floats* totals, const uint8_t* block, int slice,

@@ -129,4 +129,9 @@ FERRULE_INLINE void prefetch(const void* address, int64_t offset = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + offset));
 }
 
+/// For weights that stream from memory. On Zen 4, prefetches into L1 reach as little as half of the bandwidth.
+FERRULE_INLINE void prefetch_to_l2(const void* address, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + offset), 0, 2);
+}
+
 }  // namespace ferrule::cpu

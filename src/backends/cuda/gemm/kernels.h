@@ -11,4 +11,7 @@ Kernel int8_mma_gemm(const MatmulArgs& args, const Queue& queue);
 /// Dequantises the weights to bf16 in registers, for more tokens. See dequant_gemm_layout.h.
 Kernel dequant_gemm(const MatmulArgs& args, const Queue& queue);
 
+/// Empty if the arguments do not suit it.
+Kernel fused_gemv(const FusedMatmulArgs& args, const Queue& queue);
+
 }  // namespace ferrule::cuda

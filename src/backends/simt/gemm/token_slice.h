@@ -1,4 +1,4 @@
-// A slice of a token as int8, in one thread's registers.
+// A slice of a token, in one thread's registers.
 #pragma once
 
 #include "backends/simt/primitives/floats.h"
@@ -31,11 +31,24 @@ template <class Format>
 struct TokenSlice {
   static constexpr int kGroups = kSliceSize / Format::kGroupSize;
   static constexpr int kGroupWords = Format::kGroupSize / 4;
+  static constexpr int kLaneStride = kSliceSize;
 
   uint32_t codes[kSliceWords];
   int32_t seeds[kGroups];    // Takes the format's bias off a dot product.
   float code_sums[kGroups];  // What a weight's offset multiplies.
   float scale;
+
+  /// The lane's slice of the segment that starts at value `first`.
+  template <class Simt>
+  FERRULE_INLINE void load(const Simt& simt, const uint8_t* token, DType dtype, int first, int /*width*/) {
+    round(simt, load_slice(simt, token, dtype, first + simt.lane() * kLaneStride));
+  }
+
+  /// The dot product with the lane's share of a segment that was staged to `at` from an address with these low bits.
+  template <class Simt>
+  FERRULE_INLINE float times_segment(const Simt& simt, int at, uint32_t address) const {
+    return times(simt, Segment<Simt, Format>::block(simt, at, address), simt.lane() % Format::kSlices);
+  }
 
   template <class Simt>
   FERRULE_INLINE void round(const Simt& simt, const Array<float, kSliceSize>& values) {
@@ -77,6 +90,47 @@ struct TokenSlice {
       total = simt.fma(product, scale, total);
     }
     return total;
+  }
+};
+
+/// Float weights as a format. Their rows are whole, aligned pieces, and the token has their type.
+template <class T>
+struct FloatFormat
+    : formats::Format<sizeof(T) == 4 ? QuantType::kF32 : (std::is_same_v<T, Half> ? QuantType::kF16 : QuantType::kBF16),
+                      kSliceSize, kSliceSize * sizeof(T)> {};
+
+/// The lanes take turns with 16-byte pieces, so that their reads of local memory do not conflict.
+template <class T>
+struct TokenSlice<FloatFormat<T>> {
+  static constexpr int kLaneStride = 16 / sizeof(T);
+  static constexpr int kPieces = kSliceSize / kLaneStride;
+  using Piece = Stored<T, kLaneStride>;
+
+  Piece pieces[kPieces];
+  int count;
+
+  template <class Simt>
+  FERRULE_INLINE void load(const Simt& simt, const uint8_t* token, DType /*dtype*/, int first, int width) {
+    first += simt.lane() * kLaneStride;
+    count = ceil_div(width - first, Simt::kLanes * kLaneStride);
+    FERRULE_UNROLL
+    for (int i = 0; i < kPieces; ++i) {
+      if (i < count)
+        pieces[i] = Piece::load(simt, reinterpret_cast<const T*>(token) + first + i * Simt::kLanes * kLaneStride);
+    }
+  }
+
+  template <class Simt>
+  FERRULE_INLINE float times_segment(const Simt& simt, int at, uint32_t /*address*/) const {
+    float sum = 0;
+    FERRULE_UNROLL
+    for (int i = 0; i < kPieces; ++i) {
+      if (i >= count) continue;
+      const Piece weights{simt.load16(simt.local() + at + 16 * (i * Simt::kLanes + simt.lane()))};
+      FERRULE_UNROLL
+      for (int k = 0; k < kLaneStride; ++k) sum = simt.fma(weights[k], pieces[i][k], sum);
+    }
+    return sum;
   }
 };
 

@@ -38,7 +38,28 @@ struct ExpertScores {
   }
 };
 
-/// A sub-group (warp) for each token. It finds the top k one by one, each the expert that ranks next after the last.
+/// A sub-group (warp) goes through a token's experts from the best down, and finds each from the one before.
+struct RankedExperts {
+  uint32_t rank = UINT32_MAX;
+  int expert = -1;
+
+  template <class Simt>
+  FERRULE_INLINE void advance(const Simt& simt, const TopExpertsArgs& args, int64_t token) {
+    const uint8_t* ranked = args.ranked.row(token);
+    uint32_t best = 0;
+    uint32_t best_expert = 0;
+    for (int other = simt.lane(); other < static_cast<int>(args.logits.width); other += Simt::kLanes) {
+      const uint32_t other_rank = rank_of(load_float(ranked, args.ranked.dtype, other));
+      const bool wins = other_rank > best && (other_rank < rank || (other_rank == rank && other > expert));
+      best = wins ? other_rank : best;
+      best_expert = wins ? other : best_expert;
+    }
+    rank = simt.max_over_lanes(best);
+    expert = static_cast<int>(~simt.max_over_lanes(best == rank ? ~best_expert : 0));
+  }
+};
+
+/// A sub-group for each token.
 template <class Simt>
 struct TopExperts {
   static constexpr int kMaxThreads = kUsualThreads;
@@ -51,35 +72,26 @@ struct TopExperts {
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     const int64_t token = min_of(global_thread(simt) / Simt::kLanes, args.logits.count - 1);
-    const bool writes = token == global_thread(simt) / Simt::kLanes;
+    simt.await_earlier_kernels();
+    route(simt, args, token, token == global_thread(simt) / Simt::kLanes);
+  }
+
+  static FERRULE_INLINE void route(const Simt& simt, const TopExpertsArgs& args, int64_t token, bool writes) {
     const auto experts = static_cast<int>(args.logits.width);
     const auto chosen = static_cast<int>(args.ids.width);
     const uint8_t* logits = args.logits.row(token);
-    const uint8_t* ranked = args.ranked.row(token);
     const auto logit = [&](int64_t expert)
                            FERRULE_INLINE_LAMBDA { return load_float(logits, args.logits.dtype, expert); };
-    simt.await_earlier_kernels();
-
-    uint32_t bound = UINT32_MAX;
-    int previous = -1;
+    RankedExperts ranked;
     float largest = 0;
     const auto power = [&](int64_t expert) FERRULE_INLINE_LAMBDA {
       return args.sigmoid ? sigmoid_of(simt, logit(expert)) : simt.exp2((logit(expert) - largest) * kLog2E);
     };
     FERRULE_NO_UNROLL
     for (int place = 0; place < chosen; ++place) {
-      uint32_t best = 0;
-      uint32_t best_expert = 0;
-      for (int expert = simt.lane(); expert < experts; expert += Simt::kLanes) {
-        const uint32_t rank = rank_of(load_float(ranked, args.ranked.dtype, expert));
-        const bool wins = rank > best && (rank < bound || (rank == bound && expert > previous));
-        best = wins ? rank : best;
-        best_expert = wins ? expert : best_expert;
-      }
-      bound = simt.max_over_lanes(best);
-      previous = static_cast<int>(~simt.max_over_lanes(best == bound ? ~best_expert : 0));
-      if (place == 0) largest = logit(previous);
-      if (writes && place % Simt::kLanes == simt.lane()) args.set_id(token, place, previous);
+      ranked.advance(simt, args, token);
+      if (place == 0) largest = logit(ranked.expert);
+      if (writes && place % Simt::kLanes == simt.lane()) args.set_id(token, place, ranked.expert);
     }
     // A lane reads back only the ids that it wrote.
     float total = 0;

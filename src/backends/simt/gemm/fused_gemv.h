@@ -1,0 +1,304 @@
+// A GEMV with its prologue and epilogue, for up to three matrices of different types, as one launch.
+//
+// A work-group (block) has rows of one matrix, and branches to the mainloop of that matrix's format. Before it waits
+// for the kernel before, it starts its first weights on their way to the L2 cache, so they load during the prologue.
+#pragma once
+
+#include <algorithm>
+
+#include "backends/simt/gemm/gemv_epilogue.h"
+#include "backends/simt/gemm/gemv_mainloop.h"
+#include "backends/simt/moe/moe.h"
+#include "backends/simt/moe/sort_by_expert.h"
+#include "formats/all.h"
+#include "kernel/define.h"
+
+namespace ferrule::simt {
+
+/// Which two rows a step of the mainloop takes.
+enum class RowPairs : uint8_t { kNeighbours, kGateAndFactor, kRopeHalves };
+
+/// One part's weight.
+struct GemvMatrix {
+  const uint8_t* bytes;
+  int64_t pitch;
+  int64_t expert_pitch;
+  int rows;
+  int row_bytes;
+  int first_chunk;  // Of rows. Each chunk has a work-group for each pair.
+  QuantType type;
+  bool whole_pieces;
+
+  static GemvMatrix of(const MatmulArgs& args) {
+    const Rows& rows = args.weight.bytes;
+    return {rows.data,
+            rows.pitches[0],
+            args.experts > 1 ? rows.row(args.out.width) - rows.data : 0,
+            static_cast<int>(args.out.width),
+            static_cast<int>(rows.width),
+            INT32_MAX,
+            args.weight.type,
+            rows.in_whole_pieces()};
+  }
+};
+
+template <class Simt, class... Formats>
+struct FusedMatvec {
+  using Tuning = typename Simt::MatvecTuning;
+  static constexpr int kMaxThreads = kMaxGemvThreads;
+  static constexpr int kCoreThreads = Tuning::kCoreThreads;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kWantsRegisters = true;
+  static constexpr int kMaxParts = FusedMatmulArgs::kMaxParts;
+  static constexpr int kSlackBytes = 16;
+
+  NormPrologue norm;
+  TopExpertsArgs route;
+  GemvMatrix matrices[kMaxParts];
+  SumEpilogue sums[kMaxParts];
+  GateEpilogue gate;
+  RopeEpilogue rope;
+  FlatRows x;
+  Indices expert_ids;
+  int64_t experts;  // Or 0.
+  Divisor pairs;
+  Divisor pairs_per_token;
+  GemvTeams teams;
+  int width;
+  int ring_bytes;
+  int team_steps;
+  int prefetch_rows;
+  RowPairs row_pairs;
+  DType dtype;
+
+  /// 0 if a part has another format.
+  static int ring_bytes_of(const FusedMatmulArgs& args) {
+    int most = 0;
+    for (int part = 0; part < args.part_count; ++part) {
+      const QuantType type = args.parts[part].product.weight.type;
+      const int bytes = ((type == Formats::kType ? GemvMainloop<Simt, Formats>::kRingBytes : 0) + ...);
+      if (bytes == 0) return 0;
+      most = max_of(most, bytes);
+    }
+    return most;
+  }
+
+  static Kernel kernel(const FusedMatmulArgs& args, const Queue& queue) {
+    const int ring_bytes = ring_bytes_of(args);
+    const int least_bytes = ring_bytes + 4 * kMaxTeamRows + kSlackBytes + NormPrologue::local_bytes(args.norm);
+    const bool fits = ring_bytes > 0 && 2 * least_bytes <= Simt::limits(queue).local_bytes;
+    return fits ? make_kernel<run>("fused_matvec") : Kernel{};
+  }
+
+  static void run(const FusedMatmulArgs& args, const Queue& queue) {
+    const MatmulArgs& first = args.first();
+    FusedMatvec kernel{};
+    kernel.norm = NormPrologue::of<Simt>(args.norm, queue);
+    kernel.route = args.route;
+    for (int part = 0; part < kMaxParts; ++part) {
+      kernel.matrices[part] = GemvMatrix::of(args.parts[part].product);
+      kernel.sums[part] = SumEpilogue::of(args.parts[part]);
+    }
+    kernel.gate = GateEpilogue::of(args);
+    kernel.rope = RopeEpilogue::of(args.rope);
+    kernel.x = FlatRows::of(first.x);
+    kernel.expert_ids = first.expert_ids;
+    kernel.experts = first.has_experts ? first.experts : 0;
+    kernel.pairs = Divisor::of(first.out.count);
+    kernel.pairs_per_token = Divisor::of(first.pairs_per_token);
+    kernel.width = static_cast<int>(first.x.width);
+    kernel.ring_bytes = ring_bytes_of(args);
+    kernel.row_pairs = args.has_rope() ? RowPairs::kRopeHalves : RowPairs::kNeighbours;
+    if (args.is_gated()) kernel.row_pairs = RowPairs::kGateAndFactor;
+    kernel.dtype = first.x.dtype;
+    const Grid grid = kernel.divide(args, Simt::limits(queue));
+    Simt::launch(queue, grid, kernel);
+  }
+
+  /// Launches no more work-groups than run at once, where the rows allow, since each has its own prologue.
+  Grid divide(const FusedMatmulArgs& args, const Limits& limits) {
+    const int other_bytes = kSlackBytes + NormPrologue::local_bytes(args.norm);
+    teams = GemvTeams::of<Simt>(limits, width, ring_bytes, other_bytes);
+    const int matrix_count = args.is_gated() ? 1 : args.part_count;
+    int all_steps = 0;
+    for (int part = 0; part < matrix_count; ++part) all_steps += steps_in(matrices[part]);
+    const int pair_groups = max_of(teams.resident / static_cast<int>(pairs.value) - (matrix_count - 1), 1);
+    team_steps = min_of(ceil_div(all_steps, pair_groups * teams.count), kMaxTeamRows / kStepRows);
+    // With RoPE, a team stays within half of the rotated channels.
+    if (args.has_rope()) team_steps = min_of(team_steps, rope.half);
+    while (args.has_rope() && rope.half % team_steps != 0) team_steps = team_steps % (kMaxTeamRows / kStepRows) + 1;
+
+    int chunks = 0;
+    for (int part = 0; part < matrix_count; ++part) {
+      matrices[part].first_chunk = chunks;
+      chunks += ceil_div(steps_in(matrices[part]), teams.count * team_steps);
+    }
+    const int64_t groups = int64_t{chunks} * pairs.value;
+    const int64_t all_teams = min_of<int64_t>(groups, teams.resident) * teams.count;
+    prefetch_rows = static_cast<int>(ceil_div(Tuning::kEarlyBytes / all_teams, matrices[0].row_bytes));
+    const int sub_groups = teams.count * teams.sub_groups;
+    return {groups, sub_groups * Simt::kLanes, sub_groups * (ring_bytes + sum_bytes()) + other_bytes};
+  }
+
+  FERRULE_HOST_INLINE int steps_in(const GemvMatrix& matrix) const {
+    return row_pairs == RowPairs::kGateAndFactor ? matrix.rows : ceil_div(matrix.rows, kStepRows);
+  }
+  /// A sub-group's.
+  FERRULE_HOST_INLINE int sum_bytes() const { return round_up(team_steps * kStepRows * 4, 16); }
+
+  struct Place {
+    int pair;
+    int chunk;
+    int part;
+    int first_row;
+    int steps;
+  };
+
+  FERRULE_INLINE Place place_of(const Simt& simt) const {
+    const auto chunk = static_cast<int>(pairs.divide(static_cast<uint32_t>(simt.group())));
+    const int part = (chunk >= matrices[1].first_chunk ? 1 : 0) + (chunk >= matrices[2].first_chunk ? 1 : 0);
+    const int step = ((chunk - matrices[part].first_chunk) * teams.count + teams.team(simt)) * team_steps;
+    int first_row = row_pairs == RowPairs::kNeighbours ? kStepRows * step : step;
+    if (row_pairs == RowPairs::kRopeHalves) first_row += step / rope.half * rope.half;
+    return {static_cast<int>(simt.group()) - chunk * static_cast<int>(pairs.value), chunk, part, first_row,
+            min_of(steps_in(matrices[part]) - step, team_steps)};
+  }
+
+  FERRULE_INLINE TeamRows rows_of(const Place& place, int64_t expert) const {
+    const GemvMatrix& matrix = matrices[place.part];
+    const int64_t offset = expert * matrix.expert_pitch + place.first_row * matrix.pitch;
+    TeamRows rows{matrix.bytes + offset, matrix.pitch,       0, expert < 0 ? 0 : kStepRows * place.steps,
+                  matrix.row_bytes,      matrix.whole_pieces};
+    int end_row = place.first_row + place.steps;
+    if (row_pairs == RowPairs::kNeighbours) {
+      rows.step = kStepRows * matrix.pitch;
+      rows.partner = matrix.pitch;
+      rows.count = min_of(rows.count, matrix.rows - place.first_row);
+      end_row += place.steps;
+    } else if (row_pairs == RowPairs::kRopeHalves) {
+      rows.partner = rope.half * matrix.pitch;
+      end_row += rope.half;
+    } else {
+      rows.partner = matrices[1].bytes - matrix.bytes;
+      rows.may_round_out &= matrices[1].whole_pieces;
+    }
+    // In a dense matrix, the bytes around an inner row are the matrix's own, so a copy may round out to 16 bytes.
+    rows.may_round_out |= matrix.pitch == matrix.row_bytes && place.first_row > 0 && end_row < matrix.rows;
+    return rows;
+  }
+
+  FERRULE_INLINE void prefetch(const Simt& simt, const TeamRows& rows, int member) const {
+    const int end = min_of(rows.count, prefetch_rows);
+    for (int row = simt.lane() * teams.sub_groups + member; row < end; row += Simt::kLanes * teams.sub_groups)
+      simt.prefetch(rows.bytes + row / kStepRows * rows.step + row % kStepRows * rows.partner, rows.row_bytes);
+  }
+
+  /// With routing, each sub-group ranks the experts for itself, up to its pair's.
+  FERRULE_INLINE int64_t find_expert(const Simt& simt, const Place& place) const {
+    if (!route.ids.exists()) return expert_of(expert_ids, place.pair, experts);
+    const auto chosen = static_cast<int>(route.ids.width);
+    const int token = place.pair / chosen;
+    const int rank = place.pair - token * chosen;
+    if (place.chunk == 0 && rank == 0 && simt.sub_group() == 0) TopExperts<Simt>::route(simt, route, token, true);
+    RankedExperts ranked;
+    FERRULE_NO_UNROLL
+    for (int i = 0; i <= rank; ++i) ranked.advance(simt, route, token);
+    return ranked.expert < experts ? ranked.expert : kGivesNans;
+  }
+
+  FERRULE_INLINE void operator()(const Simt& simt) const {
+    const int member = simt.sub_group() - teams.team(simt) * teams.sub_groups;
+    const Place place = place_of(simt);
+    int64_t expert = 0;
+    if (simt.thread() == 0 && simt.group() == 0) norm.prefetch(simt, width);
+    if (experts > 0) {
+      simt.await_earlier_kernels();
+      expert = find_expert(simt, place);
+    }
+    const TeamRows rows = rows_of(place, expert);
+    if (simt.group() < teams.resident) prefetch(simt, rows, member);
+
+    const int sub_groups = simt.threads() / Simt::kLanes;
+    uint8_t* all_sums = simt.local() + sub_groups * ring_bytes + kSlackBytes;
+    auto* own_sums = reinterpret_cast<float*>(all_sums + simt.sub_group() * sum_bytes());
+    const uint32_t token = pairs_per_token.divide(place.pair);
+    const uint8_t* values = x.row(token);
+    if (norm.exists()) {
+      simt.await_earlier_kernels();
+      values = norm.run(simt, token, dtype, width, all_sums + sub_groups * sum_bytes(),
+                        place.chunk == 0 && token * pairs_per_token.value == static_cast<uint32_t>(place.pair));
+    }
+    const QuantType type = matrices[place.part].type;
+    ((type == Formats::kType
+          ? GemvMainloop<Simt, Formats>::run(simt, rows, {values, dtype, width}, member, teams.sub_groups,
+                                             simt.sub_group() * ring_bytes, own_sums)
+          : void()),
+     ...);
+    simt.barrier();
+    if (member == 0) finish(simt, own_sums, expert);
+  }
+
+  FERRULE_INLINE void finish(const Simt& simt, const float* team_sums, int64_t expert) const {
+    const Place place = place_of(simt);
+    const bool are_neighbours = row_pairs == RowPairs::kNeighbours;
+    FERRULE_NO_UNROLL
+    for (int step = simt.lane(); step < place.steps; step += Simt::kLanes) {
+      const int row = place.first_row + (are_neighbours ? kStepRows * step : step);
+      const int other_row = row + (are_neighbours ? 1 : rope.half);
+      const int other_part = row_pairs == RowPairs::kGateAndFactor ? 1 : place.part;
+      const bool has_other = other_row < matrices[other_part].rows;
+      float one = result_without(expert);
+      float other = one;
+      for (int member = 0; member < teams.sub_groups && expert >= 0; ++member) {
+        one += team_sums[member * sum_bytes() / 4 + kStepRows * step];
+        other += team_sums[member * sum_bytes() / 4 + kStepRows * step + 1];
+      }
+      one = sums[place.part].run(one, dtype, place.pair, expert, row);
+      if (has_other) other = sums[other_part].run(other, dtype, place.pair, expert, other_row);
+      if (row_pairs == RowPairs::kRopeHalves) rope.run(simt, one, other, dtype, place.part, place.pair, row);
+      if (gate.out.data == nullptr) continue;
+      gate.run(simt, one, are_neighbours ? 1.0F : other, dtype, place.pair, row);
+      if (are_neighbours && has_other) gate.run(simt, other, 1.0F, dtype, place.pair, other_row);
+    }
+  }
+};
+
+inline bool suits_fused_matvec(const FusedMatmulArgs& args) {
+  constexpr int64_t kMaxRows = 1 << 24;
+  const MatmulArgs& first = args.first();
+  bool suits = first.x.width <= kMaxIndexedWidth / 4;
+  for (int part = 0; part < args.part_count; ++part) {
+    const MatmulArgs& product = args.parts[part].product;
+    suits &= product.out.count * product.out.width <= kMaxRows;
+    if (!formats::is_float_type(product.weight.type)) continue;
+    // The float GEMV reads a weight once for several tokens, and this one does not.
+    suits &= first.out.count <= first.experts && formats::float_dtype(product.weight.type) == first.x.dtype &&
+             first.x.in_whole_pieces() && product.weight.bytes.in_whole_pieces();
+  }
+  if (args.has_rope()) suits &= args.rope.q.width % args.rope.cos.width == 0;
+  if (!args.is_gated()) return suits;
+  const GemvMatrix gate = GemvMatrix::of(first);
+  const GemvMatrix factor = GemvMatrix::of(args.parts[1].product);
+  return suits && gate.type == factor.type && gate.pitch == factor.pitch && gate.expert_pitch == factor.expert_pitch;
+}
+
+/// The types that files mix within a layer's q, k and v share a kernel. One kernel for all would take SYCL minutes to
+/// compile when it is first used.
+template <class Simt>
+Kernel fused_matvec(const FusedMatmulArgs& args, const Queue& queue) {
+  using namespace formats;
+  if (!suits_fused_matvec(args) || (args.norm.out.exists() && !NormPrologue::suits<Simt>(args.norm, queue))) return {};
+  for (const auto choose :
+       {FusedMatvec<Simt, FloatFormat<BFloat16>, FloatFormat<Half>, FloatFormat<float>>::kernel,
+        FusedMatvec<Simt, Q4_K, Q5_K, Q6_K, Q8_0>::kernel, FusedMatvec<Simt, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0>::kernel,
+        FusedMatvec<Simt, Q2_K, Q3_K, Q4_K, Q5_K>::kernel,
+        FusedMatvec<Simt, IQ4_NL, IQ4_XS, Q5_K, MXFP4, NVFP4>::kernel,
+        FusedMatvec<Simt, IQ2_S, IQ3_XXS, IQ3_S, Q4_K>::kernel,
+        FusedMatvec<Simt, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, Q4_K>::kernel,
+        FusedMatvec<Simt, Q1_0, Q2_0, TQ1_0, TQ2_0>::kernel}) {
+    if (const Kernel kernel = choose(args, queue); kernel.run != nullptr) return kernel;
+  }
+  return {};
+}
+
+}  // namespace ferrule::simt
