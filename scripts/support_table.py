@@ -93,6 +93,7 @@ CALLS: dict[str, Callable[[Tensor], object]] = {
     "`attention`, 1 token": lambda x: ferrule.attention(*(each.bfloat16()[None, None] for each in (x[:1], x, x))),
     "`moe_route`": lambda x: ferrule.moe_route(x, 2),
     "`moe_combine`": lambda x: ferrule.moe_combine(x, x[0]),
+    "`sample`": ferrule.sample,
     "`mla_write_cache`": lambda x: ferrule.mla_write_cache(x[:, :48], x[:, 48:], x.clone()[None], x[0].long()),
     "`mla_gather_cache`": lambda x: ferrule.mla_gather_cache(x[:, None], x.long(), x[0].long(), 64),
     "`mla_plan`": lambda x: ferrule.mla_plan(x[0].long()),

@@ -13,9 +13,11 @@ from ferrule.ops.moe import moe_combine, moe_route
 from ferrule.ops.norm import add_rms_norm, add_rms_norm_, gated_rms_norm, layer_norm, rms_norm
 from ferrule.ops.packed import PackedWeight, pack
 from ferrule.ops.quant import dequantize, quantize, quantized_embedding, quantized_matmul, quantized_moe
+from ferrule.ops.sample import sample
 from ferrule.runtime.backends import backends, use_backend
 from ferrule.runtime.quant_type import QuantType
 from ferrule.runtime.recording import Recording, record
+from ferrule.runtime.threads import follow_cpu_quota as _follow_cpu_quota
 from ferrule.runtime.tracing import Call, trace
 
 __version__ = "0.1.0"
@@ -67,8 +69,11 @@ __all__ = [
     "rope",
     "rope_cos_sin",
     "rope_write_cache",
+    "sample",
     "sigmoid_glu",
     "swiglu",
     "trace",
     "use_backend",
 ]
+
+_follow_cpu_quota()

@@ -38,15 +38,17 @@ def load(
     quantize: QuantTypeLike | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
+    cpu_experts: int | None = None,
     progress: Progress | None = None,
 ) -> tuple[Any, Any]:
     """An accelerated causal language model and its tokenizer, from a Hub id, a folder or a `.gguf` file.
 
     `gguf_file` names a file within the Hub repository or the folder. GGUF weights stay quantised. `device` defaults
     to the GPU if Ferrule can use one. `dtype`, that of the activations, defaults to float32 on the CPU and to bfloat16
-    elsewhere.
+    elsewhere. The experts of the first `cpu_experts` layers stay on the CPU: by default, those that the GPU has no room
+    for.
     """
     require_transformers("load")
     from ferrule.transformers.loading.load import load
 
-    return load(os.fspath(name_or_path), gguf_file, quantize, device, dtype, progress or (lambda *_: None))
+    return load(os.fspath(name_or_path), gguf_file, quantize, device, dtype, cpu_experts, progress or (lambda *_: None))

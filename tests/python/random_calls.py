@@ -117,7 +117,11 @@ def quantised(dice):
 def feed_forward(dice):
     outer, width = dice.outer(), dice.size()
     x = dice.values(*outer, width)
-    op = dice.pick("linear", "swiglu", "geglu", "sigmoid_glu", "multiply_add", "moe_route", "moe_combine")
+    op = dice.pick("linear", "swiglu", "geglu", "sigmoid_glu", "multiply_add", "moe_route", "moe_combine", "sample")
+    if op == "sample":
+        seeds = torch.randint(-99, 99, outer)
+        options = {"top_k": dice.pick(0, 1, 5), "temperature": dice.pick(1.0, 0.5), "min_p": dice.pick(0.0, 0.11)}
+        return op, {"logits": x, "seeds": dice.maybe(seeds), "seen": x > 0.5, "repetition_penalty": 2.0} | options
     if op == "linear":
         weight = dice.values(dice.pick(*SIZES[:12]), width, deviation=width**-0.5)
         return op, {"x": x, "weight": weight, "bias": dice.maybe(dice.values(len(weight)))}

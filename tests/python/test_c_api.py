@@ -20,6 +20,7 @@ RESULT_NAMES = {
     "rope": ["q_out", "k_out"],
     "rope_write_cache": ["q_out"],
     "rope_cos_sin": ["cosines", "sines"],
+    "sample": ["tokens"],
     "moe_route": ["weights", "ids"],
 }
 RENAMED = {

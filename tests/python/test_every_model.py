@@ -15,12 +15,12 @@ import transformers
 
 import ferrule
 from any_model import CAUSAL_LMS, tiny_model
-from ferrule.transformers.generation import stepper
+from ferrule.transformers.generation import graph_source, held_cache
 from manual import ROOT
 from oracles import relative_error
 
 PAGE = ROOT / "docs/supported-models.md"
-# Past the windows of six tokens, and through two recordings.
+# Past the windows of six tokens, and through a growth of the cache.
 PADDED = torch.tensor([[0, 0, 9, 8, 7], [5, 6, 7, 8, 11]])
 NEW_TOKENS, STEPS_IN_A_GRAPH = 8, 4
 COLUMNS = {
@@ -75,7 +75,7 @@ def examine(model, answers, caplog):
             got = generate(accelerated, ids)
         if not torch.equal(got.sequences, expected.sequences) or not logits_error(got, expected) < 2e-4:
             outcome.faults.append(f"{len(ids)} sequences: the logits are off by {logits_error(got, expected):.2g}")
-        outcome.ops |= {call.op for call in calls}
+        outcome.ops |= {op for call in calls for op in call.op.split("+")}
         reasons = re.findall(r"does not replay its steps: (.*)", caplog.text)
         if reasons or not any("replay: " in call.kernel for call in calls):
             outcome.reason = reasons[0] if reasons else "it has a `generate` of its own"
@@ -114,7 +114,8 @@ def table(outcomes, left_out):
 
 @pytest.mark.filterwarnings("ignore")
 def test_every_causal_lm_gives_the_original_s_results(device, caplog, monkeypatch):
-    monkeypatch.setattr(stepper, "_LEAST_STEPS", STEPS_IN_A_GRAPH)
+    monkeypatch.setattr(graph_source, "_LEAST_STEPS", STEPS_IN_A_GRAPH)
+    monkeypatch.setattr(held_cache, "_CAPACITY_UNIT", 2)
     caplog.set_level(logging.INFO, "ferrule")
     outcomes, left_out = {}, []
     for name in sorted(CAUSAL_LMS):

@@ -124,6 +124,8 @@ def samples(device):
         "moe_route_into": (new(3, 4), new(3, 4).int(), x, False),
         "moe_combine": (x, gain[:3]),
         "moe_combine_into": (new(64), x, gain[:3]),
+        "sample": (x, torch.arange(3, device=device), x > 0, 1.2, 0.7, 5, 0.9, 0.01),
+        "sample_into": (new(3).long(), x, None, None, 1.0, 1.0, 0, 1.0, 0.0),
         "pack": (weight, 2, 0, int(device == "cpu")),
     }
 

@@ -25,6 +25,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw", action="store_true", help="do not apply the model's chat template")
     parser.add_argument("--temperature", type=float, default=0.0, help="sample at this temperature (default: greedy)")
     parser.add_argument("--seed", type=int, help="for sampling")
+    parser.add_argument(
+        "--cpu-experts",
+        type=int,
+        metavar="N",
+        help="keep the experts of N layers on the CPU (default: those that the GPU has no room for)",
+    )
+    drafts = parser.add_mutually_exclusive_group()
+    drafts.add_argument("--draft-model", metavar="MODEL", help="speculate with a smaller model of the same vocabulary")
+    drafts.add_argument("--mtp", action="store_true", help="speculate with the model's own MTP block")
+    drafts.add_argument("--lookup", action="store_true", help="speculate with repeats of the text so far")
+    parser.add_argument(
+        "--drafts", type=positive, default=3, metavar="N", help="tokens in each guess (default: %(default)s)"
+    )
 
 
 def _read_prompt(source: TextIO, tokenizer: Any, context: int) -> str:
@@ -61,11 +74,30 @@ def _load(options: argparse.Namespace) -> tuple[Any, Any]:
             quantize=options.quantize,
             device=device,
             dtype=options.dtype,
+            cpu_experts=options.cpu_experts,
             progress=progress,
         )
     if tokenizer is None:
         raise ValueError(f"{options.model} has no tokenizer")
     return model, tokenizer
+
+
+def _draft_options(options: argparse.Namespace, model: Any) -> dict[str, Any]:
+    if options.lookup:
+        return {"prompt_lookup_num_tokens": options.drafts}
+    if options.mtp:
+        from ferrule.transformers.modules.mtp import mtp_block_of
+
+        if mtp_block_of(model) is None:
+            raise ValueError(f"--mtp: {options.model} has no MTP block that Ferrule can read")
+        return {"use_mtp": True, "num_assistant_tokens": options.drafts}
+    if options.draft_model is None:
+        return {}
+    assistant, _ = ferrule.load(options.draft_model, device=model.device, dtype=model.dtype, quantize=options.quantize)
+    own, other = (each.config.get_text_config().vocab_size for each in (model, assistant))
+    if own != other:
+        raise ValueError(f"--draft-model must have the model's vocabulary of {own} tokens, got {other}")
+    return {"assistant_model": assistant, "num_assistant_tokens": options.drafts}
 
 
 def _generate(options: argparse.Namespace) -> dict[str, Any]:
@@ -78,6 +110,7 @@ def _generate(options: argparse.Namespace) -> dict[str, Any]:
     ends = model.generation_config.eos_token_id
     greedy = {"do_sample": False, "repetition_penalty": 1.0}
     choice = {"do_sample": True, "temperature": options.temperature} if options.temperature else greedy
+    choice |= _draft_options(options, model)
     torch.manual_seed(torch.seed() if options.seed is None else options.seed)
     if not as_chat and not options.json:
         print(printable(prompt), end="", flush=True)

@@ -1,7 +1,7 @@
 """A GGUF file as the Transformers checkpoint that it was converted from: a config, and tensors by name."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from ferrule.gguf.merged import split_merged
 from ferrule.gguf.reader import GgufFile, GgufTensor
 from ferrule.ops.quant import dequantize
 from ferrule.runtime.quant_type import QuantType
+
+_MTP_MODULES = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "shared_head_norm": "model.norm"}
 
 
 class CheckpointTensor:
@@ -76,12 +78,9 @@ def _wanted(architecture: Architecture, config: Config) -> Iterator[tuple[str, _
             yield f"blk.{layer}.{name}", _Wanted(f"model.layers.{layer}.{key}", torch.Size(shape), is_optional)
 
 
-def _match(settings: Settings, architecture: Architecture, config: Config) -> dict[str, CheckpointTensor]:
-    # Blocks after the model's own draft tokens for speculative decoding.
-    drafts = tuple(f"blk.{i}." for i in range(config["num_hidden_layers"], settings.count("block_count")))
-    stored = settings.file.tensors
-    own = {name: tensor for name, tensor in stored.items() if name != ROPE_DIVISORS and not name.startswith(drafts)}
-    wanted = dict(_wanted(architecture, config))
+def _match(
+    own: dict[str, GgufTensor], wanted: dict[str, _Wanted], architecture: Architecture, config: Config
+) -> dict[str, CheckpointTensor]:
     left = split_merged(architecture.rearrange(own), {name: each.shape for name, each in wanted.items()})
     tensors = {}
     for name, (key, shape, is_optional) in wanted.items():
@@ -105,4 +104,37 @@ def as_checkpoint(file: GgufFile) -> Checkpoint:
     settings = Settings(file)
     architecture.claims(settings)  # The keys that chose the architecture count as read.
     config = architecture.config(settings)
-    return Checkpoint(architecture.model_types[0], config, _match(settings, architecture, config), settings.unread())
+    # Blocks after the model's own draft tokens for speculative decoding.
+    drafts = tuple(f"blk.{i}." for i in range(config["num_hidden_layers"], settings.count("block_count")))
+    own = {name: each for name, each in file.tensors.items() if name != ROPE_DIVISORS and not name.startswith(drafts)}
+    tensors = _match(own, dict(_wanted(architecture, config)), architecture, config)
+    return Checkpoint(architecture.model_types[0], config, tensors, settings.unread())
+
+
+def mtp_checkpoint(file: GgufFile) -> Checkpoint | None:
+    """The first multi-token prediction block, as a model of one layer with `enorm`, `hnorm` and `eh_proj` beside it.
+
+    None if the file has none, or none that is whole.
+    """
+    architecture = architecture_of(file)
+    config = architecture.config(Settings(file))
+    stem, hidden = f"blk.{config['num_hidden_layers']}.", config["hidden_size"]
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "first_k_dense_replace": 0}
+    config |= {name: value for name, value in one_layer.items() if name in config}
+    block = {name.removeprefix(stem): each for name, each in file.tensors.items() if name.startswith(stem)}
+    own = {
+        f"blk.0.{name}": replace(each, name=f"blk.0.{name}")
+        for name, each in block.items()
+        if not name.startswith("nextn.")
+    }
+    wanted = {name: each for name, each in _wanted(architecture, config) if name.startswith("blk.")}
+    for name, module in _MTP_MODULES.items():
+        stored, is_norm = block.get(f"nextn.{name}.weight"), name.endswith("norm")
+        if stored is None:
+            return None
+        own[name] = replace(stored, name="output_norm.weight") if is_norm else stored  # They are stored alike.
+        wanted[name] = _Wanted(f"{module}.weight", torch.Size([hidden] if is_norm else [hidden, 2 * hidden]))
+    try:
+        return Checkpoint(architecture.model_types[0], config, _match(own, wanted, architecture, config), [])
+    except ValueError:
+        return None

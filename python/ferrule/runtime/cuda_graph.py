@@ -35,6 +35,8 @@ def capture_device(
 
     devices = set() if ferrule_device is None else {ferrule_device}
     for op in ops:
+        if op.name.startswith("ferrule_host."):  # It waits for the GPU.
+            return None
         devices.update(each.device for each in (*op.updates, *op.results))
         devices.update(each.device for each in op.reads if not is_baked_in(op, each))
     device = devices.pop() if len(devices) == 1 else None

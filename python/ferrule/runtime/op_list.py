@@ -4,10 +4,10 @@ import ctypes
 import struct
 import weakref
 from collections.abc import Collection, Iterable, Sequence
-from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from ferrule.runtime.library import functions
 
@@ -25,6 +25,13 @@ _setup_size = _bind("setup_size", c_size_t, c_void_p)
 _has_device_graph = _bind("has_device_graph", c_bool, c_void_p)
 _find_uses = _bind("find_uses", None, c_void_p, c_size_t, c_size_t, c_void_p)
 _resume = _bind("resume", c_char_p, c_void_p, c_size_t)
+_move_caches = _bind("move_caches", c_char_p, c_void_p, c_char_p, c_size_t, c_void_p)
+_repeat = _bind("repeat", c_char_p, c_void_p, c_void_p, c_void_p, c_int64, c_double, c_void_p)
+
+
+def place_of(tensor: Tensor) -> bytes:
+    """A tensor's address and shape, which keep no memory alive."""
+    return struct.pack("P4q", tensor.data_ptr(), *(*tensor.shape, 0, 0)[:4])
 
 
 class ListedOp(NamedTuple):
@@ -99,3 +106,14 @@ class OpList:
         """Runs Ferrule's ops from there to the next foreign op, or to the end of the set-up part or of the list."""
         if (error := _resume(self.handle, position)) is not None:
             raise RuntimeError(error.decode())
+
+    def move_caches(self, places: Sequence[bytes], tensors: Sequence[Tensor]) -> bool:
+        moves = (old + place_of(new) + struct.pack("q", new.itemsize) for old, new in zip(places, tensors, strict=True))
+        has_moved = c_bool()
+        _raise_any(_move_caches(self.handle, b"".join(moves), len(tensors), ctypes.byref(has_moved)))
+        return has_moved.value
+
+    def repeat(self, other: "OpList", goes_on: Tensor, most: int, seconds: float) -> int:
+        done = c_int64()
+        _raise_any(_repeat(self.handle, other.handle, goes_on.data_ptr(), most, seconds, ctypes.byref(done)))
+        return done.value

@@ -68,7 +68,7 @@ class Traits:
 
 def _kind(func: Any, name: str) -> Kind:
     schema = schema_of(func)
-    if func.namespace in ("ferrule", "ferrule_bench"):
+    if func.namespace in ("ferrule", "ferrule_bench", "ferrule_loop"):
         return Kind.FERRULE
     if name in _HOST_READS or torch.Tag.data_dependent_output in func.tags or "tensor_indices" in schema.overload_name:
         return Kind.HOST_READ

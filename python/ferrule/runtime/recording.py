@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ferrule.runtime.backends import is_recording, set_recorder
+from ferrule.runtime.op_list import place_of
 from ferrule.runtime.op_traits import NotRecordableError
 from ferrule.runtime.recorder import Recorder
 from ferrule.runtime.recording_modes import FunctionMode, OpMode
@@ -16,6 +17,9 @@ from ferrule.runtime.scope import Scope
 from ferrule.runtime.torch_internals import mode_depths, pop_modes_to, push_modes, set_grad_enabled
 
 __all__ = ["NotRecordableError", "Recording", "record", "record_forward"]
+
+# Python handles Ctrl-C between two runs of this length.
+_REPEAT_SECONDS = 0.05
 
 
 def _storages(name: str, tensors: Iterable[Tensor]) -> set[UntypedStorage]:
@@ -64,6 +68,32 @@ class Recording:
     def run_setup_again(self) -> None:
         """The next replay repeats the ops that `optimize` took out as constant. Call it if a constant has changed."""
         self._finished("run_setup_again").needs_setup = True
+
+    def repeat(self, other: "Recording", goes_on: Tensor, most: int) -> int:
+        """For the library's own use, on the CPU. Replays the two in turn, and gives the number of rounds.
+
+        That is from 1 to `most`. No round follows one that leaves the bool `goes_on` false.
+        """
+        if not (self._finished("repeat").needs_python or other._finished("repeat").needs_python):
+            return self._recorder.op_list.repeat(other._recorder.op_list, goes_on, most, _REPEAT_SECONDS)
+        self.replay()
+        other.replay()
+        return 1
+
+    def release(self, caches: list[Tensor]) -> list[bytes]:
+        """For the library's own use. No longer keeps these alive, and refuses to run until `move_caches` succeeds."""
+        self._finished("release")
+        self._is_whole = False
+        self._recorder.storages.difference_update(each.untyped_storage() for each in caches)
+        return [place_of(each) for each in caches]
+
+    def move_caches(self, places: list[bytes], caches: list[Tensor]) -> bool:
+        """Gives the ops caches of another capacity, in the places that `release` returned."""
+        self._recorder.storages.update(each.untyped_storage() for each in caches)
+        self._is_whole = self._recorder.op_list.move_caches(places, caches)
+        if self._replayer is not None:
+            self._replayer.forget_graph()
+        return self._is_whole
 
     @property
     def ops(self) -> list[str]:

@@ -53,6 +53,7 @@ class Replayer:
         if self.step.foreign_ops and torch.cuda.is_initialized():
             has_own_ops = len(self.step.ops) > len(self.step.foreign_ops)
             self._device = capture_device(self.step.foreign_ops, recorder.device if has_own_ops else None, inputs)
+        self._capturable = self._device
 
     def run(self) -> None:
         if self.needs_setup and self._first > 0:
@@ -68,6 +69,15 @@ class Replayer:
             self._op_list.resume(self._first)
             if is_tracing():
                 self.step.trace("graph replay: " if self._op_list.has_device_graph() else "replay: ")
+
+    @property
+    def needs_python(self) -> bool:
+        return (self.needs_setup and self._first > 0) or bool(self.step.foreign_ops) or is_tracing()
+
+    def forget_graph(self) -> None:
+        """After the ops' addresses have changed. The next replay captures them again."""
+        if self._graph is not None:
+            self._graph, self._device = None, self._capturable
 
     def _run_with_foreign_ops(self) -> bool:
         if (self._device is not None or self._graph is not None) and not _caller_captures():

@@ -81,3 +81,9 @@ inference_mode: Any = torch._C._InferenceMode
 without_autocast: Any = torch._C._DisableAutocast
 without_dispatch_modes: Any = torch._C._DisableTorchDispatch
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """On a GPU, in one launch."""
+    if targets:
+        torch._foreach_copy_(targets, sources)

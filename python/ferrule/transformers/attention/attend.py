@@ -29,7 +29,7 @@ def _fits_op(q: Tensor, k: Tensor, v: Tensor, named: dict[str, Any]) -> bool:
     if named.get("dropout") or named.get("position_bias") is not None or q.dim() != 4 or k.shape != v.shape:
         return False
     is_alike = q.dtype == k.dtype == v.dtype and len(q) == len(k) and q.shape[3] == k.shape[3] <= MAX_HEAD_SIZE
-    return is_alike and suits_kernels(q) and (q.shape[2] == 1 or not vendor_wins_prefill(q))
+    return is_alike and suits_kernels(q) and (q.shape[2] == 1 or is_recording() or not vendor_wins_prefill(q))
 
 
 def _in_op(q: Tensor, k: Tensor, v: Tensor, mask: Any, is_causal: bool, **options: Any) -> Tensor | None:

@@ -115,7 +115,7 @@ def _create(dense: Callable[..., Tensor], options: dict[str, Any]) -> Tensor | N
 
     if isinstance(offset, StepLength):
         lengths = offset.lengths_for_mask(first, window)
-        if not _is_causal(options) or queries != 1:
+        if not _is_causal(options):
             return build()
     elif not _is_causal(options) or type(offset) is not int or offset + queries != first + keys:
         return dense(**options)

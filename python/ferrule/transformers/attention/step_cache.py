@@ -30,11 +30,11 @@ class Slots:
     """Before the first step."""
     capacity: int
     slots: Tensor
-    """`[sequences, 1]`"""
+    """`[sequences, tokens]`"""
     lengths: Tensor
-    """`[sequences]`, with the new token."""
+    """`[sequences]`, with the new tokens."""
     rows: Tensor
-    """`[sequences]`: the slots, counted through all sequences."""
+    """`[sequences * tokens]`: the slots, counted through all sequences."""
 
 
 @dataclass(eq=False)
@@ -117,7 +117,7 @@ class StepLayer:
         return is_recording() and not self.clock.has_ferrule_masks
 
     def claim(self) -> Slots:
-        """Whoever writes the step's token calls this."""
+        """Whoever writes the step's tokens calls this."""
         self.clock.writers.append(self)
         return self.place
 

@@ -1,26 +1,18 @@
 """A decode step over fixed buffers: recorded once from the model's own `forward`, and then replayed."""
 
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ferrule.runtime.recording import NotRecordableError, record_forward
+from ferrule.runtime.recording import Recording
 from ferrule.runtime.tracing import Untraced
-from ferrule.transformers.attention.step_cache import LengthRanges
+from ferrule.transformers.generation.chunk_graph import HIDDEN_INPUT, ChunkGraph
 from ferrule.transformers.generation.held_cache import HeldCache
-from ferrule.transformers.generation.held_layers import grows, tokens_kept
-from ferrule.transformers.generation.snapshot import Snapshot
-from ferrule.transformers.packed_methods import is_quantized
-
-_RANDOM_OPS = ("aten.bernoulli", "aten.native_dropout", "aten.rand", "aten.normal", "aten.uniform")
-# These know the cache's length.
-_CACHE_OPS = {"aten.index_copy_", "attention", "rope_write_cache", "mla_decode", "mla_write_cache"}
-# Of the logits. Rounding of activations to 8 or 16 bits magnifies the slightest difference between two kernels.
-_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.05
+from ferrule.transformers.generation.recorded_step import check_logits, exposes_cache, record_step
 
 _confirmed: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 
@@ -45,11 +37,7 @@ class DecodeGraph:
         if "position_ids" in self._given:
             self._inputs["position_ids"] = self.cache.positions
         self._firsts = [place.first for place in self.cache.clock.places]
-        spare = (
-            max((place.first + place.capacity for place in self.cache.clock.places), default=length + steps)
-            - length
-            - 1
-        )
+        spare = self._mask_width(length + steps) - length - 1
         self._live_mask = None
         if counts_tokens:
             mask = ids.new_ones(len(ids), length + 1) if mask is None else mask
@@ -57,49 +45,54 @@ class DecodeGraph:
         elif mask is not None:
             self._inputs["attention_mask"] = pad(mask.bool(), (0, spare), value=True) if _hides(mask) else None
 
-        self._record(modules)
-        varying = [self.cache.counters, *(self._inputs[name] for name in self._given), self._live_mask]
-        self._recording.optimize(inputs=[each for each in varying if each is not None], outputs=[self.outputs.logits])
-        self._confirm(model, inputs, cache_name)
+        self._chunks: dict[tuple[int, bool, bool], ChunkGraph] = {}
+        self._confirmed_chunks: set[ChunkGraph] = set()
+        self.prompt_sizes: dict[int, Literal["seen", "confirmed", "refused"]] = {}
 
-    def _record(self, modules: list[Any]) -> None:
-        before = Snapshot([each for module in modules for each in (vars(module), module._buffers)])
-        try:
-            with record_forward() as self._recording, LengthRanges() if self._live_mask is not None else nullcontext():
-                self.cache.begin_recording()
-                self.outputs = modules[0](**self._inputs, return_dict=True)
-                self.cache.end_recording()
-        finally:
-            change = next((name for name, *_ in before.undo() if name not in ("_form", "_bindings")), None)
-        if change is not None:
-            raise NotRecordableError(f"each step changes the attribute {change!r} of a module")
-        if random := next((name for name in self._recording.ops if name.startswith(_RANDOM_OPS)), None):
-            raise NotRecordableError(f"each step draws random numbers in {random}; is the model in training mode?")
+        self.recording, self.outputs = record_step(modules, self._inputs, self.cache.view.recording(), counts_tokens)
+        self.input_ids, self.logits = self._inputs["input_ids"], self.outputs.logits[:, -1]
+        """Each step overwrites the logits."""
+        varying = [self.cache.counters, *(self._inputs[name] for name in self._given), self._live_mask]
+        self.recording.optimize(inputs=[each for each in varying if each is not None], outputs=[self.logits])
+        self._confirm(model, inputs, cache_name)
+        self.cache.view.forget_buffers()
+
+    def _mask_width(self, default: int) -> int:
+        return max((place.first + place.capacity for place in self.cache.clock.places), default=default)
+
+    @property
+    def needs_no_host(self) -> bool:
+        return self._live_mask is None and self.input_ids.device == self.logits.device
+
+    @property
+    def takes_chunks(self) -> bool:
+        """Whether steps of several tokens can be recorded over its cache, and be undone."""
+        is_plain = (
+            self._given <= {"input_ids", "position_ids", HIDDEN_INPUT} and self._inputs.get("attention_mask") is None
+        )
+        has_one_run = self.cache.recurrent_layers == 0 or len(self.input_ids) == 1
+        return self.can_be_kept and is_plain and has_one_run and self.cache.can_roll_back
 
     def _confirm(self, model: Any, inputs: dict[str, Any], cache_name: str) -> None:
         """Code that takes the cache's capacity for its length is most wrong in the first step, so that is compared.
 
         A step that only Ferrule's ops make needs no check, and one whose cache only they read needs one in all.
         """
-        foreign = set(self._recording.foreign_ops)
-        readers = {name for buffer in self.cache.buffers for name in self._recording.reads(buffer)}
-        is_exposed = not readers <= _CACHE_OPS
+        foreign = set(self.recording.foreign_ops)
+        is_exposed = exposes_cache(self.recording, self.cache.buffers)
         is_general = not (is_exposed or self._live_mask is not None or self.cache.clock.is_compared)
-        self.can_be_kept = is_general and self.cache.can_be_kept and not self._recording.has_read_values
+        self.can_be_kept = is_general and self.cache.can_be_kept and not self.recording.has_read_values
         if is_exposed:
             self.cache.prepare_for_other_readers()
-        known, signature = _confirmed.setdefault(model, set()), hash(tuple(self._recording.ops))
+        known, signature = _confirmed.setdefault(model, set()), hash(tuple(self.recording.ops))
         if not is_exposed and (not foreign or signature in known):
             return
         with Untraced():
             expected = self.cache.without_trace(
                 lambda cache: model(**inputs | {cache_name: cache}, return_dict=True).logits
             )
-            self.cache.without_trace(lambda _: self._recording.replay())
-        is_exact = expected.dtype == torch.float32 and not is_quantized(model)
-        error = _relative_error(self.outputs.logits, expected)
-        if not error <= (_EXACT_TOLERANCE if is_exact else _ROUNDED_TOLERANCE):
-            raise NotRecordableError(f"the recorded step's logits differ from the model's by {error:.2g} of their size")
+            self.cache.without_trace(lambda _: self.recording.replay())
+        check_logits(model, self.outputs.logits, expected)
         known.add(signature)
 
     def start_again(self, inputs: dict[str, Any], length: int, steps: int) -> bool:
@@ -109,22 +102,87 @@ class DecodeGraph:
             inputs.get("attention_mask"),
             self._inputs.get("attention_mask"),
         )
-        if not (self.takes(inputs | {self._cache_name: self.cache.step_cache}) and self.cache.can_hold(cache, steps)):
+        if not (self.takes(inputs | {self._cache_name: self.cache.step_cache}) and self.cache.can_hold(cache)):
             return False
         if held_mask is None and _hides(mask):
             return False
         # The recorded masks are fixed parts of this one.
-        firsts = sorted({length - tokens_kept(layer) for layer in cache.layers if grows(layer)})
-        if held_mask is not None and (firsts != sorted(self._firsts) or length + steps > held_mask.shape[1]):
+        firsts = [length - filled for filled in self.cache.fills_of(cache)]
+        if held_mask is not None and (firsts != self._firsts or not firsts):
+            return False
+        grows_now = self.cache.must_grow_for(cache, steps)
+        if not self._hold(lambda: self.cache.hold(cache, length, steps, _positions(inputs)), grows_now, steps):
             return False
         if held_mask is not None:
-            held_mask.fill_(True)[:, : length + 1] = True if mask is None else mask
-        self.cache.hold(cache, length, steps, _positions(inputs))
+            self._inputs["attention_mask"].fill_(True)[:, : length + 1] = True if mask is None else mask
         for name in self._given:
             self._inputs[name].copy_(inputs[name])
-        self.steps_left = steps
-        self._recording.run_setup_again()  # Weights and the mask may hold other values now.
         return True
+
+    def start_new(self, cache: Any, steps: int, positions: Tensor) -> bool:
+        """For a prompt, with an empty cache. If it fails, the cache is still empty."""
+        layers, grows_now = cache.layers, self.cache.must_grow_for(None, steps)
+        if self._hold(lambda: self.cache.hold_new(cache, steps, positions), grows_now, steps):
+            return True
+        cache.layers = layers
+        return False
+
+    def let_go(self, is_cache_wanted: bool) -> bool:
+        """Before the graph is kept. False if it would hold too much memory."""
+        self.cache.let_go(is_cache_wanted)
+        return self.cache.is_small or (self._hold(self.cache.shrink, True, 0) and self.cache.is_small)
+
+    @property
+    def _recordings(self) -> list[Recording]:
+        return [self.recording, *(chunk.recording for chunk in self._chunks.values())]
+
+    def _hold(self, change: Callable[[], None], moves_buffers: bool, steps: int) -> bool:
+        """After False, the recordings are of no more use."""
+        if not self.can_be_kept:
+            return False
+        self.steps_left = steps
+        for recording in self._recordings:
+            recording.run_setup_again()  # Weights and the mask may hold other values now.
+        if not moves_buffers:
+            change()
+            return True
+        self.can_be_kept, mask = False, self._inputs.get("attention_mask")
+        masks = [] if mask is None else [mask]
+        # They let go of the old buffers first, so that only one layer is in memory twice.
+        places = [recording.release([*self.cache.buffers, *masks]) for recording in self._recordings]
+        change()
+        if mask is not None:
+            masks = [mask.new_ones(len(mask), self._mask_width(0))]
+            self._inputs["attention_mask"] = masks[0]
+        moved = zip(self._recordings, places, strict=True)
+        self.can_be_kept = all(recording.move_caches(old, [*self.cache.buffers, *masks]) for recording, old in moved)
+        return self.can_be_kept
+
+    def chunk(self, model: Any, size: int, *, only_last: bool = False, with_hidden: bool = False) -> ChunkGraph:
+        key = size, only_last, with_hidden
+        if key not in self._chunks:
+            options = {"only_last": only_last, "with_hidden": with_hidden}
+            self._chunks[key] = ChunkGraph(model, self.cache, self._inputs, self._cache_name, size, **options)
+        return self._chunks[key]
+
+    def confirmed_chunk(self, model: Any, size: int, ids: Tensor, *, with_hidden: bool) -> ChunkGraph:
+        """A new one must give the logits of a single step for the first of these tokens, and for the second."""
+        chunk = self.chunk(model, size, with_hidden=with_hidden)
+        if chunk not in self._confirmed_chunks:
+            self.cache.save_states()
+            with Untraced():
+                got = chunk.run(ids)
+                self.cache.restore_states()
+                expected = []
+                for token in ids[:, :2].split(1, 1):
+                    self.launch({"input_ids": token})
+                    self.cache.counters.add_(1)
+                    expected.append(self.logits.clone())
+            self.cache.counters.sub_(len(expected))
+            self.cache.restore_states()
+            check_logits(model, got[:, :2], torch.stack(expected, 1))
+            self._confirmed_chunks.add(chunk)
+        return chunk
 
     def takes(self, inputs: dict[str, Any]) -> bool:
         """Whether the inputs of a later step differ from the first's only in what their tensors hold."""
@@ -142,13 +200,16 @@ class DecodeGraph:
             self._inputs[name].copy_(inputs[name])
         if self._live_mask is not None:
             self._live_mask[:, self.cache.clock.on_host] = 1
-        self._recording.replay()
+        self.recording.replay()
 
-    def finish(self) -> Tensor:
-        """Counts the launched step. The next one overwrites the logits."""
-        self.cache.advance()
-        self.steps_left -= 1
-        return self.outputs.logits[:, -1]
+    def count(self, steps: int) -> None:
+        """Steps that the counters already show."""
+        self.cache.clock.on_host += steps
+        self.steps_left -= steps
+
+    def advance(self, steps: int) -> None:
+        self.cache.counters.add_(steps)
+        self.count(steps)
 
 
 def _positions(inputs: dict[str, Any]) -> Tensor:
@@ -157,10 +218,3 @@ def _positions(inputs: dict[str, Any]) -> Tensor:
 
 def _hides(mask: Tensor | None) -> bool:
     return mask is not None and not mask.all()
-
-
-def _relative_error(got: Tensor, expected: Tensor) -> float:
-    """A model may hide tokens with -inf or the least float."""
-    got, expected = got.float(), expected.float()
-    counts = expected > -1e4
-    return float(((got - expected)[counts].norm() / expected[counts].norm().clamp(min=1e-30)).nan_to_num(torch.inf))

@@ -9,6 +9,7 @@ from transformers import DynamicCache, GenerationMixin, LogitsProcessorList, Sto
 from transformers.generation import GenerationMode
 
 from ferrule.transformers import private
+from ferrule.transformers.generation.draft_options import WITHOUT_DRAFTS, drafter_for, unsupported_drafts
 from ferrule.transformers.generation.finite import RefuseNan
 from ferrule.transformers.generation.kept_graphs import drop_when_weights_move
 from ferrule.transformers.generation.loop import decode
@@ -17,7 +18,7 @@ from ferrule.transformers.overrides import override
 
 _POSITIONAL = [*inspect.signature(GenerationMixin.generate).parameters][1:-1]
 # Transformers' own loop serves these.
-_OTHER_LOOPS = ("custom_generate", "assistant_model", "synced_gpus")
+_OTHER_LOOPS = ("custom_generate", "synced_gpus")
 _OTHER_SETTINGS = ("output_attentions", "output_hidden_states", "token_healing", "is_assistant")
 
 
@@ -43,8 +44,21 @@ def _unsupported_call(model: Any, config: Any, named: dict[str, Any]) -> str | N
         return "the cache is no plain DynamicCache"
     if config.stop_strings and "tokenizer" not in named:
         return "stop_strings needs a tokenizer"
-    mode = config.get_generation_mode()
+    if reason := unsupported_drafts(model, config):
+        return reason
+    plain = copy.copy(config)
+    vars(plain).update(WITHOUT_DRAFTS)
+    mode = plain.get_generation_mode()
     return None if mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) else f"the mode is {mode.value}"
+
+
+def _without_drafts(named: dict[str, Any]) -> dict[str, Any]:
+    """Otherwise Transformers would set up the cache for its own assisted loop."""
+    if named.get("generation_config") is None:
+        return WITHOUT_DRAFTS
+    config = copy.copy(named["generation_config"])
+    vars(config).update(WITHOUT_DRAFTS)
+    return {"generation_config": config} | {name: value for name, value in WITHOUT_DRAFTS.items() if name in named}
 
 
 def generate(model: Any, *arguments: Any, **named: Any) -> Any:
@@ -66,7 +80,11 @@ def generate(model: Any, *arguments: Any, **named: Any) -> Any:
             *(named.get("stopping_criteria") or ()),
         ]
         named |= {"stop_strings": None, "stopping_criteria": StoppingCriteriaList(criteria)}
-    return original(**named | {"custom_generate": functools.partial(decode, streamer=named.get("streamer"))})
+    if (drafter := drafter_for(model, config)) is not None:
+        named.pop("assistant_model", None)
+        named |= _without_drafts(named)
+    loop = functools.partial(decode, streamer=named.get("streamer"), drafter=drafter)
+    return original(**named | {"custom_generate": loop})
 
 
 def install_generate(model: Any) -> None:

@@ -28,10 +28,6 @@ def tokens_kept(layer: Any) -> int:
     return layer.keys.shape[2] if window is None else min(layer.keys.shape[2], window - 1)
 
 
-def bytes_per_token(layer: Any) -> int:
-    return (layer.keys.nbytes + layer.values.nbytes) // layer.keys.shape[2]
-
-
 def outline_of(layer: Any) -> tuple[Any, ...]:
     """Equal for two layers if the same buffers can hold either."""
     heads = (
@@ -49,20 +45,33 @@ class HeldKeys:
     """Buffers with spare capacity, of which the layer shows views."""
 
     def __init__(self, layer: Any, place: Slots, is_latent: bool) -> None:
-        self.place, self.window = place, window_of(layer)
-        shapes = [(*each.shape[:2], place.capacity, each.shape[3]) for each in (layer.keys, layer.values)]
-        if is_latent:  # Its kernels read a token's latent and its rotated key as one row.
-            rows = layer.keys.new_empty(*shapes[0][:3], shapes[0][3] + shapes[1][3])
-            self.keys, self.values = rows.split([shape[3] for shape in shapes], 3)
+        self.place, self.window, self._is_latent = place, window_of(layer), is_latent
+        self._allocate(layer.keys, layer.values)
+
+    def _allocate(self, keys: Tensor, values: Tensor) -> None:
+        shapes = [(*each.shape[:2], self.place.capacity, each.shape[3]) for each in (keys, values)]
+        if self._is_latent:  # Its kernels read a token's latent and its rotated key as one row.
+            self.buffers = [keys.new_empty(*shapes[0][:3], shapes[0][3] + shapes[1][3])]
+            self.keys, self.values = self.buffers[0].split([shape[3] for shape in shapes], 3)
         else:
-            self.keys, self.values = layer.keys.new_empty(shapes[0]), layer.values.new_empty(shapes[1])
-        vars(self.keys)["step_place"] = place, self.window
+            self.keys, self.values = self.buffers = [keys.new_empty(shapes[0]), values.new_empty(shapes[1])]
+        self._shown: tuple[Any, Any] = None, None
+
+    def fit_capacity(self) -> None:
+        """The contents are lost if the place's capacity has changed."""
+        if self.keys.shape[2] != self.place.capacity:
+            self._allocate(self.keys, self.values)
 
     def take(self, layer: Any) -> None:
         """Frees the layer's own tensors, so that only one layer is in memory twice."""
+        self.fit_capacity()
         filled = self.place.filled
         for buffer, old in ((self.keys, layer.keys), (self.values, layer.values)):
-            buffer.narrow(2, 0, filled).copy_(old if old.shape[2] == filled else old[:, :, -filled:])
+            new, old = buffer.narrow(2, 0, filled), old if old.shape[2] == filled else old[:, :, -filled:]
+            if old.untyped_storage() is not buffer.untyped_storage():
+                new.copy_(old)
+            elif not new.is_set_to(old):  # A window moves back to the start of its buffer.
+                new.copy_(old.clone())
         self.show(layer, 0)
 
     def show(self, layer: Any, steps: int) -> None:
@@ -100,6 +109,14 @@ class HeldStates:
         if self._count is not None and getattr(layer, self._count_name) is not self._count:
             setattr(layer, self._count_name, self._count.copy_(getattr(layer, self._count_name)))
         self._shown = Snapshot([each for each in vars(layer).values() if type(each) is dict])
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self._tensors.values()]
+
+    def clear(self) -> None:
+        for each in (*self.tensors, *([] if self._count is None else [self._count])):
+            each.zero_()
 
     def give_copies(self, layer: Any) -> None:
         for (name, key), held in self._tensors.items():

@@ -10,6 +10,7 @@ from torch import Tensor
 from ferrule.runtime.backends import chosen_backend
 from ferrule.transformers.generation.decode_graph import DecodeGraph
 from ferrule.transformers.generation.snapshot import Snapshot
+from ferrule.transformers.modules.mtp import mtp_block_of
 from ferrule.transformers.modules.replacement import original_class_of
 from ferrule.transformers.overrides import override
 from ferrule.transformers.recognise.code import code_of
@@ -66,6 +67,9 @@ def take(model: Any) -> KeptGraph | None:
 def _apply(model: Any, *arguments: Any, **named: Any) -> Any:
     """Stored pickles name this function and the next."""
     take(model)
+    if (block := mtp_block_of(model)) is not None:
+        take(block)
+        block._apply(*arguments, **named)
     return type(model)._apply(model, *arguments, **named)
 
 

@@ -25,6 +25,12 @@ def copy_of(owner: Any) -> Any:
     return twin
 
 
+def copy_of_cache(cache: Any) -> Any:
+    twin = copy_of(cache)
+    twin.layers = [copy_of(layer) for layer in cache.layers]
+    return twin
+
+
 class Snapshot:
     def __init__(self, containers: list[Any]) -> None:
         self._saved = [(each, each.copy()) for each in containers]

@@ -15,9 +15,13 @@ from transformers import (
 
 from ferrule.gguf.reader import stamp_of
 from ferrule.progress import Progress
+from ferrule.transformers.loading.mtp_checkpoint import read_mtp_block
+from ferrule.transformers.loading.offload import experts_for_cpu, keep_on_cpu, parameter_sizes
 from ferrule.transformers.loading.placement import Placement
 from ferrule.transformers.loading.quantizer import PackingConfig, Stopped
 from ferrule.transformers.loading.sources import no_such_file
+from ferrule.transformers.modules.mtp import MtpBlock
+from ferrule.transformers.quantize import quantize_matrices
 
 # Older models stored these buffers, which follow from the config.
 _OLD_BUFFERS = re.compile(r"(^|\.)(masked_bias|inv_freq|position_ids|causal_mask|(attn|attention)\.bias)$")
@@ -81,7 +85,13 @@ def _read_model(name: str, placement: Placement, progress: Progress) -> Any:
             f"it has the tensor {min(left)!r:.80}, which is no part of the model that its config describes"
         )
     if options:
+        on_cpu = model.hf_quantizer.on_cpu
         model.hf_quantizer.finish(model)
+    elif getattr(model, "is_quantized", False):  # Another library's modules cannot be packed.
+        on_cpu = []
+    else:
+        on_cpu = experts_for_cpu(model, parameter_sizes(model, lambda _, each: each.nbytes), placement)
+    keep_on_cpu(model, on_cpu)
     return model
 
 
@@ -111,12 +121,16 @@ def _own_memory(model: Any) -> None:
             tensor.data = tensor.data.clone()
 
 
-def load_checkpoint(name: str, placement: Placement, progress: Progress) -> tuple[Any, Any]:
+def load_checkpoint(name: str, placement: Placement, progress: Progress) -> tuple[Any, Any, MtpBlock | None]:
     progress = _watching_files(name, progress)
     progress("loading", 0, 1)
     _check_config(_config_fields(name), placement)
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = _read_model(name, placement, progress)
     _own_memory(model.to(placement.device))
+    if (block := read_mtp_block(name, model, placement.dtype)) is not None:
+        if placement.quantize is not None:
+            quantize_matrices(block, placement.quantize)
+        _own_memory(block.to(placement.device))
     progress("loading", 1, 1)
-    return model, tokenizer
+    return model, tokenizer, block

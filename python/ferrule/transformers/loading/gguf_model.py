@@ -1,28 +1,32 @@
 """Builds a Transformers model from a GGUF file, with its matrices still quantised."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ferrule.gguf.checkpoint import Checkpoint, CheckpointTensor, as_checkpoint
+from ferrule.gguf.checkpoint import Checkpoint, CheckpointTensor, as_checkpoint, mtp_checkpoint
 from ferrule.gguf.reader import GgufFile
 from ferrule.gguf.tokenizer import end_token_ids, special_token_id
 from ferrule.ops.packed import PackedWeight, pack
 from ferrule.ops.quant import dequantize
 from ferrule.progress import Progress
 from ferrule.runtime.quant_type import QuantType
+from ferrule.transformers.loading.offload import experts_for_cpu, is_within, keep_on_cpu
 from ferrule.transformers.loading.placement import Placement
 from ferrule.transformers.loading.precision import dtype_of_tensor
 from ferrule.transformers.loading.sampling import FileGenerationConfig, ignored_sampling_keys, sampling_fields
 from ferrule.transformers.modules.experts import ExpertMatrices, Experts, uses_interface
+from ferrule.transformers.modules.mtp import MtpBlock
 from ferrule.transformers.modules.quantized import (
     QuantizedMatrix,
     SharedWeight,
     TiledLinear,
     make_quantized,
+    packed_bytes,
     quantize_matrix,
 )
 from ferrule.transformers.packed_methods import is_quantized
@@ -30,8 +34,6 @@ from ferrule.transformers.packed_methods import is_quantized
 
 def _empty_model(file: GgufFile, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """Transformers' own modules, on the meta device."""
-    if ignored := checkpoint.unread_keys + ignored_sampling_keys(file.metadata):
-        warnings.warn(f"{file.paths[0]} has settings that Ferrule ignores: {ignored!r:.400}", stacklevel=2)
     vocabulary = checkpoint.config["vocab_size"]
     token_ids: dict[str, Any] = {
         "bos_token_id": special_token_id(file.metadata, "bos", vocabulary),
@@ -75,6 +77,11 @@ def _packed(data: Tensor, qtype: QuantType, placement: Placement) -> PackedWeigh
     return pack(data.to(placement.device), qtype)
 
 
+def _loaded_bytes(tensor: CheckpointTensor, placement: Placement) -> int:
+    is_quantized_now = placement.quantize is not None and tensor.qtype.block_size == 1
+    return packed_bytes(tensor.shape, placement.quantize, tensor.nbytes) if is_quantized_now else tensor.nbytes
+
+
 def _fill(model: Any, key: str, tensor: CheckpointTensor, placement: Placement) -> None:
     data, qtype = tensor.read(), tensor.qtype
     path, _, kind = key.rpartition(".")
@@ -116,14 +123,20 @@ def _add_zero_biases(model: Any, paths: list[str]) -> None:
 
 def build_model(file: GgufFile, placement: Placement, progress: Progress) -> Any:
     checkpoint = as_checkpoint(file)
+    if ignored := checkpoint.unread_keys + ignored_sampling_keys(file.metadata):
+        warnings.warn(f"{file.paths[0]} has settings that Ferrule ignores: {ignored!r:.400}", stacklevel=1)
     model = _empty_model(file, checkpoint, placement.dtype)
+    sizes = {key: _loaded_bytes(tensor, placement) for key, tensor in checkpoint.tensors.items()}
+    on_cpu = experts_for_cpu(model, sizes, placement)
     _split_experts(model)
     unbiased = _drop_absent_biases(model, checkpoint)
     total = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     done = 0
     # A tensor is in memory twice while it is packed, so the largest go first, while the most memory is free.
     for key, tensor in sorted(checkpoint.tensors.items(), key=lambda item: -item[1].nbytes):
-        _fill(model, key, tensor, placement)
+        _fill(
+            model, key, tensor, replace(placement, device=torch.device("cpu")) if is_within(key, on_cpu) else placement
+        )
         done += tensor.nbytes
         progress("loading", done, total)
     if model.config.tie_word_embeddings:
@@ -131,7 +144,20 @@ def build_model(file: GgufFile, placement: Placement, progress: Progress) -> Any
     _rebuild_buffers(model)
     if not is_quantized(model):
         _add_zero_biases(model, unbiased)
+    keep_on_cpu(model, on_cpu)
     return model.to(placement.device).eval()
+
+
+def build_mtp_block(file: GgufFile, placement: Placement) -> MtpBlock | None:
+    if (checkpoint := mtp_checkpoint(file)) is None:
+        return None
+    block = MtpBlock(_empty_model(file, checkpoint, placement.dtype).model)
+    _split_experts(block)
+    _drop_absent_biases(block, checkpoint)
+    for key, tensor in checkpoint.tensors.items():
+        _fill(block, key, tensor, placement)
+    _rebuild_buffers(block)
+    return block.to(placement.device)
 
 
 def build_original_model(file: GgufFile, dtype: torch.dtype) -> Any:

@@ -12,3 +12,5 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     quantize: QuantType | None
+    cpu_experts: int | None = None
+    """The layers whose experts stay on the CPU. By default, as few as the device's free memory allows."""

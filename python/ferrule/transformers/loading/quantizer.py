@@ -12,10 +12,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ferrule.progress import Progress
 from ferrule.runtime.quant_type import QuantType
+from ferrule.transformers.loading.offload import experts_for_cpu, is_within, parameter_sizes
 from ferrule.transformers.loading.placement import Placement
 from ferrule.transformers.loading.precision import dtype_of_tensor
 from ferrule.transformers.modules.experts import Part
-from ferrule.transformers.modules.quantized import SharedWeight
+from ferrule.transformers.modules.quantized import SharedWeight, packed_bytes
 from ferrule.transformers.quantize.packing import install, pack_part, quantize_matrices
 from ferrule.transformers.quantize.targets import Target, find_targets
 
@@ -85,11 +86,18 @@ class PackingQuantizer(HfQuantizer):  # type: ignore[misc]
                 self.parts.setdefault(path + part.parameter, {})[name] = part
         self.packed: dict[str, dict[str, SharedWeight]] = {}
         self.dtypes = {name: dtype_of_tensor(model, name, config.placement.dtype) for name in model.state_dict()}
+        self.on_cpu = experts_for_cpu(model, parameter_sizes(model, self._loaded_bytes), config.placement)
         self.kept_in_fp32 = model._keep_in_fp32_modules_strict
         # Read as fp32, a matrix is not rounded to the activations' dtype before it is quantised.
         if not all(_holds_matrices_as(each, config.placement.dtype) for each in named.get("checkpoint_files") or [""]):
             matrices = {f"^{re.escape(name)}$" for name in self.parts}
             model._keep_in_fp32_modules_strict = {*(self.kept_in_fp32 or ()), *matrices}
+
+    def _loaded_bytes(self, name: str, parameter: Tensor) -> int:
+        config = self.quantization_config
+        floats = parameter.numel() * config.placement.dtype.itemsize
+        views = [part.view(parameter) for part in self.parts.get(name, {}).values()]
+        return sum(packed_bytes(view.shape, config.qtype, floats) for view in views) or floats
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self.parts
@@ -106,7 +114,8 @@ class PackingQuantizer(HfQuantizer):  # type: ignore[misc]
         try:
             if values.shape != shape:
                 raise ValueError(f"tensor {name} must have shape {list(shape)}, got {list(values.shape)}")
-            parts, device = self.parts[name].items(), config.placement.device
+            parts = self.parts[name].items()
+            device = torch.device("cpu") if is_within(name, self.on_cpu) else config.placement.device
             self.packed[name] = {key: pack_part(part, values, config.qtype, device) for key, part in parts}
             config.report(len(self.packed), len(self.parts))
         except Exception as error:

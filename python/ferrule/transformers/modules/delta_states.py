@@ -1,6 +1,7 @@
 """A DeltaNet layer's two states. They live in Transformers' cache, in its shapes, with strides that suit the ops."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,12 +14,24 @@ _COUNT = "cumulative_length_linear"
 
 
 @dataclass
+class Chunk:
+    """A recorded step of several tokens, of which the states may in the end take only the first."""
+
+    starts: Tensor
+    updates: list[Callable[[], Any]] = field(default_factory=list)
+    """For each layer, what gives the tokens to its states again."""
+    inputs: list[Tensor] = field(default_factory=list)
+    """What those read."""
+
+
+@dataclass
 class States:
     conv: Tensor
     """`[B, C, W]`. No result depends on the oldest column, in Transformers either, so it is not kept up."""
     recurrent: Tensor
     """`[B, HV, K, V]`"""
     starts: Tensor
+    chunk: Chunk | None = None
 
     @classmethod
     def zeros(cls, net: Any, x: Tensor) -> "States":
@@ -40,7 +53,10 @@ class States:
         layer.has_previous_state[0] = True
         if hasattr(layer, _COUNT):
             getattr(layer, _COUNT).add_(x.shape[1])
-        return cls(layer.conv_states[0], layer.recurrent_states[0], _starts(x))
+        chunk = getattr(layer, "chunk", None)
+        return cls(
+            layer.conv_states[0], layer.recurrent_states[0], _starts(x) if chunk is None else chunk.starts, chunk
+        )
 
 
 def _shapes(net: Any, sequences: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

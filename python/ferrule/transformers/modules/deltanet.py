@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -168,10 +169,17 @@ class FusedDeltaNet(Replacement[_Form], Projecting):
 
     def _mix(self, x: Tensor, states: States) -> Tensor:
         qkv, z, b, a = self._projected(x)
+        if states.chunk is not None:
+            states.chunk.updates.append(partial(self._recur, qkv, a, b, states))
+            states.chunk.inputs += a, b, *(qkv if isinstance(qkv, tuple) else [qkv])
+        by_key_head = *x.shape[:2], self.num_k_heads, -1, self.head_v_dim
+        return self._output(self._recur(qkv, a, b, states).view(by_key_head), z.reshape(by_key_head))
+
+    def _recur(self, qkv: Tensor | tuple[Tensor, ...], a: Tensor, b: Tensor, states: States) -> Tensor:
         weight, bias = self.conv1d.weight[:, 0], self.conv1d.bias
         mixed = causal_conv1d(qkv, weight, states.conv[..., 1:], states.starts, bias=bias)
         q, k, v = mixed.split([self.num_k_heads * self.head_k_dim] * 2 + [self.num_v_heads * self.head_v_dim], 1)
-        result = gated_delta_rule(
+        return gated_delta_rule(
             q.unflatten(1, (-1, self.head_k_dim)),
             k.unflatten(1, (-1, self.head_k_dim)),
             v.unflatten(1, (-1, self.head_v_dim)),
@@ -182,8 +190,6 @@ class FusedDeltaNet(Replacement[_Form], Projecting):
             a_log=self.A_log,
             dt_bias=self.dt_bias,
         )
-        by_key_head = *x.shape[:2], self.num_k_heads, -1, self.head_v_dim
-        return self._output(result.view(by_key_head), z.reshape(by_key_head))
 
     def _output(self, x: Tensor, gate: Tensor) -> Tensor:
         norm, out_proj, flat = self.norm, self.out_proj, (*x.shape[:2], -1)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ferrule.ops.moe import moe_combine
 from ferrule.ops.quant import quantized_moe
+from ferrule.transformers.modules.cpu_experts import run_on_cpu
 from ferrule.transformers.modules.expert_gates import apply_gate, halves
 from ferrule.transformers.modules.quantized import Mixable, QuantizedMatrix, SharedWeight, mixed_class
 
@@ -58,6 +59,8 @@ class Experts(Mixable):
     up_proj: nn.Module
     down_proj: nn.Module
     act_fn: nn.Module
+    stays_on_cpu = False
+    """Wherever the rest of the model goes."""
 
     def __init__(self, original: nn.Module) -> None:
         vars(self).update(
@@ -101,5 +104,13 @@ class Experts(Mixable):
         inner = apply_gate(self, self.gate_proj(x, ids), up) if "gate_proj" in self._modules else self.act_fn(up)
         return self.down_proj(inner, ids)
 
+    def compute(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return combine(self, self.results_of(x, ids), ids, weights)
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return combine(self, self.results_of(hidden_states, top_k_index), top_k_index, top_k_weights)
+        if self.stays_on_cpu:
+            return run_on_cpu(self, hidden_states, top_k_index, top_k_weights)
+        return self.compute(hidden_states, top_k_index, top_k_weights)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply((lambda each: fn(each).cpu()) if self.stays_on_cpu else fn, recurse)

@@ -194,13 +194,14 @@ class LatentAttention(Projecting, Replacement[_Form]):
         q_nope, q_rope, latent, k_rope = self._heads(x)
         keys, rank, qtype = layer.keys, self.kv_lora_rank, FLOAT_TYPES[x.dtype]
         rows = keys.as_strided((*keys.shape[:3], rank + self.qk_rope_head_dim), keys.stride())[:, 0]
-        head_ids = torch.arange(self.num_heads, device=x.device).repeat(len(x), 1)
+        head_ids = torch.arange(self.num_heads, device=x.device).repeat(x.shape[:2].numel(), 1)
         absorbed, rotated = x.new_empty(*q_nope.shape[:3], rows.shape[-1]), k_rope.new_empty(k_rope.shape)
-        quantized_moe(q_nope[:, 0], matrices[0].mT.contiguous(), qtype, head_ids, out=absorbed[:, 0, :, :rank])
+        by_token = absorbed.flatten(0, 1)[..., :rank]
+        quantized_moe(q_nope.flatten(0, 1), matrices[0].mT.contiguous(), qtype, head_ids, out=by_token)
         rope(q_rope, k_rope, *seen.angles[1], pairs=form.pairs, out=(absorbed[..., rank:], rotated))
-        mla_write_cache(latent[:, 0], rotated[:, 0, 0], rows, layer.claim().rows)
+        mla_write_cache(latent.flatten(0, 1), rotated.flatten(0, 2), rows, layer.claim().rows)
         result = self._attend_absorbed(absorbed, rows, seen, form.scale)
-        return quantized_moe(result[:, 0], matrices[1], qtype, head_ids).flatten(1)[:, None]
+        return quantized_moe(result.flatten(0, 1), matrices[1], qtype, head_ids).view(*x.shape[:2], -1)
 
 
 def _appended(cache: Any, index: int, latent: Tensor, k_rope: Tensor) -> Tensor:

@@ -24,6 +24,12 @@ def type_for_width(qtype: QuantType, width: int) -> QuantType | None:
     return next((each for each in (qtype, _NARROW_BLOCK_TYPES.get(qtype, qtype)) if width % each.block_size == 0), None)
 
 
+def packed_bytes(shape: torch.Size, qtype: Any, float_bytes: int) -> int:
+    """What `quantize_matrix` leaves of a tensor in floats."""
+    fitting = type_for_width(qtype, shape[-1]) if len(shape) > 1 else None
+    return float_bytes if fitting is None else shape.numel() // fitting.block_size * fitting.block_bytes
+
+
 def quantize_matrix(values: Tensor, qtype: QuantType, device: torch.device) -> PackedWeight | None:
     fitting = type_for_width(qtype, values.shape[-1])
     return None if fitting is None else pack(quantize(values.detach().to(device), fitting), fitting)
