@@ -8,6 +8,7 @@ import torch
 
 import ferrule
 from ferrule.cli import main, verify
+from ferrule.transformers.generation.chunk_graph import ChunkGraph
 from tiny_models import original_model, write_gguf
 
 # As llama.cpp continues it.
@@ -33,6 +34,16 @@ def test_generate_is_the_model_s_greedy_text(capsys, device, tiny):
     expected = model.generate(**tokenizer("ab", return_tensors="pt").to(device), max_new_tokens=9)
     assert result["token_ids"] == expected[0, 2:].tolist()
     assert (result["prompt_tokens"], result["backend"]) == (2, device)
+
+
+@pytest.mark.parametrize("flags", [["--lookup"], ["--draft-model", "{tiny}", "--drafts", "2"]])
+def test_drafts_leave_the_text_as_it_is(capsys, monkeypatch, tiny, flags):
+    command = ["generate", tiny, "--prompt", "ab ab ab", "--max-new-tokens", "20", "--device", "cpu"]
+    expected = run_json(capsys, *command)["token_ids"]
+    sizes, run = set(), ChunkGraph.run
+    monkeypatch.setattr(ChunkGraph, "run", lambda self, ids, *rest: sizes.add(ids.shape[1]) or run(self, ids, *rest))
+    assert run_json(capsys, *command, *(each.format(tiny=tiny) for each in flags))["token_ids"] == expected
+    assert max(sizes) == (3 if "--drafts" in flags else 4)
 
 
 def test_the_chat_template_is_applied_unless_raw(capsys, tmp_path):
@@ -83,6 +94,8 @@ def test_a_real_model_answers(capsys):
         (["{folder}/m.gguf", "--quantize", "int4"], "quantize must be one of"),
         (["{folder}/m.gguf", "--device", "cuda:99"], "cuda:99 cannot be used"),
         (["{folder}/m.gguf", "--backend", "abacus"], "must be one of"),
+        (["{folder}/m.gguf", "--mtp"], "has no MTP block"),
+        (["{folder}/m.gguf", "--cpu-experts", "-1"], "cpu_experts must be"),
     ],
 )
 def test_bad_input_gets_one_line(capsys, tmp_path, tiny, arguments, message):

@@ -13,6 +13,7 @@ from ferrule.bench.models.baseline_speedups import SPEEDUPS
 from ferrule.bench.models.job import Job
 from ferrule.bench.models.report import MEASURES
 from ferrule.cli import compare, main
+from ferrule.transformers.generation.chunk_graph import ChunkGraph
 from tiny_models import original_model, write_gguf
 
 SMALL = ["--prompt-tokens", "6", "--new-tokens", "4", "--rounds", "2", "--processes", "1", "--scored-tokens", "40"]
@@ -100,6 +101,15 @@ def test_the_gated_routes(capsys, tmp_path):
         with ferrule.trace() as calls:
             candidate.measure(replace(job, candidate=f"ferrule-{route}"), 0)
         assert {"split" in call.kernel for call in calls if call.op == "gated_rms_norm"} == {route == "split"}
+
+
+@pytest.mark.usefixtures("_in_this_process")
+def test_the_drafts_candidate_checks_four_tokens_in_a_step(capsys, monkeypatch, tmp_path):
+    sizes, run = [], ChunkGraph.run
+    monkeypatch.setattr(ChunkGraph, "run", lambda self, ids: sizes.append(ids.shape[1]) or run(self, ids))
+    options = ["--random-weights", "--only", "drafts", "--no-accuracy", "--prompt-tokens", "70", "--new-tokens", "6"]
+    assert results_of(capsys, config_of(tmp_path, "llama"), *options)["drafts"]["time_per_output_token"]["min"] > 0
+    assert set(sizes) == {4}
 
 
 @pytest.mark.usefixtures("_in_this_process")

@@ -10,14 +10,14 @@ from typing import Any
 
 import ferrule
 from ferrule.bench.models import report
-from ferrule.bench.models.job import LLAMA_CPP, REFERENCE, Job, run_in_process
+from ferrule.bench.models.job import DRAFTS, LLAMA_CPP, REFERENCE, Job, run_in_process
 from ferrule.bench.models.text import FIRST_READ, open_text
 from ferrule.cli.arguments import DTYPES, add_device_argument, add_model_arguments, check_plot, positive
 from ferrule.cli.machine import describe_hardware, describe_machine
 from ferrule.cli.terminal import ProgressLine, one_line, table
 from ferrule.runtime.devices import choose_device, default_dtype
 
-_CANDIDATES = ("eager", "compile", "graph", LLAMA_CPP, "ferrule")
+_CANDIDATES = ("eager", "compile", "graph", LLAMA_CPP, "ferrule", DRAFTS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=_CANDIDATES,
         default=("eager", "compile", "ferrule"),
-        help="default: all but graph and llama.cpp",
+        help="default: eager, compile and ferrule",
     )
     parser.add_argument(
         "--gated-routes", action="store_true", help="run Ferrule with the fused and the split gated norm"
@@ -60,6 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _check(options: argparse.Namespace) -> None:
     ferrule.models.require_transformers("compare")
     check_plot(options.plot)
+    if DRAFTS in options.only and options.batch > 1:
+        raise ValueError(f"the candidate drafts takes one sequence, got --batch {options.batch}")
     if options.scored_tokens < 2:
         raise ValueError(f"--scored-tokens must be at least 2, got {options.scored_tokens}")
     if options.text is not None:
@@ -111,7 +113,7 @@ def _print(job: Job, hardware: str, results: dict[str, dict[str, Any]], referenc
     for name, result in results.items():
         if "error" in result:
             print(one_line(f"{name} could not run: {result['error']}"))
-        elif name.startswith("ferrule") and job.new_tokens > 1 and not result["replays"]:
+        elif name.startswith(("ferrule", DRAFTS)) and job.new_tokens > 1 and not result["replays"]:
             print(f"{name} did not replay its decode steps.")
 
 

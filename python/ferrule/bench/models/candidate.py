@@ -16,7 +16,8 @@ import ferrule
 from ferrule.bench.models import llama_cpp
 from ferrule.bench.models.accuracy import random_tokens, score
 from ferrule.bench.models.baseline_speedups import SPEEDUPS, Options
-from ferrule.bench.models.job import LLAMA_CPP, Job
+from ferrule.bench.models.drafts import with_random_drafts
+from ferrule.bench.models.job import DRAFTS, LLAMA_CPP, Job
 from ferrule.bench.models.models import build_model
 
 
@@ -36,6 +37,8 @@ class _Clock:
 def _request(model: Any, job: Job, more_options: Options) -> dict[str, float | None]:
     ids = random_tokens(model, job.batch, job.prompt_tokens).to(model.device)
     mask, clock, options = torch.ones_like(ids), _Clock(), more_options()
+    if job.candidate == DRAFTS:
+        options |= with_random_drafts(model, clock)
     start = time.perf_counter()
     model.generate(ids, attention_mask=mask, max_new_tokens=job.new_tokens, streamer=clock, **options)
     end = time.perf_counter()
@@ -80,8 +83,8 @@ def measure(job: Job, start_time: float) -> dict[str, Any]:
         del calls
         answer["start_up_time"] = [time.time() - start_time]
         answer["first_token_after_loading"] = [first["time_to_first_token"]]
-        if job.candidate in SPEEDUPS:
-            _request(model, job, more_options)  # CUDA graphs are captured on a second call.
+        if job.candidate != "eager":
+            _request(model, job, more_options)  # A second call captures CUDA graphs, and records a short prompt.
         _forget_peak_memory(model.device)
         requests = [_request(model, job, more_options) for _ in range(job.rounds)]
         answer |= {name: [request[name] for request in requests] for name in first}

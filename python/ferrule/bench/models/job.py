@@ -9,14 +9,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-REFERENCE, LLAMA_CPP = "reference", "llama.cpp"
+REFERENCE, LLAMA_CPP, DRAFTS = "reference", "llama.cpp", "drafts"
 BASELINES = ("eager", "compile", "graph", REFERENCE)
 
 
 @dataclass(frozen=True)
 class Job:
     candidate: str
-    """One of `BASELINES`, `LLAMA_CPP`, or "ferrule" with perhaps a route for the gated norm, as in "ferrule-split"."""
+    """One of `BASELINES`, `LLAMA_CPP`, `DRAFTS`, or "ferrule" with perhaps a gated norm's route: "ferrule-split"."""
     model: str
     gguf_file: str | None
     random_weights: bool
