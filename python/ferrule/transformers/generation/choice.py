@@ -26,7 +26,7 @@ _OPTIONS: dict[type, tuple[str, str]] = {
     TopPLogitsWarper: ("top_p", "top_p"),
     MinPLogitsWarper: ("min_p", "min_p"),
 }
-_USUAL_SETTINGS = {"filter_value": -torch.inf, "min_tokens_to_keep": 1, "prompt_ignore_length": None}
+_USUAL_SETTINGS = {"filter_value": -torch.inf, "min_tokens_to_keep": 1}
 _ORDER = [RepetitionPenaltyLogitsProcessor, MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor]
 _ORDER += [*_OPTIONS][1:]
 
@@ -58,9 +58,7 @@ class TokenChoice:
             option, attribute = _OPTIONS[type(processor)]
             self._options[option] = getattr(processor, attribute)
             if option == "repetition_penalty":
-                self.seen = torch.zeros(logits.shape, dtype=torch.bool, device=logits.device)
-                self.is_in_op &= bool((input_ids < logits.shape[1]).all())  # An image's token may have no logit.
-                self.seen.scatter_(1, input_ids.to(logits.device, torch.long).clamp(max=logits.shape[1] - 1), True)
+                self._note_prompt(input_ids.to(logits.device, torch.long), processor.prompt_ignore_length, logits)
             return
         length = getattr(processor, "min_length", None)
         length = processor.prompt_length_to_skip + processor.min_new_tokens if length is None else length
@@ -69,6 +67,17 @@ class TokenChoice:
         self._penalties = logits.new_zeros(logits.shape[1], dtype=torch.float32)
         self._penalties[stops] = -torch.inf
         self._stops, self.least_length = stops, max(self.least_length, length)
+
+    def _note_prompt(self, ids: Tensor, ignored: int | Tensor | None, logits: Tensor) -> None:
+        """The penalty spares the first `ignored` tokens, such as each sequence's padding."""
+        first = torch.as_tensor(0 if ignored is None else ignored, device=ids.device).reshape(-1, 1)
+        sequences, vocabulary = logits.shape
+        self.is_in_op &= len(first) in (1, sequences) and bool((first <= ids.shape[1]).all())
+        if self.is_in_op:
+            ids = ids.masked_fill(torch.arange(ids.shape[1], device=ids.device) < first, vocabulary)
+        # A spare column takes those, and tokens that have no logit, as an image's may.
+        seen = logits.new_zeros(sequences, vocabulary + 1, dtype=torch.bool)
+        self.seen = seen.scatter_(1, ids.clamp(max=vocabulary), True)[:, :-1].contiguous()
 
     def choose(self, logits: Tensor, length: int, ahead: int = 0) -> Tensor:
         """The token after `length` others, or a draft for one that is `ahead` of that. -1 if logits are not finite."""
