@@ -46,6 +46,11 @@ def test_drafts_leave_the_text_as_it_is(capsys, monkeypatch, tiny, flags):
     assert max(sizes) == (3 if "--drafts" in flags else 4)
 
 
+def test_mtp_needs_a_block(capsys, tiny):
+    assert main(["generate", tiny, "--prompt", "a", "--mtp"]) == 1
+    assert "has no MTP block" in capsys.readouterr().err
+
+
 def test_the_chat_template_is_applied_unless_raw(capsys, tmp_path):
     template = {"tokenizer.chat_template": "{{ bos_token }}{{ messages[0].content }} ab ab"}
     path = write_gguf(tmp_path / "m.gguf", original_model("llama"), "llama", edit=lambda m, _: m.update(template))
@@ -94,7 +99,6 @@ def test_a_real_model_answers(capsys):
         (["{folder}/m.gguf", "--quantize", "int4"], "quantize must be one of"),
         (["{folder}/m.gguf", "--device", "cuda:99"], "cuda:99 cannot be used"),
         (["{folder}/m.gguf", "--backend", "abacus"], "must be one of"),
-        (["{folder}/m.gguf", "--mtp"], "has no MTP block"),
         (["{folder}/m.gguf", "--cpu-experts", "-1"], "cpu_experts must be"),
     ],
 )

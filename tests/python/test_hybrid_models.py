@@ -60,7 +60,9 @@ def test_a_step_has_three_calls_between_the_projections(device, architecture, qu
         model.generate(torch.tensor([[5, 6], [7, 8]], device=device), max_new_tokens=2, eos_token_id=None)
     step = [call.op for call in calls if "replay" in call.kernel]
     first, product = step.index("causal_conv1d"), "quantized_matmul" if quantize else "linear"
-    assert step[first - 1 : first + 4] == [product, "causal_conv1d", "gated_delta_rule", "gated_rms_norm", product]
+    assert step[first : first + 3] == ["causal_conv1d", "gated_delta_rule", "gated_rms_norm"]
+    assert step[first - 1].endswith(product)
+    assert step[first + 3].startswith(product)
 
 
 @each_family
@@ -176,7 +178,7 @@ def test_blocks_that_span_value_heads_keep_their_type_and_replay(device, tmp_pat
     with ferrule.trace() as calls:
         replayed = model.generate(ids, max_new_tokens=3, **WITH_LOGITS)
     step = [call.op for call in calls if "replay" in call.kernel]
-    assert step[step.index("gated_rms_norm") + 1] == "quantized_matmul"
+    assert step[step.index("gated_rms_norm") + 1] == "quantized_matmul+multiply_add"
     assert relative_error(logits(model), logits(original.to(device))) < 0.02
     out_proj.register_forward_hook(lambda *_: None)
     assert (

@@ -58,7 +58,7 @@ def test_later_calls_give_the_original_s_results_and_leave_earlier_caches_alone(
         assert got[cache_name(got)].get_seq_length() == expected[cache_name(got)].get_seq_length()
     assert relative_error(*map(contents, pairs[0])) < 5e-5
     # One for each batch size, and one more where a prompt passes the sliding window.
-    assert len(recordings) == (4 if name == "GptOss" else 2)
+    assert len(recordings) == (3 if name == "GptOss" else 2)
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def test_a_file_s_experts_stay_quantised_and_replay(device, tmp_path):
     assert model.model.layers[1].mlp.experts.down_proj.weight.qtype == QuantType.Q4_0
     with ferrule.trace() as calls:
         model.generate(torch.tensor([[5, 6]], device=device), min_new_tokens=3, max_new_tokens=3)
-    assert any(call.op == "moe_route" and "replay" in call.kernel for call in calls)
+    assert any(call.op.startswith("moe_route") and "replay" in call.kernel for call in calls)
 
 
 @pytest.mark.parametrize(

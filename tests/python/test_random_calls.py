@@ -49,7 +49,7 @@ def spoilt_tensor(rng, tensor):
 
 def spoilt(rng, named):
     name = rng.choice(list(named))
-    if isinstance(named[name], torch.Tensor) and rng.random() < 0.9:
+    if isinstance(named[name], torch.Tensor) and named[name].dim() > 0 and rng.random() < 0.9:
         return named | {name: spoilt_tensor(rng, named[name])}
     wrong = [0, -1, -(2**63), 2**62, 2**70] if type(named[name]) is int else []
     return named | {name: rng.choice([None, "wrong", [], *wrong])}

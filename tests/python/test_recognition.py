@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
-from transformers.activations import ACT2FN
+from transformers.activations import ACT2FN, gelu
 from transformers.models.deepseek_v2 import modeling_deepseek_v2 as deepseek_v2
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek_v3
 from transformers.models.gemma3 import modeling_gemma3 as gemma3
@@ -162,6 +162,11 @@ def test_dropout_that_is_not_idle_runs():
 def test_activations(name, kind):
     assert activation_kind(ACT2FN[name]) == kind
     assert ops_of(ACT2FN[name], 20 * rows()) == ([] if kind is None else ["activation"])
+
+
+def test_an_activation_that_all_models_share_stays_as_it_is():
+    ferrule.accelerate(nn.Sequential(nn.SiLU(), gelu))
+    assert ops_of(gelu, rows()) == []
 
 
 def test_activations_that_must_be_called():

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
+from transformers import activations
 
 from ferrule.runtime.backends import has_kernels
 from ferrule.runtime.quant_type import FLOAT_TYPES
@@ -140,10 +141,13 @@ def original_class_of(module: nn.Module) -> Any:
 def replace_modules(model: nn.Module, replacements: tuple[Any, ...]) -> None:
     """Each module gets the first replacement that its probe confirms. Children come before their parents."""
 
+    # Transformers' ready-made activations, such as its `gelu`, serve every model in the process.
+    shared = {each for each in vars(activations).values() if isinstance(each, nn.Module)}
+
     def examine() -> None:
         for module in reversed(list(model.modules())):
             # A `forward` on the instance is somebody's patch, such as for offloading, and stays in charge.
-            if isinstance(module, Replacement) or "forward" in vars(module):
+            if isinstance(module, Replacement) or "forward" in vars(module) or module in shared:
                 continue
             for replacement in replacements:
                 if (form := _form_of(replacement, module, type(module))) is not None:
