@@ -38,6 +38,13 @@ def _class(name: str, kind: type) -> Iterator[str]:
             yield f"python {name}.{field}"
 
 
+def _schema(text: str) -> Iterator[str]:
+    """An op may gain a last argument, if it has a default."""
+    yield f"torch {text}"
+    if (shorter := re.sub(r", [^,=]+=[^,)]+(?=\) ->)", "", text)) != text:
+        yield from _schema(shorter)
+
+
 def _python() -> Iterator[str]:
     public = {name: getattr(ferrule, name) for name in ferrule.__all__ if name != "compat"}
     for name, value in vars(ferrule.compat).items():
@@ -45,7 +52,9 @@ def _python() -> Iterator[str]:
             public[f"compat.{name}"] = value
     for name, value in public.items():
         yield from (_class if isinstance(value, type) else _callable)(name, value)
-    yield from (f"torch {schema}" for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("ferrule::"))
+    for schema in torch._C._jit_get_all_schemas():
+        if schema.name.startswith("ferrule::"):
+            yield from _schema(str(schema))
     yield from (f"vllm part {part}" for part in PARTS)
 
 

@@ -34,8 +34,15 @@ ferrule_status ferrule_dequantize(const ferrule_context* context, const ferrule_
 
 ferrule_status ferrule_quantize(const ferrule_context* context, const ferrule_tensor* out, const ferrule_tensor* values,
                                 int32_t type) {
+  return ferrule_quantize_with_importance(context, out, values, type, nullptr);
+}
+
+ferrule_status ferrule_quantize_with_importance(const ferrule_context* context, const ferrule_tensor* out,
+                                                const ferrule_tensor* values, int32_t type,
+                                                const ferrule_tensor* importance) {
   return run_op("quantize", context, [&](const Context& in) {
-    return quantize(in, FERRULE_VIEW(out), FERRULE_VIEW(values), static_cast<QuantType>(type));
+    return quantize(in, FERRULE_VIEW(out), FERRULE_VIEW(values), static_cast<QuantType>(type),
+                    FERRULE_OPTIONAL(importance));
   });
 }
 

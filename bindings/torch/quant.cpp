@@ -31,16 +31,17 @@ Tensor dequantize(const Tensor& weight, int64_t qtype, int64_t layout, ScalarTyp
   return out;
 }
 
-void quantize_into(const Tensor& out, const Tensor& values, int64_t qtype) {
+void quantize_into(const Tensor& out, const Tensor& values, int64_t qtype, const MaybeTensor& importance) {
   const Scope scope("quantize", values);
-  scope.finish(ferrule::quantize(scope.context(), view(out), view(values), type_of(qtype)), out, values, qtype);
+  scope.finish(ferrule::quantize(scope.context(), view(out), view(values), type_of(qtype), view(importance)), out,
+               values, qtype, importance);
 }
 
-Tensor quantize(const Tensor& values, int64_t qtype) {
+Tensor quantize(const Tensor& values, int64_t qtype, const MaybeTensor& importance) {
   const QuantTypeInfo* info = info_of(type_of(qtype));
   const int64_t row_bytes = info == nullptr ? 0 : last_size(values) / info->block_size * info->block_bytes;
   Tensor out = allocate(values, with_last_size(values, row_bytes), ScalarType::Byte);
-  quantize_into(out, values, qtype);
+  quantize_into(out, values, qtype, importance);
   return out;
 }
 
@@ -101,7 +102,8 @@ Tensor pack(const Tensor& weight, int64_t qtype, int64_t layout, int64_t to_layo
 [[maybe_unused]] const bool kIsDefined = [] {
   define_both<dequantize, dequantize_into>("dequantize", "Tensor(a!) out", "Tensor weight, int qtype, int layout",
                                            "ScalarType dtype");
-  define_both<quantize, quantize_into>("quantize", "Tensor(a!) out", "Tensor values, int qtype");
+  define_both<quantize, quantize_into>("quantize", "Tensor(a!) out",
+                                       "Tensor values, int qtype, Tensor? importance=None");
   define_both<quantized_matmul, quantized_matmul_into>("quantized_matmul", "Tensor(a!) out",
                                                        "Tensor x, Tensor weight, int qtype, int layout");
   define_both<quantized_moe, quantized_moe_into>(

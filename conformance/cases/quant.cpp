@@ -64,6 +64,33 @@ const Case kQuantize("quantize: the reference's bytes, close to the values", [](
   }
 });
 
+const Case kImportance("quantize: importance moves the error to other columns", [](Fixture& fixture) {
+  constexpr int64_t kRows = 9;
+  constexpr int64_t kWidth = 512;
+  Values importance(kWidth);
+  for (int64_t i = 0; i < kWidth; ++i) importance[i] = i < 32 ? 0 : (i % 5 == 0 ? 64 : 1);
+  for (const QuantTypeInfo& type : weight_types()) {
+    if (!can_quantize(type.type) || type.block_size == 1 || type.type == QuantType::kQ8_0) continue;
+    fixture.trying(type.name);
+    const Values values = fixture.normal(kRows * kWidth, kFloat32);
+    const Matrix expected = quantized(type, kRows, kWidth, values, importance);
+    const Tensor input = fixture.input(kFloat32, {kRows, kWidth}, values);
+    const Tensor weights = fixture.input(kFloat32, {kWidth}, importance, fixture.pick(kLayouts));
+    const Tensor out = fixture.output(kUInt8, expected.byte_shape());
+    fixture.run([&](const Context& context) { return quantize(context, out, input, type.type, weights); });
+    expect_equal(out.values(), expected.bytes);
+
+    const auto weighted_error = [&](const Matrix& matrix) {
+      double sum = 0;
+      for (size_t i = 0; i < values.size(); ++i)
+        sum += importance[i % kWidth] * std::pow(matrix.values[i] - values[i], 2);
+      return sum;
+    };
+    const double ratio = weighted_error(expected) / weighted_error(quantized(type, kRows, kWidth, values));
+    expect(ratio < 0.8, "the weighted error is ", ratio, " of that without importance");
+  }
+});
+
 Status embed(Fixture& fixture, const Tensor& out, const Tensor& ids, const Weight& weight) {
   return fixture.attempt([&](const Context& context) { return quantized_embedding(context, out, ids, weight); });
 }
@@ -156,6 +183,7 @@ const Case kRefusals("dequantize: bad arguments write nothing", [](Fixture& fixt
   refuses(quantize(context, bytes, out, QuantType::kQ6_K), "whole Q6_K blocks (256 values each), got rows of 32");
   refuses(quantize(context, bytes, out, QuantType::kQ4_0), "out must have shape [2, 18], got [2, 34]");
   refuses(quantize(context, bytes, out, QuantType::kIQ2_XXS), "got IQ2_XXS");
+  refuses(quantize(context, bytes, out, QuantType::kQ8_0, out), "importance must have shape [32], got [2, 32]");
   refuses(quantized_embedding(context, out, out, {bytes, QuantType::kQ8_0}), "ids must be int32 or int64");
 });
 

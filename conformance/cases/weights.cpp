@@ -26,12 +26,16 @@ Matrix from_bytes(const QuantTypeInfo& type, int64_t rows, int64_t width, const 
   return matrix;
 }
 
-Matrix quantized(const QuantTypeInfo& type, int64_t rows, int64_t width, const Values& values) {
+Matrix quantized(const QuantTypeInfo& type, int64_t rows, int64_t width, const Values& values,
+                 const Values& importance) {
   const std::vector<float> floats(values.begin(), values.end());
+  const std::vector<float> weights(importance.begin(), importance.end());
+  std::optional<TensorView> given;
+  if (!weights.empty()) given = TensorView::contiguous(weights.data(), DType::kFloat32, {width});
   const Dims shape = Matrix{type, rows, width, {}, {}}.byte_shape();
   Bytes raw(count_of(shape));
   expect_ok(quantize(kReference, TensorView::contiguous(raw.data(), DType::kUInt8, shape),
-                     TensorView::contiguous(floats.data(), DType::kFloat32, {rows, width}), type.type));
+                     TensorView::contiguous(floats.data(), DType::kFloat32, {rows, width}), type.type, given));
   return from_bytes(type, rows, width, {raw.begin(), raw.end()});
 }
 

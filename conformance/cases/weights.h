@@ -21,7 +21,8 @@ std::vector<QuantTypeInfo> weight_types();
 
 /// Random bits in every field, with scales of a usual size.
 Matrix random_blocks(Fixture& fixture, const QuantTypeInfo& type, std::int64_t rows, std::int64_t width);
-Matrix quantized(const QuantTypeInfo& type, std::int64_t rows, std::int64_t width, const Values& values);
+Matrix quantized(const QuantTypeInfo& type, std::int64_t rows, std::int64_t width, const Values& values,
+                 const Values& importance = {});
 Matrix from_bytes(const QuantTypeInfo& type, std::int64_t rows, std::int64_t width, const Values& bytes);
 
 /// A weight on the rig's device.

@@ -180,6 +180,9 @@ FERRULE_API ferrule_status ferrule_dequantize(const ferrule_context* context, co
                                               const ferrule_weight* weight);
 FERRULE_API ferrule_status ferrule_quantize(const ferrule_context* context, const ferrule_tensor* out,
                                             const ferrule_tensor* values, int32_t type);
+FERRULE_API ferrule_status ferrule_quantize_with_importance(const ferrule_context* context, const ferrule_tensor* out,
+                                                            const ferrule_tensor* values, int32_t type,
+                                                            const ferrule_tensor* importance);
 FERRULE_API ferrule_status ferrule_quantized_matmul(const ferrule_context* context, const ferrule_tensor* out,
                                                     const ferrule_tensor* x, const ferrule_weight* weight);
 FERRULE_API ferrule_status ferrule_quantized_moe(const ferrule_context* context, const ferrule_tensor* out,

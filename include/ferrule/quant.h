@@ -18,8 +18,10 @@ struct Weight {
 /// out [..., K] = the weight's values, exactly as ggml decodes them, rounded to out's dtype.
 FERRULE_API Status dequantize(const Context& context, const TensorView& out, const Weight& weight);
 
-/// out (uint8 [..., row_bytes]) = `values` [..., K] in blocks of `type`.
-FERRULE_API Status quantize(const Context& context, const TensorView& out, const TensorView& values, QuantType type);
+/// out (uint8 [..., row_bytes]) = `values` [..., K] in blocks of `type`. `importance`, float32 [K], weighs each
+/// column's squared error in the search for the scales.
+FERRULE_API Status quantize(const Context& context, const TensorView& out, const TensorView& values, QuantType type,
+                            const std::optional<TensorView>& importance = {});
 
 /// out [..., N] = x [..., K] times the transpose of weight [N, K].
 FERRULE_API Status quantized_matmul(const Context& context, const TensorView& out, const TensorView& x,

@@ -43,6 +43,7 @@ enum class QuantType : std::int32_t {  // NOLINT(performance-enum-size): ids fro
   kNVFP4 = 40,
   kQ1_0 = 41,
   kQ2_0 = 42,
+  kF8_E4M3 = 43,
 };
 
 struct QuantTypeInfo {

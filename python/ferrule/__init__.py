@@ -3,6 +3,7 @@
 from ferrule import compat, migrate  # noqa: F401 - so that `ferrule.migrate` needs no import of its own
 from ferrule.gguf.reader import GgufFile, GgufTensor, read_gguf
 from ferrule.models import accelerate, load
+from ferrule.models import quantization_config_class as _quantization_config_class
 from ferrule.ops.attention import attention, rope, rope_cos_sin, rope_write_cache
 from ferrule.ops.deltanet import causal_conv1d, gated_delta_rule
 from ferrule.ops.elementwise import activation, geglu, glu, multiply_add, sigmoid_glu, swiglu
@@ -75,5 +76,13 @@ __all__ = [
     "trace",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> type:
+    """`FerruleConfig` is a class of Transformers, which the ops do not need."""
+    if name != "FerruleConfig":
+        raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
+    return _quantization_config_class()
+
 
 _follow_cpu_quota()

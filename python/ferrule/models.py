@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import torch
@@ -17,17 +18,18 @@ def require_transformers(function: str) -> None:
         raise ImportError(f"{function} needs Transformers: install Ferrule with its extra, as 'ferrule[transformers]'")
 
 
-def accelerate(model: Model, *, quantize: QuantTypeLike | None = None) -> Model:
+def accelerate(model: Model, *, quantize: QuantTypeLike | None = None, skip: Collection[str] | str = ()) -> Model:
     """Puts Ferrule's kernels into a model, or any other module, in place. It is safe to repeat.
 
-    Without `quantize`, the model keeps its precision and its `state_dict`. With a type such as "q8_0" or "q4_0", its
+    Without `quantize`, the model keeps its precision and its `state_dict`. With a type or a mix such as "q4_k_m", its
     linear layers, token embeddings and experts are quantised, except those whose width fits no block. Routers, a
-    decoder's image tower and PEFT's adapters stay in floating point. Unknown modules stay as they are.
+    decoder's image tower and PEFT's adapters stay in floating point. Unknown modules stay as they are, and so do those
+    that `skip` names, such as "lm_head" or "layers.0.mlp".
     """
     require_transformers("accelerate")
     from ferrule.transformers.accelerate import accelerate
 
-    accelerate(model, quantize)
+    accelerate(model, quantize, skip)
     return model
 
 
@@ -39,6 +41,12 @@ def load(
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
     cpu_experts: int | None = None,
+    tokenizer: Any = None,
+    mmproj: str | os.PathLike[str] | bool | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
     progress: Progress | None = None,
 ) -> tuple[Any, Any]:
     """An accelerated causal language model and its tokenizer, from a Hub id, a folder or a `.gguf` file.
@@ -46,9 +54,22 @@ def load(
     `gguf_file` names a file within the Hub repository or the folder. GGUF weights stay quantised. `device` defaults
     to the GPU if Ferrule can use one. `dtype`, that of the activations, defaults to float32 on the CPU and to bfloat16
     elsewhere. The experts of the first `cpu_experts` layers stay on the CPU: by default, those that the GPU has no room
-    for.
+    for. `tokenizer` replaces the model's own, and `mmproj` is the file that has a GGUF model's image tower.
     """
     require_transformers("load")
-    from ferrule.transformers.loading.load import load
+    from ferrule.transformers.loading.hub import Hub
+    from ferrule.transformers.loading.load import choose_placement, load
 
-    return load(os.fspath(name_or_path), gguf_file, quantize, device, dtype, cpu_experts, progress or (lambda *_: None))
+    placement, hub = (
+        choose_placement(quantize, device, dtype, cpu_experts),
+        Hub(revision, token, cache_dir, local_files_only),
+    )
+    tower = os.fspath(mmproj) if isinstance(mmproj, os.PathLike) else mmproj
+    return load(os.fspath(name_or_path), gguf_file, tokenizer, tower, placement, hub, progress or (lambda *_: None))
+
+
+def quantization_config_class() -> Any:
+    require_transformers("FerruleConfig")
+    from ferrule.transformers.loading.from_pretrained import FerruleConfig
+
+    return FerruleConfig

@@ -61,7 +61,8 @@ struct Format {
   /// Words i and i + 4 of `codes` need only word i of each `words`, and `block.first_word()`. So four threads can share
   /// a slice, each through a block that gives its own word as word 0.
   static constexpr bool kSplitsByWords = false;
-  /// There is an `quantize_block(values, bytes)`, which reads `values[i]` and writes one block.
+  /// There is a `quantize_block(values, importance, bytes)`, which reads `values[i]` and writes one block. Unless it is
+  /// null, `importance[i]` weighs the value's squared error.
   static constexpr bool kCanQuantize = false;
 };
 

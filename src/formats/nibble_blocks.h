@@ -5,7 +5,7 @@
 // The low nibbles are values 0 to 15. Without an offset, codes are centred on zero.
 #pragma once
 
-#include "formats/rounding.h"
+#include "formats/scale_search.h"
 
 namespace ferrule::formats {
 
@@ -46,8 +46,26 @@ struct NibbleBlock : Format<kId, 32, (kOffset ? 4 : 2) + kBits * 4> {
     }
   }
 
+  /// Without `importance`, the bytes are those of the `gguf` package.
   template <class Values>
-  static FERRULE_INLINE void quantize_block(const Values& values, uint8_t* bytes) {
+  static FERRULE_INLINE void quantize_block(const Values& values, const float* importance, uint8_t* bytes) {
+    uint8_t codes[32];
+    if (importance == nullptr) {
+      round_codes(values, bytes, codes);
+    } else {
+      search_codes(values, importance, bytes, codes);
+    }
+    store_nibbles(codes, 16, bytes + kNibblesAt);
+    if constexpr (kBits == 5) {
+      uint32_t fifth_bits = 0;
+      for (int i = 0; i < 32; ++i) fifth_bits |= static_cast<uint32_t>(codes[i] >> 4) << i;
+      for (int i = 0; i < 4; ++i) bytes[kFifthBitsAt + i] = static_cast<uint8_t>(byte_of(fifth_bits, i));
+    }
+  }
+
+ private:
+  template <class Values>
+  static FERRULE_INLINE void round_codes(const Values& values, uint8_t* bytes, uint8_t* codes) {
     float scale = 0.0F;
     float low = 0.0F;
     if constexpr (kOffset) {
@@ -59,20 +77,21 @@ struct NibbleBlock : Format<kId, 32, (kOffset ? 4 : 2) + kBits * 4> {
       scale = extreme_of(values, 0, 32) / -kCodeBias;
     }
     store_half(bytes, scale);
-
     const float inverse = inverse_or_zero(scale);
-    const auto code = [&](int i) FERRULE_INLINE_LAMBDA {
-      return static_cast<uint32_t>(truncate_to_code((values[i] - low) * inverse + (kCodeBias + 0.5F), kMaxCode));
-    };
-    uint32_t fifth_bits = 0;
-    for (int i = 0; i < 16; ++i) {
-      const uint32_t first = code(i);
-      const uint32_t second = code(i + 16);
-      bytes[kNibblesAt + i] = static_cast<uint8_t>((first & 0xf) | (second << 4));
-      fifth_bits |= ((first >> 4) << i) | ((second >> 4) << (i + 16));
+    for (int i = 0; i < 32; ++i) {
+      codes[i] = static_cast<uint8_t>(truncate_to_code((values[i] - low) * inverse + (kCodeBias + 0.5F), kMaxCode));
     }
-    if constexpr (kBits == 5) {
-      for (int i = 0; i < 4; ++i) bytes[kFifthBitsAt + i] = static_cast<uint8_t>(byte_of(fifth_bits, i));
+  }
+
+  template <class Values>
+  static FERRULE_INLINE void search_codes(const Values& values, const float* importance, uint8_t* bytes,
+                                          uint8_t* codes) {
+    const SearchedGroup<EvenGrid<-kCodeBias, kMaxCode - kCodeBias>, 32> group(values, importance, 0);
+    if constexpr (kOffset) {
+      const Fit fit = group.template best_scale_and_offset<false>();
+      group.write_codes({store_half(bytes, fit.scale), store_half(bytes + 2, fit.offset)}, codes);
+    } else {
+      group.write_codes({store_half(bytes, group.best_scale().scale), 0.0F}, codes);
     }
   }
 };

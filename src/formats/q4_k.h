@@ -5,7 +5,7 @@
 // Each run of 32 bytes holds one group in its low nibbles and the next in its high ones.
 #pragma once
 
-#include "formats/rounding.h"
+#include "formats/scale_search.h"
 
 namespace ferrule::formats {
 
@@ -33,32 +33,18 @@ struct Q4_K : Format<QuantType::kQ4_K, 256, 144> {
             -(Block::low_half(head[0] >> 16) * Block::to_float((minimums >> shift) & 0x3fU))};
   }
 
-  /// Rounds to the nearest code over each group's range. ggml searches further, so its bytes differ.
   template <class Values>
-  static FERRULE_INLINE void quantize_block(const Values& values, uint8_t* bytes) {
-    float scales[8];
-    float minimums[8];
-    for (int group = 0; group < 8; ++group) {
-      const Range range = range_of(values, 32 * group, 32);
-      minimums[group] = -min_of(range.low, 0.0F);  // The format can only subtract.
-      scales[group] = (range.high + minimums[group]) / kMaxCode;
-    }
-    const float scale_unit = store_half(bytes, extreme_of(scales, 0, 8) / 63);
-    const float minimum_unit = store_half(bytes + 2, extreme_of(minimums, 0, 8) / 63);
+  static FERRULE_INLINE void quantize_block(const Values& values, const float* importance, uint8_t* bytes) {
+    store_slice_fields<4, 0>(search<kMaxCode>(values, importance, bytes).codes, bytes + kNibblesAt);
+  }
 
-    for (int group = 0; group < 8; ++group) {
-      const int scale = round_to_code(scales[group] * inverse_or_zero(scale_unit), 63);
-      const int minimum = round_to_code(minimums[group] * inverse_or_zero(minimum_unit), 63);
-      store_group(bytes + 4, group, scale, minimum);
-
-      const float inverse = inverse_or_zero(scale_unit * static_cast<float>(scale));
-      const float offset = minimum_unit * static_cast<float>(minimum);
-      uint8_t* nibbles = bytes + kNibblesAt + 32 * (group >> 1);
-      for (int i = 0; i < 32; ++i) {
-        const int code = round_to_code((values[32 * group + i] + offset) * inverse, kMaxCode);
-        nibbles[i] = static_cast<uint8_t>(group % 2 == 0 ? code : nibbles[i] | (code << 4));
-      }
-    }
+  /// Writes the first 16 bytes, for codes up to `kHighest`.
+  template <int kHighest, class Values>
+  static FERRULE_INLINE ScaledGroups<32> search(const Values& values, const float* importance, uint8_t* bytes) {
+    const auto found =
+        search_scaled_groups<EvenGrid<0, kHighest>, 32, EvenGrid<0, 63>, true>(values, importance, bytes);
+    for (int group = 0; group < 8; ++group) store_group(bytes + 4, group, found.scales[group], found.minimums[group]);
+    return found;
   }
 
  private:

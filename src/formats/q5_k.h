@@ -10,6 +10,7 @@ namespace ferrule::formats {
 struct Q5_K : Format<QuantType::kQ5_K, 256, 176> {
   static constexpr int kMaxCode = 31;
   static constexpr bool kHasOffset = true;
+  static constexpr bool kCanQuantize = true;
   static constexpr bool kSplitsByWords = true;
 
   template <class Block>
@@ -21,6 +22,13 @@ struct Q5_K : Format<QuantType::kQ5_K, 256, 176> {
   template <class Block>
   static FERRULE_INLINE Scaling<Block> scaling(const Block& block, int group) {
     return Q4_K::scaling(block, group);
+  }
+
+  template <class Values>
+  static FERRULE_INLINE void quantize_block(const Values& values, const float* importance, uint8_t* bytes) {
+    const auto found = Q4_K::search<kMaxCode>(values, importance, bytes);
+    store_slice_fields<1, 4>(found.codes, bytes + 16);
+    store_slice_fields<4, 0>(found.codes, bytes + 48);
   }
 };
 

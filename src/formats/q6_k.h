@@ -6,7 +6,7 @@
 // Slice i has bit pair i of the 32 bytes.
 #pragma once
 
-#include "formats/rounding.h"
+#include "formats/scale_search.h"
 
 namespace ferrule::formats {
 
@@ -32,26 +32,13 @@ struct Q6_K : Format<QuantType::kQ6_K, 256, 210> {
     return {block.half(kShortFieldAt) * 0x1p-24F * Block::to_float(scale)};
   }
 
-  /// Rounds to the nearest code, with each group's extreme at -32. ggml searches further, so its bytes differ.
   template <class Values>
-  static FERRULE_INLINE void quantize_block(const Values& values, uint8_t* bytes) {
-    float scales[16];
-    for (int group = 0; group < 16; ++group) scales[group] = extreme_of(values, 16 * group, 16) / -kCodeBias;
-    const float unit = store_half(bytes + kShortFieldAt, extreme_of(scales, 0, 16) / -128);
-
-    for (int i = 0; i < kScalesAt; ++i) bytes[i] = 0;
-    for (int group = 0; group < 16; ++group) {
-      const int scale = round_to_code(scales[group] * inverse_or_zero(unit) + 128, 255) - 128;
-      bytes[kScalesAt + group] = static_cast<uint8_t>(scale);
-
-      const float inverse = inverse_or_zero(unit * static_cast<float>(scale));
-      const int slice = group / 2;
-      for (int i = 16 * group; i < 16 * (group + 1); ++i) {
-        const int code = round_to_code(values[i] * inverse + kCodeBias, kMaxCode);
-        bytes[nibbles_at(slice) + i % 32] |= static_cast<uint8_t>((code & 0xf) << nibble_shift(slice));
-        bytes[pairs_at(slice) + i % 32] |= static_cast<uint8_t>((code >> 4) << pair_shift(slice));
-      }
-    }
+  static FERRULE_INLINE void quantize_block(const Values& values, const float* importance, uint8_t* bytes) {
+    const auto found = search_scaled_groups<EvenGrid<-32, 31>, 16, EvenGrid<-128, 127>, false>(values, importance,
+                                                                                               bytes + kShortFieldAt);
+    for (int half = 0; half < 2; ++half) store_nibbles(found.codes + 128 * half, 64, bytes + 64 * half);
+    store_slice_fields<2, 4>(found.codes, bytes + pairs_at(0));
+    for (int group = 0; group < 16; ++group) bytes[kScalesAt + group] = static_cast<uint8_t>(found.scales[group]);
   }
 
  private:

@@ -21,7 +21,7 @@ struct Q8_0 : Format<QuantType::kQ8_0, 32, 34> {
   }
 
   template <class Values>
-  static FERRULE_INLINE void quantize_block(const Values& values, uint8_t* bytes) {
+  static FERRULE_INLINE void quantize_block(const Values& values, const float* /*importance*/, uint8_t* bytes) {
     const float scale = magnitude(extreme_of(values, 0, 32)) / 127;
     const float inverse = inverse_or_zero(scale);
     store_half(bytes, scale);

@@ -17,6 +17,7 @@ constexpr QuantTypeInfo kTypes[] = {
     {kF16, "F16", 1, 2, DType::kFloat16},
     {kBF16, "BF16", 1, 2, DType::kBFloat16},
     {kF64, "F64", 1, 8, DType::kFloat64},
+    {kF8_E4M3, "F8_E4M3", 1, 1, DType::kFloat8E4M3},
     {kI8, "I8", 1, 1, DType::kInt8},
     {kI16, "I16", 1, 2, DType::kInt16},
     {kI32, "I32", 1, 4, DType::kInt32},

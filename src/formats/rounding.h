@@ -39,8 +39,6 @@ FERRULE_INLINE int truncate(float value) { return magnitude(value) < 0x1p30F ? s
 
 FERRULE_INLINE int truncate_to_code(float value, int max_code) { return min_of(max_of(truncate(value), 0), max_code); }
 
-FERRULE_INLINE int round_to_code(float value, int max_code) { return truncate_to_code(value + 0.5F, max_code); }
-
 /// Rounds halves away from zero.
 FERRULE_INLINE int round_away(float value) {
   const int whole = truncate(value);
@@ -53,6 +51,28 @@ FERRULE_INLINE float store_half(uint8_t* bytes, float value) {
   bytes[0] = static_cast<uint8_t>(half.bits);
   bytes[1] = static_cast<uint8_t>(half.bits >> 8);
   return to_float(half);
+}
+
+/// Writes the field of `kBits` bits that starts at bit `kFromBit` of 256 codes. Each run of 32 bytes holds
+/// `8 / kBits` slices, the first in its low bits.
+template <int kBits, int kFromBit>
+FERRULE_INLINE void store_slice_fields(const uint8_t* codes, uint8_t* bytes) {
+  constexpr int kPerByte = 8 / kBits;
+  for (int run = 0; run < kBits; ++run) {
+    for (int i = 0; i < kSliceSize; ++i) {
+      int byte = 0;
+      for (int slice = 0; slice < kPerByte; ++slice) {
+        byte |= ((codes[kSliceSize * (kPerByte * run + slice) + i] >> kFromBit) & ((1 << kBits) - 1))
+                << (kBits * slice);
+      }
+      bytes[kSliceSize * run + i] = static_cast<uint8_t>(byte);
+    }
+  }
+}
+
+/// Writes the low nibbles of `2 * count` codes. The first half goes to the bytes' low nibbles.
+FERRULE_INLINE void store_nibbles(const uint8_t* codes, int count, uint8_t* bytes) {
+  for (int i = 0; i < count; ++i) bytes[i] = static_cast<uint8_t>((codes[i] & 0xf) | (codes[count + i] << 4));
 }
 
 }  // namespace ferrule::formats

@@ -46,6 +46,7 @@ struct QuantizeArgs {
   Rows out;
   Rows values;
   QuantType type;
+  const float* importance;  // One for each column, or null.
 };
 
 /// Copies a weight into another layout, or the same.

@@ -16,7 +16,8 @@ Status dequantize(const Context& context, const TensorView& out, const Weight& w
   return call.run(DequantizeArgs{call.output(out), readable_rows(call, weight), {}});
 }
 
-Status quantize(const Context& context, const TensorView& out, const TensorView& values, QuantType type) {
+Status quantize(const Context& context, const TensorView& out, const TensorView& values, QuantType type,
+                const std::optional<TensorView>& importance) {
   Check check("quantize");
   check_quant_type(check, type, can_quantize);
   check.floats("values", values).has_rows("values", values);
@@ -25,13 +26,17 @@ Status quantize(const Context& context, const TensorView& out, const TensorView&
   const int64_t width = values.size(-1);
   check.that(width % info.block_size == 0, "values must have rows of whole ", info.name, " blocks (", info.block_size,
              " values each), got rows of ", width);
+  if (importance) check.dtype("importance", *importance, {DType::kFloat32}).shape("importance", *importance, {width});
   check.output("out", out).dtype("out", out, {DType::kUInt8});
   check.shape("out", out, with_width(values.shape(), width / info.block_size * info.block_bytes));
   if (!check) return check.error();
 
   Call call(context, "quantize", out.device());
   if (out.element_count() == 0) return call.run_nothing();
-  if (!formats::is_float_type(type)) return call.run(QuantizeArgs{call.output(out), call.input(values), type});
+  if (!formats::is_float_type(type)) {
+    const auto* weights = importance ? static_cast<const float*>(call.contiguous_input(*importance)) : nullptr;
+    return call.run(QuantizeArgs{call.output(out), call.input(values), type, weights});
+  }
 
   // A change of float type runs as a dequantisation from one type to the other.
   Rows converted = call.output(out, {.alignment = info.block_bytes});

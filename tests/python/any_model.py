@@ -79,13 +79,13 @@ _OVERRIDES = {
 }
 
 
-def _tiny_config(kind):
+def tiny_config(kind, **changes):
     default = kind()
     accepted = inspect.signature(kind.__init__).parameters
     fields = {}
     for name, value in vars(default).items():
         if isinstance(value, PreTrainedConfig):
-            fields[name] = _tiny_config(type(value))
+            fields[name] = tiny_config(type(value))
         elif name in _SIZE_OF and type(value) is int and name in accepted:
             fields[name] = _SIZE_OF[name]
         elif name.endswith(("_token_id", "_token_index")) and value is not None:
@@ -93,12 +93,12 @@ def _tiny_config(kind):
     if "kv_lora_rank" in fields:
         fields |= {name: size for name, size in _LATENT.items() if name in fields}
     fields |= {name: True for name in ("is_decoder", "use_cache") if name in accepted}
-    return kind(**fields | _OVERRIDES.get(kind.model_type, {}))
+    return kind(**fields | _OVERRIDES.get(kind.model_type, {}) | changes)
 
 
 def tiny_model(name, **options):
     """Raises where Transformers cannot build it so."""
-    config = _tiny_config(CONFIG_MAPPING[CAUSAL_LMS[name]])
+    config = tiny_config(CONFIG_MAPPING[CAUSAL_LMS[name]])
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(config).num_parameters()
     if size > _MOST_PARAMETERS:

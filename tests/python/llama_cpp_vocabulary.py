@@ -13,7 +13,7 @@ _SILENCE = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)(lambda *_: None)
 
 
 class _ModelParameters(ctypes.Structure):
-    _fields_ = (("before", c_void_p * 8), ("vocab_only", c_bool), ("after", c_bool * 63))
+    _fields_ = (("bytes", ctypes.c_uint8 * 128),)
 
 
 def find_library():
@@ -37,6 +37,11 @@ def find_library():
     return library
 
 
+def is_recent(library):
+    """Later than b9222, which conda-forge has."""
+    return hasattr(library, "llama_load_mode_name")
+
+
 def write_vocabulary(path, metadata):
     writer = gguf.GGUFWriter(path, "llama")
     for key, value in metadata.items():
@@ -52,9 +57,10 @@ def write_vocabulary(path, metadata):
 
 class LlamaCppVocabulary:
     def __init__(self, library, path):
-        parameters = library.llama_model_default_params()
-        parameters.vocab_only = True
         self._library = library
+        parameters = library.llama_model_default_params()
+        # Later releases have two more fields before `vocab_only`.
+        parameters.bytes[72 if is_recent(library) else 64] = True
         self._model = library.llama_model_load_from_file(bytes(path), parameters)
         assert self._model, f"llama.cpp cannot load {path}"
         self._vocabulary = library.llama_model_get_vocab(self._model)

@@ -33,7 +33,9 @@ def test_keeps_the_results_and_the_checkpoint(device, architecture, tmp_path):
 
 
 @each_family
-@pytest.mark.parametrize("mode", [{}, {"num_beams": 3}, {"do_sample": True, "top_k": 1}], ids=["greedy", "beams", "sampling"])
+@pytest.mark.parametrize(
+    "mode", [{}, {"num_beams": 3}, {"do_sample": True, "top_k": 1}], ids=["greedy", "beams", "sampling"]
+)
 def test_generate_keeps_its_modes(architecture, mode):
     ids = torch.tensor([[0, 0, 9, 8], [5, 6, 7, 8]])
 

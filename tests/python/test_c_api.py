@@ -99,6 +99,10 @@ def test_a_plan_and_a_packed_weight():
     call("mla_plan", plan=plan, seq_lens=lengths)
     assert torch.equal(plan, ferrule.mla_plan(lengths))
 
+    floats, importance, blocks = torch.randn(4, 64), torch.rand(64), torch.empty(4, 36, dtype=torch.uint8)
+    call("quantize_with_importance", out=blocks, values=floats, type=2, importance=importance)
+    assert torch.equal(blocks, ferrule.quantize(floats, 2, importance=importance))
+
     weight, layout = {"data": ferrule.quantize(torch.randn(32, 64), "q4_0"), "type": 2}, ctypes.c_int32()
     call("packed_layout", weight=weight, layout=layout)
     packed, values = {"data": torch.empty_like(weight["data"]), "type": 2, "layout": layout.value}, torch.empty(32, 64)

@@ -12,8 +12,8 @@ LEVELS = [
     {"runtime"},
     {"ops"},
     {"gguf", "compat"},
-    {"transformers", "vllm"},
-    {"bench"},
+    {"transformers"},
+    {"vllm", "bench"},
     {"cli"},
     {"__main__"},
 ]

@@ -22,6 +22,7 @@ FLOAT_TYPES = {QuantType.F32: torch.float32, QuantType.F16: torch.float16, Quant
 def test_types_are_ggml_s():
     known = {kind.name: (kind.value, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
     known.setdefault("Q2_0", (42, 64, 18))
+    known.setdefault("F8_E4M3", (43, 1, 1))
     for kind in QuantType:
         assert (kind.value, kind.block_size, kind.block_bytes) == known[kind.name]
 
@@ -52,11 +53,38 @@ def test_quantize_has_gguf_s_bytes(target, name, dtype):
     assert_same(ferrule.quantize(values.to(target), name), oracles.quantize(values, QuantType[name]))
 
 
-@pytest.mark.parametrize(("name", "error"), [("Q4_K", 0.085), ("Q6_K", 0.021)])
-def test_gguf_reads_our_k_quants(target, name, error):
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("Q3_K", 0.148), ("Q4_K", 0.072), ("Q5_K", 0.036), ("Q6_K", 0.0172), ("IQ4_NL", 0.076), ("IQ4_XS", 0.076)],
+)
+def test_gguf_reads_our_searched_blocks(target, name, error):
     values = torch.randn(16, 512)
     weight = ferrule.quantize(values.to(target), name)
     assert relative_error(oracles.dequantize(weight, QuantType[name]), values) < error
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "Q3_K", "Q4_K", "Q6_K", "IQ4_XS"])
+def test_importance_spares_its_columns(target, name):
+    values, importance = torch.randn(32, 512), torch.ones(512)
+    importance[::8] = 100
+    plain, weighted = (
+        (oracles.dequantize(ferrule.quantize(values.to(target), name, importance=each), QuantType[name]) - values)[
+            :, ::8
+        ]
+        for each in (None, importance.to(target))
+    )
+    assert weighted.norm() < 0.8 * plain.norm()
+
+
+@pytest.mark.parametrize("name", ["Q4_1", "Q5_0", "Q3_K", "Q5_K", "Q6_K", "IQ4_NL"])
+def test_the_search_takes_any_values(target, name):
+    values = torch.randn(6, 256) * torch.tensor([0, 1e-30, 1e-2, 1e3, 1, 1]).unsqueeze(1)
+    values[4], values[5, 7] = -3, torch.nan
+    weight = ferrule.quantize(values.to(target), name, importance=torch.zeros(256, device=target))
+    got = oracles.dequantize(weight, QuantType[name])
+    assert not got[:2].any()
+    assert all(relative_error(got[row], values[row]) < 0.2 for row in (2, 3, 4))
+    assert got[5, 7].isnan()
 
 
 @pytest.mark.parametrize("qtype", [kind for kind in QuantType if kind.can_quantize], ids=lambda kind: kind.name)

@@ -166,7 +166,9 @@ def test_activations(name, kind):
 
 def test_an_activation_that_all_models_share_stays_as_it_is():
     ferrule.accelerate(nn.Sequential(nn.SiLU(), gelu))
-    assert ops_of(gelu, rows()) == []
+    with ferrule.trace() as calls:
+        gelu(rows())
+    assert calls == []
 
 
 def test_activations_that_must_be_called():

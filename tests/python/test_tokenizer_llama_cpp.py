@@ -11,7 +11,7 @@ from ferrule.cli.stream import Stream
 from ferrule.gguf.tokenizer import build_tokenizer, end_token_ids, token_roles
 from ferrule.gguf.tokenizer.pre_tokenizers import SPLITS
 from ferrule.gguf.tokenizer.vocabulary import BYTE_OF
-from llama_cpp_vocabulary import LlamaCppVocabulary, find_library, write_vocabulary
+from llama_cpp_vocabulary import LlamaCppVocabulary, find_library, is_recent, write_vocabulary
 
 SPELLING = {byte: character for character, byte in BYTE_OF.items()}
 # Of different lengths: llama.cpp's order among equally long ones is that of an unstable sort.
@@ -25,6 +25,9 @@ UNICODE = [
 ]
 # Releases differ on these.
 NEWER = {"<|eot|>", "[e~[", "<|ifm|im_end|>"}
+NEWER_SPLITS = {"minicpm5", "mellum2", "laguna", "glm5", "ufakzeka", "domyn-edge", "tekken-num3", "cohere2moe"}
+# Older releases take no combining marks into these words, have other words for Pixtral, or no whole words for GLM.
+CHANGED_SPLITS = {"tekken", "pixtral", "minimax-m2", "gpt-4o", "llama4", "kanana2", "glm4"}
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +56,7 @@ def random_vocabulary(rng, kind):
     types = {"<unk>": 2, "<s>": rng.choice([1, 3]), "</s>": 3, "<|endoftext|>": 1, "<|user|>": 3, "": 1}
     settings = {"model": kind, "add_bos_token": rng.random() < 0.5, "add_eos_token": rng.random() < 0.3}
     is_odd = rng.random() < 0.7
-    if kind == "llama":
+    if kind != "gpt2":
         types |= {f"<0x{byte:02X}>": 6 for byte in range(256)}
         symbols = [*"abc▁▁é日\n"]
         types |= {each: 1 for each in symbols if not is_odd or rng.random() < 0.8}
@@ -73,15 +76,17 @@ def random_vocabulary(rng, kind):
         settings["scores"] = [number(-rng.randrange(rng.choice([2, 1000]))) for _ in types]
         settings["add_space_prefix"] = rng.random() < 0.7
     else:
-        settings |= {"merges": merges, "pre": rng.choice(list(SPLITS))}
+        settings |= {"merges": merges, "pre": rng.choice([each for each in SPLITS if each not in NEWER_SPLITS | CHANGED_SPLITS])}
     for role in ("bos", "eos", "padding"):
         if rng.random() < 0.5:
             settings[f"{role}_token_id"] = rng.randrange(len(types) + 50)
+    if kind == "gemma4":
+        settings["bos_token_id"] = 1
     return metadata_of(types, **settings) | {"general.name": rng.choice(["A", "B", "Phi-3 mini"])}
 
 
 @pytest.mark.parametrize("seed", range(20))
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma4"])
 def test_ids_and_text(oracle, kind, seed):
     rng = random.Random(seed)
     metadata = random_vocabulary(rng, kind)
@@ -111,9 +116,14 @@ def test_ids_and_text(oracle, kind, seed):
 
 
 @pytest.mark.parametrize("split", SPLITS)
-def test_words(oracle, split):
-    rng = random.Random(0)
-    texts = ["".join(rng.choices(UNICODE, k=12)) for _ in range(400)]
+def test_words(library, oracle, split):
+    if split in NEWER_SPLITS | {"pixtral"} and not is_recent(library):
+        pytest.skip(f"this release of llama.cpp does not know {split}")
+    rng, is_old = random.Random(0), split in CHANGED_SPLITS and not is_recent(library)
+    parts = [each for each in UNICODE if not (is_old and each in ("\u0301", "\u0e34"))]
+    texts = ["".join(rng.choices(parts, k=12)) for _ in range(400)]
+    if split != next(name for name, patterns in SPLITS.items() if patterns == SPLITS[split]):
+        texts = texts[:30]
     # With a merge for the bytes on either side of every gap, a cut in another place changes the ids.
     pairs = sorted({pair for text in map(spelled, texts) for pair in pairwise(text)})
     rng.shuffle(pairs)

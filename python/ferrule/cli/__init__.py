@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import ferrule
-from ferrule.cli import bench, compare, generate, info, inspect, verify
+from ferrule.cli import bench, chat, compare, generate, info, inspect, quantize, verify
 from ferrule.cli.terminal import one_line
 
 _COMMANDS = {
     "generate": generate,
+    "chat": chat,
+    "quantize": quantize,
     "compare": compare,
     "info": info,
     "inspect": inspect,

@@ -25,7 +25,7 @@ def check_plot(path: str | None) -> None:
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hub id, a checkpoint's folder, or a .gguf file")
-    parser.add_argument("--quantize", metavar="TYPE", help="quantise float matrices on load, such as to q8_0 or q4_0")
+    parser.add_argument("--quantize", metavar="TYPE", help="quantise float matrices on load, such as to q8_0 or q4_k_m")
     parser.add_argument("--gguf-file", metavar="NAME", help="a file within the Hub repository or the folder")
     parser.add_argument("--dtype", choices=DTYPES, help="of the activations")
 

@@ -1,7 +1,7 @@
 """Prints a model's answer as it comes."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,7 +17,9 @@ _TRACED_PUTS = 3
 class Stream:
     """A streamer for `generate`: prints the text as it comes, and notes the times and the kernels."""
 
-    def __init__(self, tokenizer: Any, ends: Collection[int], tracing: ExitStack, prints: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, ends: Collection[int], tracing: ExitStack, prints: bool, stops: Sequence[str] = ()
+    ) -> None:
         self._tokenizer = tokenizer
         self._ends = ends
         self._tracing = tracing
@@ -25,6 +27,9 @@ class Stream:
         self._prints = prints
         self._shown: list[int] = []  # A token's text can depend on the one before it.
         self._pending: list[int] = []
+        self._stops = stops
+        self._held = ""  # It may turn out to start a stop string.
+        self.met_stop = False
         self.text = ""
         self.times: list[float] = []
 
@@ -49,6 +54,22 @@ class Stream:
         if not is_last and (not new or after.endswith("\ufffd")):  # Part of a character.
             return
         self._shown, self._pending = self._pending, []
+        new = self._before_stop(self._held + new, is_last)
         self.text += new
         if self._prints:
             print(printable(new), end="", flush=True)
+
+    def _before_stop(self, text: str, is_last: bool) -> str:
+        if self.met_stop:
+            return ""
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            self.met_stop = True
+            return text[: min(found)]
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        end = len(text) if is_last else next(starts, len(text))
+        self._held = text[end:]
+        return text[:end]
+
+    def has_stopped(self, ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        """A stopping criterion for `generate`."""
+        return torch.full((len(ids),), self.met_stop, device=ids.device)

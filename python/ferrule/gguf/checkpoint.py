@@ -1,140 +1,112 @@
-"""A GGUF file as the Transformers checkpoint that it was converted from: a config, and tensors by name."""
+"""A GGUF file's tensors as those of the Transformers model that it was converted from."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ferrule.gguf.architectures import architecture_of
-from ferrule.gguf.architectures.architecture import Architecture, Config
-from ferrule.gguf.architectures.decoder import MODEL_MODULES, model_shapes
-from ferrule.gguf.architectures.rope import ROPE_DIVISORS
-from ferrule.gguf.architectures.settings import Settings
-from ferrule.gguf.merged import split_merged
-from ferrule.gguf.reader import GgufFile, GgufTensor
+from ferrule.gguf.architectures.layouts import Layout
+from ferrule.gguf.architectures.rope import ROPE_TENSORS
+from ferrule.gguf.bindings import Binding
+from ferrule.gguf.merged import narrowed, split_merged
+from ferrule.gguf.reader import GgufTensor
+from ferrule.gguf.scaled import with_scales_applied
 from ferrule.ops.quant import dequantize
 from ferrule.runtime.quant_type import QuantType
 
-_MTP_MODULES = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "shared_head_norm": "model.norm"}
+
+def _floats(tensor: GgufTensor) -> Tensor:
+    return dequantize(tensor.read(), tensor.qtype)
 
 
 class CheckpointTensor:
-    """A tensor of the file, whose conventions are undone when it is read."""
+    """One of the model's tensors. The file's conventions are undone when it is read."""
 
-    def __init__(self, stored: GgufTensor, architecture: Architecture, config: Config) -> None:
-        self._stored, self._architecture, self._config = stored, architecture, config
-        self._is_offset = stored.name.removesuffix(".weight").rpartition(".")[2] in architecture.offset_norms
-        self.shape = stored.shape
-        self.nbytes = stored.data.nbytes
-        self.qtype = QuantType.F32 if self._is_offset else stored.qtype
+    def __init__(self, parts: list[GgufTensor], binding: Binding) -> None:
+        self.parts, self._binding, self.shape = parts, binding, binding.shape
+        self.nbytes = sum(part.shape.numel() // part.qtype.block_size * part.qtype.block_bytes for part in parts)
+        layout, qtype = binding.layout, parts[0].qtype
+        is_matrix = len(self.shape) > 1 and parts[0].shape[-1] == self.shape[-1]
+        self._keeps_type = is_matrix and layout.decode is None and layout.join is None
+        self.is_mixed = self._keeps_type and any(part.qtype != qtype for part in parts)
+        """Its rows are in `parts` of several types."""
+        self._keeps_type &= not self.is_mixed
+        self.qtype = qtype if self._keeps_type else QuantType.F32
         """Of the data that `read` gives."""
-        self.tiling = architecture.tiling(stored, config)
+        self.tiling: tuple[int, int] | None = None
         """`(groups, size)` if the matrix's input is `[groups, members, size]`, but `read` must leave the columns as
         `[members, groups, size]`, since a block spans several members."""
+        if layout.column_tiles is not None:
+            tiles, columns = layout.column_tiles(binding.config), self.shape[-1]
+            self.tiling = tiles if tiles[1] % qtype.block_size != 0 and columns != tiles[0] * tiles[1] else None
+
+    def row_order(self) -> Tensor | None:
+        """For each of the model's rows, the file's."""
+        rows = self._binding.layout.rows
+        return None if rows is None else rows(self.shape[0], self._binding.config).argsort()
+
+    def _in_order(self, data: Tensor, moves_columns: bool) -> Tensor:
+        data = data.reshape(*self.shape[:-1], -1)
+        if (order := self.row_order()) is not None:
+            data = data[order]
+        if moves_columns and (tiles := self._binding.layout.column_tiles) is not None:
+            groups, size = tiles(self._binding.config)
+            data = data.unflatten(1, (self.shape[-1] // (groups * size), groups, -1)).transpose(1, 2).flatten(1)
+        return data
 
     def read(self) -> Tensor:
         """Still quantised, where the file has it so."""
-        return self.dequantize() if self._is_offset else self._architecture.reorder(self._stored, self._config)
+        if not self._keeps_type:
+            return self.dequantize()
+        first, *others = (part.read() for part in self.parts)
+        return self._in_order(torch.cat([first, *others]) if others else first, self.tiling is None)
 
     def dequantize(self) -> Tensor:
         """In fp32, and with no tiling."""
-        stored = self._stored
-        floats = GgufTensor(stored.name, QuantType.F32, stored.shape, dequantize(stored.read(), stored.qtype))
-        values = self._architecture.reorder(floats, self._config)
-        return values - 1 if self._is_offset else values
+        layout, parts = self._binding.layout, list(map(_floats, self.parts))
+        values = self._in_order((layout.join or torch.cat)(parts) if len(parts) > 1 else parts[0], True)
+        try:
+            return values if layout.decode is None else layout.decode(values)
+        except ValueError as error:
+            raise ValueError(f"tensor {self.parts[0].name} {error}") from None
 
 
-@dataclass(frozen=True, eq=False)
-class Checkpoint:
-    model_type: str
-    config: Config
-    tensors: Mapping[str, CheckpointTensor]
-    """A layer's routed experts are three stacks `[E, N, K]`, such as `mlp.experts.gate_proj.weight`. A tied `lm_head`
-    is absent, and so is each bias that the file leaves out."""
-    unread_keys: list[str]
-    """The file's hyperparameters that `config` does not reflect."""
+def _take(left: dict[str, GgufTensor], name: str, *shapes: torch.Size) -> GgufTensor:
+    if (tensor := left.pop(name, None)) is None:
+        raise ValueError(f"it lacks the tensor {name}")
+    # Converters differ on axes of size 1.
+    if not any([n for n in tensor.shape if n != 1] == [n for n in shape if n != 1] for shape in shapes):
+        raise ValueError(f"tensor {name} must have shape {list(shapes[0])}, got {list(tensor.shape)}")
+    if not tensor.qtype.can_dequantize:
+        raise ValueError(f"tensor {name} has the type {tensor.qtype.name}, for which there is no kernel")
+    return tensor
 
 
-class _Wanted(NamedTuple):
-    key: str
-    """Its name in the checkpoint."""
-    shape: torch.Size
-    is_optional: bool = False
-
-
-def _wanted(architecture: Architecture, config: Config) -> Iterator[tuple[str, _Wanted]]:
-    """The model's tensors, by their names in the file."""
-    for name, shape in model_shapes(config).items():
-        module, _, kind = name.rpartition(".")
-        yield name, _Wanted(f"{MODEL_MODULES[module]}.{kind}", torch.Size(shape))
-    for layer in range(config["num_hidden_layers"]):
-        for name, shape in architecture.layer_shapes(config, layer).items():
-            module, _, kind = name.rpartition(".")
-            key = architecture.layer_tensors.get(name) or f"{architecture.layer_modules[module]}.{kind}"
-            # One flag of the config gives all of a block's projections a bias.
-            is_optional = key.endswith(".bias")
-            yield f"blk.{layer}.{name}", _Wanted(f"model.layers.{layer}.{key}", torch.Size(shape), is_optional)
-
-
-def _match(
-    own: dict[str, GgufTensor], wanted: dict[str, _Wanted], architecture: Architecture, config: Config
+def match_tensors(
+    stored: Mapping[str, GgufTensor], bindings: Mapping[str, Binding], architecture: str, spare: Collection[str]
 ) -> dict[str, CheckpointTensor]:
-    left = split_merged(architecture.rearrange(own), {name: each.shape for name, each in wanted.items()})
+    """Raises `ValueError` for a tensor that is missing, left over or misshapen. A module's bias may be missing."""
+    shapes = {key: binding.stored_shapes() for key, binding in bindings.items()}
+    wanted = {name: shape for parts in shapes.values() for name, shape in parts.items()}
+    left = split_merged(with_scales_applied({n: t for n, t in stored.items() if n not in ROPE_TENSORS}, wanted), wanted)
+    counts = Counter(name for parts in shapes.values() for name in parts)
+    stacks: dict[str, GgufTensor] = {}
     tensors = {}
-    for name, (key, shape, is_optional) in wanted.items():
-        if (tensor := left.pop(name, None)) is None:
-            if is_optional:
-                continue
-            raise ValueError(f"it lacks the tensor {name}")
-        if tensor.shape != shape:
-            raise ValueError(f"tensor {name} must have shape {list(shape)}, got {list(tensor.shape)}")
-        if not tensor.qtype.can_dequantize:
-            raise ValueError(f"tensor {name} has the type {tensor.qtype.name}, for which there is no kernel")
-        tensors[key] = CheckpointTensor(tensor, architecture, config)
-    if left:
-        raise ValueError(f"it has the tensor {next(iter(left))!r:.80}, which is no part of a {architecture.name} model")
+    for key, binding in bindings.items():
+        whole = binding.name.of(binding.name.kind)
+        if key.endswith(".bias") and not any(name in left for name in (whole, *shapes[key])):
+            continue
+        if (index := binding.name.index) is not None:
+            stacks[whole] = stacks.get(whole) or _take(left, whole, torch.Size([counts[whole], *binding.shape]))
+            parts = [narrowed(stacks[whole], 0, index, 1) if counts[whole] > 1 else stacks[whole]]
+        elif whole in left and whole not in shapes[key]:
+            parts, binding = [_take(left, whole, binding.shape)], replace(binding, layout=Layout())
+        else:
+            is_cut = binding.layout.cut is not None
+            parts = [_take(left, name, shape, *[binding.shape] * (not is_cut)) for name, shape in shapes[key].items()]
+        tensors[key] = CheckpointTensor(parts, binding)
+    if unknown := [name for name in left if name not in spare]:
+        raise ValueError(f"it has the tensor {unknown[0]!r:.80}, which is no part of a {architecture} model")
     return tensors
-
-
-def as_checkpoint(file: GgufFile) -> Checkpoint:
-    """Raises `ValueError` for a bad hyperparameter, and for a tensor that is missing, left over or misshapen."""
-    architecture = architecture_of(file)
-    settings = Settings(file)
-    architecture.claims(settings)  # The keys that chose the architecture count as read.
-    config = architecture.config(settings)
-    # Blocks after the model's own draft tokens for speculative decoding.
-    drafts = tuple(f"blk.{i}." for i in range(config["num_hidden_layers"], settings.count("block_count")))
-    own = {name: each for name, each in file.tensors.items() if name != ROPE_DIVISORS and not name.startswith(drafts)}
-    tensors = _match(own, dict(_wanted(architecture, config)), architecture, config)
-    return Checkpoint(architecture.model_types[0], config, tensors, settings.unread())
-
-
-def mtp_checkpoint(file: GgufFile) -> Checkpoint | None:
-    """The first multi-token prediction block, as a model of one layer with `enorm`, `hnorm` and `eh_proj` beside it.
-
-    None if the file has none, or none that is whole.
-    """
-    architecture = architecture_of(file)
-    config = architecture.config(Settings(file))
-    stem, hidden = f"blk.{config['num_hidden_layers']}.", config["hidden_size"]
-    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "first_k_dense_replace": 0}
-    config |= {name: value for name, value in one_layer.items() if name in config}
-    block = {name.removeprefix(stem): each for name, each in file.tensors.items() if name.startswith(stem)}
-    own = {
-        f"blk.0.{name}": replace(each, name=f"blk.0.{name}")
-        for name, each in block.items()
-        if not name.startswith("nextn.")
-    }
-    wanted = {name: each for name, each in _wanted(architecture, config) if name.startswith("blk.")}
-    for name, module in _MTP_MODULES.items():
-        stored, is_norm = block.get(f"nextn.{name}.weight"), name.endswith("norm")
-        if stored is None:
-            return None
-        own[name] = replace(stored, name="output_norm.weight") if is_norm else stored  # They are stored alike.
-        wanted[name] = _Wanted(f"{module}.weight", torch.Size([hidden] if is_norm else [hidden, 2 * hidden]))
-    try:
-        return Checkpoint(architecture.model_types[0], config, _match(own, wanted, architecture, config), [])
-    except ValueError:
-        return None

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from ferrule.gguf.reader import GgufTensor
+from ferrule.gguf.scaled import ScaledTensor
 
 _PARTS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -13,6 +14,12 @@ _PARTS = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
+
+
+def narrowed(whole: GgufTensor, axis: int, start: int, length: int) -> GgufTensor:
+    shape = torch.Size([*whole.shape[:axis], length, *whole.shape[axis + 1 :]])
+    part = replace(whole, shape=shape, data=whole.data.narrow(axis, start, length))
+    return replace(part, scale=part.scale.narrow(axis, start, length)) if isinstance(part, ScaledTensor) else part
 
 
 def _split(whole: GgufTensor, shapes: Mapping[str, torch.Size]) -> Iterator[GgufTensor]:
@@ -24,8 +31,10 @@ def _split(whole: GgufTensor, shapes: Mapping[str, torch.Size]) -> Iterator[Gguf
         raise ValueError(f"tensor {whole.name} must have shape {expected}, got {list(whole.shape)}")
     if len(first) == 1 and whole.qtype.block_size > 1:
         raise ValueError(f"tensor {whole.name} must hold floats, got {whole.qtype.name}")
-    for (name, shape), data in zip(shapes.items(), whole.data.split(rows, axis), strict=True):
-        yield replace(whole, name=name, shape=shape, data=data)
+    start = 0
+    for name, shape in shapes.items():
+        yield replace(narrowed(whole, axis, start, shape[axis]), name=name)
+        start += shape[axis]
 
 
 def split_merged(tensors: Mapping[str, GgufTensor], wanted: Mapping[str, torch.Size]) -> dict[str, GgufTensor]:

@@ -42,12 +42,21 @@ def dequantize(
     return call(_dequantize, *stored, dtype)
 
 
-def quantize(values: Tensor, qtype: QuantTypeLike, *, out: Tensor | None = None) -> Tensor:
-    """The GGUF bytes `[..., row_bytes]` of `values`, whose rows must be whole blocks."""
+def quantize(
+    values: Tensor, qtype: QuantTypeLike, *, importance: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """The GGUF bytes `[..., row_bytes]` of `values`, whose rows must be whole blocks.
+
+    `importance`, float32 `[K]`, weighs each column's squared error in the search for the scales.
+    """
     wanted = type_id("quantize", qtype)
     if needs_grad(values):
         values = values.detach()
-    return _quantize(values, wanted) if out is None else write(_quantize_into, out, values, wanted)
+    if importance is not None and needs_grad(importance):
+        importance = importance.detach()
+    if out is not None:
+        return write(_quantize_into, out, values, wanted, importance)
+    return _quantize(values, wanted, importance)
 
 
 def quantized_matmul(
@@ -108,7 +117,7 @@ def _dequantize_fake(weight: Tensor, qtype: int, layout: int, dtype: torch.dtype
 
 
 @fake("quantize")
-def _quantize_fake(values: Tensor, qtype: int) -> Tensor:
+def _quantize_fake(values: Tensor, qtype: int, importance: Tensor | None = None) -> Tensor:
     return values.new_empty([*values.shape[:-1], row_bytes_of(values.shape[-1], int(qtype))], dtype=torch.uint8)
 
 
@@ -155,9 +164,9 @@ def _dequantize_fallback(out: Tensor, weight: Tensor, qtype: int, layout: int) -
 
 
 @fallback("quantize")
-def _quantize_fallback(out: Tensor, values: Tensor, qtype: int) -> None:
+def _quantize_fallback(out: Tensor, values: Tensor, qtype: int, importance: Tensor | None = None) -> None:
     # Exact bytes need exact division, which not every device has.
-    out.copy_(_on_cpu(ops.quantize, values, qtype))
+    out.copy_(_on_cpu(ops.quantize, values, qtype, None if importance is None else importance.cpu()))
 
 
 @fallback("quantized_matmul")

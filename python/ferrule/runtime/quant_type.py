@@ -46,6 +46,7 @@ class QuantType(IntEnum):
     NVFP4 = 40
     Q1_0 = 41
     Q2_0 = 42
+    F8_E4M3 = 43
 
     @property
     def block_size(self) -> int:

@@ -1,6 +1,7 @@
 """Puts Ferrule into one model. Nothing is patched for the whole process."""
 
 import warnings
+from collections.abc import Collection
 
 from torch import nn
 
@@ -22,7 +23,9 @@ from ferrule.transformers.modules.replacement import Replacement, replace_module
 from ferrule.transformers.modules.rotary import RotaryEmbedding
 from ferrule.transformers.modules.routers import FusedRouter
 from ferrule.transformers.packed_methods import override_for_packed_weights
-from ferrule.transformers.quantize import block_type, quantize_matrices, warn_if_unmet
+from ferrule.transformers.quantize import mix_of, quantize_matrices, warn_if_unmet
+from ferrule.transformers.quantize.diffusers_gguf import pack_gguf_layers
+from ferrule.transformers.quantize.plan import modules_named
 
 _REPLACEMENTS = (
     *EXPERT_TABLES,
@@ -40,12 +43,12 @@ _REPLACEMENTS = (
 )
 
 
-def fuse_modules(model: nn.Module) -> None:
+def fuse_modules(model: nn.Module, skipped: Collection[nn.Module] = ()) -> None:
     """The last step, once the matrices are as they will stay."""
     use_ferrule_attention(model)
     use_ferrule_experts(model)
     align_parameters(model)
-    replace_modules(model, _REPLACEMENTS)
+    replace_modules(model, _REPLACEMENTS, skipped)
     for module in model.modules():
         install_generate(module)
         if isinstance(module, Projecting):
@@ -53,15 +56,16 @@ def fuse_modules(model: nn.Module) -> None:
     override_for_packed_weights(model)
 
 
-def accelerate(model: nn.Module, quantize: QuantTypeLike | None) -> None:
+def accelerate(model: nn.Module, quantize: QuantTypeLike | None, skip: Collection[str] | str) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
-    qtype = None if quantize is None else block_type("accelerate", quantize)
-    if qtype is not None:
-        quantize_matrices(model, qtype)
-    fuse_modules(model)
-    if qtype is not None:
-        warn_if_unmet("accelerate", model, qtype)
+    mix, skipped = None if quantize is None else mix_of("accelerate", quantize), modules_named(model, skip)
+    pack_gguf_layers(model, skipped)
+    if mix is not None:
+        quantize_matrices(model, mix, skipped)
+    fuse_modules(model, skipped)
+    if mix is not None:
+        warn_if_unmet("accelerate", model, mix, skipped)
     elif not any(
         isinstance(each, Replacement | QuantizedMatrix) or "generate" in vars(each) for each in model.modules()
     ):

@@ -9,13 +9,14 @@ from ferrule.ops.packed import PackedWeight
 from ferrule.transformers.adapters import load_adapter
 from ferrule.transformers.modules.quantized import QuantizedEmbedding, QuantizedMatrix
 from ferrule.transformers.overrides import override
+from ferrule.transformers.packed_checkpoint import can_save, save_pretrained
 
-_NO_CHECKPOINT = "a quantised model has no Transformers checkpoint; keep the file that it came from, or its state_dict"
+_NO_CHECKPOINT = "only a whole causal language model has a quantised checkpoint; keep the state_dict of any other"
 _NO_FLOATS = "the weights are quantised and packed, and it needs floats; call it before quantising"
 _REFUSALS = {
     "save_pretrained": _NO_CHECKPOINT,
-    "push_to_hub": _NO_CHECKPOINT,
-    "save_distributed_checkpoint": _NO_CHECKPOINT,
+    "push_to_hub": "save a quantised model with save_pretrained, and upload the folder",
+    "save_distributed_checkpoint": "save a quantised model with save_pretrained",
     "init_weights": _NO_FLOATS,
     "initialize_weights": _NO_FLOATS,
     "dequantize": "quantising keeps no float weights; load the model without quantize, or use ferrule.dequantize",
@@ -91,5 +92,7 @@ def override_for_packed_weights(model: nn.Module) -> None:
                 override(owner, function.__name__, function)
             for name in _REFUSALS:
                 override(owner, name, functools.partial(refuse, name))
+            if hasattr(owner, "can_generate") and can_save(owner):
+                override(owner, "save_pretrained", save_pretrained)
             _forget_packed_ties(owner)
             _keep_dtype_and_device(owner)

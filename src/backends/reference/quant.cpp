@@ -48,7 +48,9 @@ void run(const QuantizeArgs& args, const Queue& /*queue*/) {
     formats::visit_format(args.type, [&]<class Format>(Format) {
       if constexpr (Format::kCanQuantize) {
         for (int64_t block = 0; block < args.values.width / Format::kBlockSize; ++block) {
-          Format::quantize_block(&values[block * Format::kBlockSize], args.out.row(row) + block * Format::kBlockBytes);
+          const int64_t first = block * Format::kBlockSize;
+          Format::quantize_block(&values[first], formats::importance_from(args.importance, first),
+                                 args.out.row(row) + block * Format::kBlockBytes);
         }
       }
       return true;

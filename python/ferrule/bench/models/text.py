@@ -8,12 +8,12 @@ FIRST_READ = 8192  # Characters: several times the longest token.
 
 
 @contextmanager
-def open_text(path: str) -> Iterator[TextIO]:
+def open_text(path: str, option: str = "--text") -> Iterator[TextIO]:
     try:
         with open(path, encoding="utf-8-sig") as file:
             yield file
     except UnicodeDecodeError as error:
-        raise ValueError(f"--text {path} must be UTF-8: {error.reason}") from None
+        raise ValueError(f"{option} {path} must be UTF-8: {error.reason}") from None
 
 
 def read_tokens(source: TextIO, tokenizer: Any, count: int) -> tuple[str, list[int], bool]:

@@ -1,15 +1,13 @@
-"""The architectures that Ferrule reads from GGUF files, with related ones in one file."""
+"""The architectures that Ferrule reads and writes as GGUF files, with related ones in one file."""
 
+from ferrule.gguf.architectures import deepseek, gemma, gpt, llama, moe, qwen, state_space
 from ferrule.gguf.architectures.architecture import Architecture
-from ferrule.gguf.architectures.deepseek import DEEPSEEK_V2, DEEPSEEK_V3, YOUTU
-from ferrule.gguf.architectures.gemma import GEMMA3
-from ferrule.gguf.architectures.llama import LLAMA
-from ferrule.gguf.architectures.qwen import QWEN2, QWEN3, QWEN3_MOE
-from ferrule.gguf.architectures.qwen_hybrid import QWEN3_5, QWEN3_5_MOE
 from ferrule.gguf.architectures.settings import Settings
 from ferrule.gguf.reader import GgufFile
 
-ARCHITECTURES = (LLAMA, QWEN2, QWEN3, GEMMA3, QWEN3_MOE, QWEN3_5, QWEN3_5_MOE, DEEPSEEK_V2, DEEPSEEK_V3, YOUTU)
+ARCHITECTURES: tuple[Architecture, ...] = tuple(
+    each for family in (llama, qwen, gemma, deepseek, moe, state_space, gpt) for each in family.ARCHITECTURES
+)
 
 
 def architecture_of(file: GgufFile) -> Architecture:
@@ -21,5 +19,7 @@ def architecture_of(file: GgufFile) -> Architecture:
     for architecture in ARCHITECTURES:
         if architecture.name == name and architecture.claims(Settings(file)):
             return architecture
-    names = ", ".join(dict.fromkeys(architecture.name for architecture in ARCHITECTURES))
+    if name == "clip":
+        raise ValueError("it is an image tower; load the text model's file, with this one as mmproj")
+    names = ", ".join(sorted({architecture.name for architecture in ARCHITECTURES}))
     raise ValueError(f"its architecture must be one of {names}, got {name!r:.60}")

@@ -1,40 +1,60 @@
 """How the models of one Transformers class are stored in GGUF files."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from ferrule.gguf.architectures.layouts import Layout
+from ferrule.gguf.architectures.settings import Config, Keys, Settings
 
-from ferrule.gguf.architectures.settings import Settings
-from ferrule.gguf.reader import GgufTensor
+RMS_EPSILON = "attention.layer_norm_rms_epsilon"
+LAYER_NORM_EPSILON = "attention.layer_norm_epsilon"
 
-Config = dict[str, Any]
-"""The fields of a Transformers config."""
-Shapes = dict[str, tuple[int, ...]]
-"""By GGUF's names within a block, such as "attn_q.weight". A file may leave out a module's bias."""
+
+@dataclass(frozen=True)
+class Rule:
+    """Config fields that are not simply the value of one key."""
+
+    read: Callable[[Settings, Config], Config]
+    """It is given the fields that were read before it."""
+    write: Callable[[Config], Keys] = lambda _: {}
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """What differs from the tables that all share: those of keys.py and names.py, and the layouts by name."""
+
     name: str
     """The file's `general.architecture`."""
     model_types: tuple[str, ...]
-    """The first is the one that a file becomes. The others have it as their text model."""
-    config: Callable[[Settings], Config]
-    layer_shapes: Callable[[Config, int], Shapes]
-    """The tensors of the layer with that index."""
-    layer_modules: Mapping[str, str]
-    """From GGUF's names within a block to the modules of a layer."""
-    layer_tensors: Mapping[str, str] = field(default_factory=dict)
-    """Likewise for tensors that are no module's weight or bias."""
+    """The first is the one that a file becomes. The others are written as the same."""
+    rules: tuple[Rule, ...] = ()
+    fixed: Config = field(default_factory=dict)
+    """The fields that llama.cpp takes for granted, and reads from no key."""
+    defaults: Keys = field(default_factory=dict)
+    """For keys that a file may leave out."""
+    constants: Keys = field(default_factory=dict)
+    """Keys that are always written, and for which the class can follow no other value."""
+    redundant: tuple[str, ...] = ()
+    """Keys that a file may have, but that say nothing new."""
+    epsilon: str = RMS_EPSILON
     claims: Callable[[Settings], bool] = lambda _: True
     """Several model types may share a name."""
-    offset_norms: Collection[str] = ()
-    """The norms that scale by `1 + weight`, by GGUF's names. The file holds the sum."""
-    rearrange: Callable[[Mapping[str, GgufTensor]], dict[str, GgufTensor]] = dict
-    """From the file's tensors to those that the model has."""
-    reorder: Callable[[GgufTensor, Config], Tensor] = lambda tensor, _: tensor.read()
-    """A tensor's data in the checkpoint's order. Only one such copy is in memory at a time."""
-    tiling: Callable[[GgufTensor, Config], tuple[int, int] | None] = lambda *_: None
-    """For a matrix whose blocks keep `reorder` from moving its columns. See `CheckpointTensor.tiling`."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """From a pattern for a module's path within a layer to GGUF's name, where the `gguf` package has none."""
+    names_like: str | None = None
+    """The architecture whose names it has, if the `gguf` package does not know it."""
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    """By GGUF's names within a block, such as "attn_q"."""
+    spare: Callable[[Config], dict[str, str]] = lambda _: {}
+    """Tensors that a file may have, though nothing uses them. Each names one of its shape."""
+    offsets_norms: bool = False
+    """Its norms scale by `1 + weight`, and the file holds the sum."""
+
+    def but(self, name: str, *model_types: str, **changes: Any) -> "Architecture":
+        """A relative. Rules and tables are added to this one's."""
+        for key, value in changes.items():
+            if isinstance(value, dict | tuple):
+                own = getattr(self, key)
+                changes[key] = own | value if isinstance(value, dict) else own + value
+        return Architecture(**vars(self) | {"name": name, "model_types": model_types} | changes)

@@ -46,7 +46,7 @@ def _corrections(vocabulary: Vocabulary, names: list[str], misread: list[int]) -
         piece = vocabulary.piece(index)
         text = (
             piece.decode(errors="replace")
-            if vocabulary.is_sentencepiece
+            if vocabulary.spells_characters
             else "".join(map(_SPELLING.__getitem__, piece))
         )
         steps.append(decoders.Replace(Regex(rf"\A{_one_of([names[index]])}"), text))
@@ -65,6 +65,12 @@ def sentencepiece(vocabulary: Vocabulary, names: list[str], scores: list[float],
         if name[:cut] in ids and name[cut:] in ids
     )
     merges = [(names[index][:-cut], names[index][-cut:]) for _, cut, index in cuts]
+    return of_characters(vocabulary, names, merges, unknown)
+
+
+def of_characters(vocabulary: Vocabulary, names: list[str], merges: list[tuple[str, str]], unknown: int | None) -> Any:
+    """Its tokens are text, with a sign for the space. A character that it lacks is spelled in bytes."""
+    ids = {name: index for index, name in enumerate(names)}
     unknown_name = None if unknown is None else names[unknown]
     backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown_name, byte_fallback=True, fuse_unk=True))
 

@@ -6,8 +6,8 @@ from tokenizers import AddedToken, Tokenizer, models, processors
 
 from ferrule.gguf.tokenizer import backend
 from ferrule.gguf.tokenizer.exact_tokenizer import ExactTokenizer
-from ferrule.gguf.tokenizer.merging import BytePairs, SentencePiece
-from ferrule.gguf.tokenizer.pre_tokenizers import LLAMA3_SPLITS, SPLITS, patterns_of
+from ferrule.gguf.tokenizer.merging import BytePairs, CharacterPairs, Merger, SentencePiece
+from ferrule.gguf.tokenizer.pre_tokenizers import BEGINNING_SPLITS, SPLITS, WHOLE_WORD_SPLITS, patterns_of
 from ferrule.gguf.tokenizer.special_tokens import can_overlap
 from ferrule.gguf.tokenizer.templates import chat_templates
 from ferrule.gguf.tokenizer.token_roles import ENDING_ROLES
@@ -38,6 +38,21 @@ def _sentencepiece(metadata: Metadata, vocabulary: Vocabulary, names: list[str])
     return backend.sentencepiece(vocabulary, names, scores, unknown), SentencePiece(vocabulary, scores, unknown)
 
 
+def _merges(metadata: Metadata, known: set[str]) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """All, and those that the library takes, which are of tokens and give one."""
+    # Of a repeated merge the first counts. One with another space can never apply: words spell spaces otherwise.
+    halves = (merge.split(" ") for merge in dict.fromkeys(list_of(metadata, "merges", str)))
+    merges = [(pair[0], pair[1]) for pair in halves if len(pair) == 2 and all(pair)]
+    return merges, [
+        (left, right) for left, right in merges if left in known and right in known and left + right in known
+    ]
+
+
+def _character_pairs(metadata: Metadata, vocabulary: Vocabulary, names: list[str]) -> tuple[Any, CharacterPairs]:
+    merges, usual = _merges(metadata, set(names))
+    return backend.of_characters(vocabulary, names, usual, None), CharacterPairs(vocabulary, merges)
+
+
 def _byte_pairs(
     metadata: Metadata, vocabulary: Vocabulary, names: list[str], is_plain: bool
 ) -> tuple[Any, BytePairs | None]:
@@ -45,12 +60,9 @@ def _byte_pairs(
     split = metadata.get("tokenizer.ggml.pre") or "default"
     if not isinstance(split, str) or split not in SPLITS:
         raise ValueError(f"tokenizer.ggml.pre must be one of {', '.join(SPLITS)}, got {split!r:.60}")
-    whole_words = split in (*LLAMA3_SPLITS, "youtu")
-    # Of a repeated merge the first counts. One with another space can never apply: words spell spaces otherwise.
-    halves = (merge.split(" ") for merge in dict.fromkeys(list_of(metadata, "merges", str)))
-    merges = [(pair[0], pair[1]) for pair in halves if len(pair) == 2 and all(pair)]
+    whole_words = split in WHOLE_WORD_SPLITS
     known = set(names)
-    usual = [(left, right) for left, right in merges if left in known and right in known and left + right in known]
+    merges, usual = _merges(metadata, known)
     missing = "".join(each for each in BYTE_OF if each not in known)
     library = backend.byte_pairs(
         vocabulary, names, usual, backend.word_cutter(patterns_of(split), missing), whole_words
@@ -78,7 +90,10 @@ def _special_tokens(metadata: Metadata, vocabulary: Vocabulary, names: list[str]
 
 def _framing_ids(metadata: Metadata, count: int) -> dict[str, int]:
     """The begin and end tokens that the file wants around a text."""
-    usual_bos = metadata["tokenizer.ggml.model"] == "llama" or metadata.get("tokenizer.ggml.pre") in LLAMA3_SPLITS
+    kind = metadata["tokenizer.ggml.model"]
+    usual_bos = kind == "llama" or metadata.get("tokenizer.ggml.pre") in BEGINNING_SPLITS
+    if kind == "gemma4":  # Its first files said otherwise, by mistake.
+        metadata = metadata | {"tokenizer.ggml.add_bos_token": True}
     return {
         role: index
         for role, default in (("bos", usual_bos), ("eos", False))
@@ -96,8 +111,8 @@ def _frame(framing: dict[str, int], names: list[str]) -> Any:
 
 def build_tokenizer(metadata: Metadata) -> Any:
     kind = metadata.get("tokenizer.ggml.model")
-    if kind not in ("llama", "gpt2"):
-        raise ValueError(f"tokenizer.ggml.model must be 'llama' or 'gpt2', got {kind!r:.60}")
+    if kind not in ("llama", "gpt2", "gemma4"):
+        raise ValueError(f"tokenizer.ggml.model must be 'llama', 'gpt2' or 'gemma4', got {kind!r:.60}")
     vocabulary = Vocabulary(metadata)
     names = backend.token_names(vocabulary)
     specials = _special_tokens(metadata, vocabulary, names)
@@ -105,9 +120,11 @@ def build_tokenizer(metadata: Metadata) -> Any:
     begin = framing.get("bos")
     ordinary_begin = None if begin is None or vocabulary.is_special(begin) else begin
 
-    merger: SentencePiece | BytePairs | None
+    merger: Merger | None
     if vocabulary.is_sentencepiece:
         library, merger = _sentencepiece(metadata, vocabulary, names)
+    elif vocabulary.spells_characters:
+        library, merger = _character_pairs(metadata, vocabulary, names)
     else:
         is_plain = not (can_overlap([each.content for each in specials]) or any(each.rstrip for each in specials))
         library, merger = _byte_pairs(metadata, vocabulary, names, is_plain and ordinary_begin is None)

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import Token, Tokenizer, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from ferrule.gguf.tokenizer.merging import BytePairs, SentencePiece
+from ferrule.gguf.tokenizer.merging import Merger
 from ferrule.gguf.tokenizer.special_tokens import SpecialTokens
 from ferrule.gguf.tokenizer.vocabulary import Vocabulary
 
@@ -46,15 +46,13 @@ class ExactTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
     """Its `backend_tokenizer` is an ordinary one, which can be saved."""
 
     _vocabulary: Vocabulary | None = None  # None where `from_pretrained` made the object.
-    _merger: SentencePiece | BytePairs
+    _merger: Merger
     _backend_is_exact = True
     _specials: SpecialTokens | None = None
     _ordinary_begin: int | None = None
     _opening: int | None = None
 
-    def follow(
-        self, backend: Any, vocabulary: Vocabulary, merger: SentencePiece | BytePairs | None, ordinary_begin: int | None
-    ) -> None:
+    def follow(self, backend: Any, vocabulary: Vocabulary, merger: Merger | None, ordinary_begin: int | None) -> None:
         """`merger` is None if the backend gives the right ids. `ordinary_begin` opens chats but is not special."""
         self._tokenizer, self._specials = backend, None
         self._vocabulary, self._ordinary_begin = vocabulary, ordinary_begin

@@ -93,3 +93,25 @@ class BytePairs:
             if word not in known:
                 known[word] = list(self._spell(word))
             yield from known[word]
+
+
+class CharacterPairs:
+    """Gemma 4's: a list of merges over SentencePiece's spelling. Only line breaks cut a text."""
+
+    def __init__(self, vocabulary: Vocabulary, merges: list[tuple[str, str]]) -> None:
+        self._ids = vocabulary.ids
+        self._ranks = {pair: rank for rank, pair in enumerate(merges)}
+
+    def pieces(self, text: str) -> Iterator[Piece]:
+        start = 0
+        for line in re.findall(r"[^\n]+|\n+", text.replace(" ", SPACE)):
+            is_whole = line[0] == "\n" and line in self._ids
+            for symbol in [line] if is_whole else _merge(line, lambda *pair: self._ranks.get(pair)):
+                spelled = [f"<0x{byte:02X}>" for byte in symbol.encode()]
+                *leading, last = map(self._ids.get, [symbol] if symbol in self._ids else spelled)
+                yield from ((index, 0) for index in leading)
+                yield last, len(text[start : start + len(symbol)].encode())
+                start += len(symbol)
+
+
+Merger = SentencePiece | BytePairs | CharacterPairs

@@ -37,19 +37,71 @@ _YOUTU = (
     rf"[^\r\n\p{{L}}\p{{N}}]?[\p{{L}}\p{{M}}]+(?:{_ANY_CASE_CONTRACTIONS})?"
     rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
 )
-LLAMA3_SPLITS = ("llama3", "llama-v3", "llama-bpe", "falcon3")
-# For each value of tokenizer.ggml.pre, the patterns that cut text into words, in turn.
-SPLITS = {
-    "default": (r"[\p{P}\$\+<=>\^~\|]+", _GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]"),
-    "gpt-2": (_GPT2_WORDS,),
-    "deepseek-llm": _DEEPSEEK_V2,
-    "deepseek-v3": _DEEPSEEK_V3,
-    "youtu": _YOUTU,
+_LINES = r"[^\n]+|\n+"
+_PUNCTUATION = r"\p{P}\$\+<=>\^~\|"
+_THREE_DIGITS = "[0-9][0-9][0-9]"
+_BLOOM_WORDS = r" ?[^(\s|.,!?\x{2026}\x{3002}\x{ff0c}\x{3001}\x{964}\x{6d4}\x{60c})]+"
+_HANGUL_AND_HANZI = r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}&&\S]+"
+_ASIAN_SCRIPTS = (
+    r"[\x{4e00}-\x{9fff}\x{3400}-\x{4dbf}\x{8c48}-\x{faff}\x{3040}-\x{30ff}\x{ff65}-\x{ff9f}\x{2f00}-\x{2fdf}"
+    r"\x{e40}-\x{eff}\x{1780}-\x{17ff}\x{1000}-\x{109f}\x{1100}-\x{11ff}]+"
+)
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+
+
+def _cased_words(ending: str, digits: str) -> str:
+    """To llama.cpp, only the letters of ASCII have a case."""
+    upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+    words = rf"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+# Groups of three digits, counted from the right. Only the first of a number looks ahead.
+_THOUSANDS = r"\G\p{N}{3}(?<=\p{N}{4})|\p{N}{1,3}(?=(?>(?:\p{N}{3})*)(?!\p{N}))"
+# llama.cpp leaves the text before a number with its first group.
+_UP_TO_THOUSANDS = _THOUSANDS.replace("|", r"|[^\p{N}]*+") + r"|[^\p{N}]+"
+_LLAMA3 = _words_with_digits(r"\p{N}{1,3}")
+_QWEN2 = _words_with_digits(r"\p{N}")
+_JAIS2_SPACES = "|".join(rf"\s{{{count}}}(?!\S)" for count in (512, 256, 128, 64, 32, 16, 8, 4, "1,2"))
+_LLAMA3_SPLITS = "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2"
+_PATTERNS = {
+    "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": (_GPT2_WORDS,),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": (r"\p{N}", _GPT2_WORDS),
+    f"{_LLAMA3_SPLITS} dbrx smaug-bpe glm4 chatglm-bpe glm5": (_LLAMA3,),
+    "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open kormo megrez grok-2 domyn-edge": (_QWEN2,),
     "qwen35": (_words_with_digits(r"\p{N}", r"\p{L}\p{M}"),),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", _GPT2_WORDS)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_words_with_digits(r"\p{N}"),)),
-    **dict.fromkeys((*LLAMA3_SPLITS, "smaug-bpe"), (_words_with_digits(r"\p{N}{1,3}"),)),
+    "tekken pixtral": (_cased_words("", r"\p{N}"),),
+    "tekken-num3": (_cased_words("", _THOUSANDS),),
+    "gpt-4o llama4 kanana2 minimax-m2": (_cased_words(f"(?:{_ANY_CASE_CONTRACTIONS})?", r"\p{N}{1,3}"),),
+    "tiny_aya cohere2moe": (_UP_TO_THOUSANDS, _YOUTU[1].replace(r"|\p{N}|", r"|\p{N}{1,3}|")),
+    "deepseek-llm": _DEEPSEEK_V2,
+    "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _HANGUL_AND_HANZI, r"\p{N}"),
+    "deepseek-v3 hunyuan-dense joyai-llm": _DEEPSEEK_V3,
+    "afmoe": (_UP_TO_THOUSANDS, _ASIAN_SCRIPTS, _DEEPSEEK_V3[-1]),
+    "youtu": _YOUTU,
+    "falcon": (f"[{_PUNCTUATION}`]+", _GPT2_WORDS, _THREE_DIGITS),
+    "bloom poro-chat gpt3-finnish": (_BLOOM_WORDS,),
+    "viking": (_BLOOM_WORDS, r"\p{N}"),
+    "jais-2": (_LLAMA3.replace(r"\s+(?!\S)|\s+", rf"{_JAIS2_SPACES}|\s"),),
+    "minicpm5": (r"\p{N}{1,3}", _words_with_digits(r"\p{N}+")),
+    "seed-coder": (_QWEN2.replace(r"]+[\r\n]*|", "]+|"),),
+    "bailingmoe bailingmoe2 llada-moe": (_QWEN2.replace(r"\s*[\r\n]+", r"\s*[\r\n]"),),
+    "exaone-moe": (
+        rf"{_ANY_CASE_CONTRACTIONS}|{_LEAD}\p{{L}}(?: ?\p{{L}}|\p{{M}})*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]?"
+        r"|\s*[\r\n]|\s+(?!\S)|\s+",
+    ),
+    "laguna": (_LINES, _QWEN2),
+    "ufakzeka": (_QWEN2.removeprefix(f"{_ANY_CASE_CONTRACTIONS}|"),),
+    "default": (f"[{_PUNCTUATION}]+", _GPT2_WORDS, r"\p{N}+", _THREE_DIGITS),
 }
+# For each value of tokenizer.ggml.pre, the patterns that cut text into words, in turn. Of equal ones, a file that
+# Ferrule writes names the first.
+SPLITS = {name: patterns for names, patterns in _PATTERNS.items() for name in names.split()}
+# These start a text with the begin token, unless the file says otherwise.
+BEGINNING_SPLITS = (*_LLAMA3_SPLITS.split(), "tekken", "pixtral", "tekken-num3")
+# For these, a word that is a token is taken whole, whatever the merges would make of it.
+WHOLE_WORD_SPLITS = (*BEGINNING_SPLITS, "youtu", "glm4", "glm5", "minicpm5")
+NO_USUAL_BEGIN_SPLITS = ("glm4", "glm5", "chatglm-bpe")
 
 # llama.cpp's tables are those of Unicode 15.1, where these characters are in no class.
 _SINCE_UNICODE_16 = (

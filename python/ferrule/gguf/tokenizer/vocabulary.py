@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from ferrule.gguf.tokenizer import token_roles
+from ferrule.gguf.tokenizer.pre_tokenizers import NO_USUAL_BEGIN_SPLITS
 
 Metadata = dict[str, Any]
 
@@ -37,10 +38,16 @@ def named_id(metadata: Metadata, role: str, count: int) -> int | None:
     return None
 
 
+def _has_no_usual_begin(metadata: Metadata) -> bool:
+    return (
+        metadata.get("tokenizer.ggml.model") == "gpt2" and metadata.get("tokenizer.ggml.pre") in NO_USUAL_BEGIN_SPLITS
+    )
+
+
 def role_id(metadata: Metadata, role: str, count: int) -> int | None:
     """The token that the file names, or else the usual one of its kind of vocabulary."""
     found = named_id(metadata, role, count)
-    if found is None:
+    if found is None and not (role == "bos" and _has_no_usual_begin(metadata)):
         found = _DEFAULT_IDS.get(str(metadata.get("tokenizer.ggml.model")), {}).get(role)
     return found if found is not None and found < count else None
 
@@ -52,6 +59,7 @@ def to_bytes(text: str) -> bytes:
 class Vocabulary:
     def __init__(self, metadata: Metadata) -> None:
         self.is_sentencepiece = metadata.get("tokenizer.ggml.model") == "llama"
+        self.spells_characters = metadata.get("tokenizer.ggml.model") in ("llama", "gemma4")
         self.has_space_prefix = self.is_sentencepiece and bool(metadata.get("tokenizer.ggml.add_space_prefix", True))
         self.texts = [text or f"[EMPTY_{index}]" for index, text in enumerate(list_of(metadata, "tokens", str))]
         longest = max(self.texts, key=len, default="")
@@ -105,7 +113,7 @@ class Vocabulary:
             return bytes([int((digits and digits[0]) or "0", 16)])
         if kind != NORMAL:
             return b""
-        if self.is_sentencepiece:
+        if self.spells_characters:
             return to_bytes(text.replace(SPACE, " "))
         return b"".join(
             bytes([BYTE_OF[each]]) if each in BYTE_OF else to_bytes(f"[UNK_BYTE_0x{to_bytes(each).hex()}{text}]")

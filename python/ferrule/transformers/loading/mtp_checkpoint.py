@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from ferrule.transformers.loading.hub import Hub
 from ferrule.transformers.modules.mtp import MtpBlock
 
 # Qwen's names. DeepSeek and GLM store the block as one more layer.
@@ -36,20 +37,20 @@ def _renamed(key: str, prefixes: dict[str, str | None]) -> str | None:
     return None if old is None or (new := prefixes[old]) is None else new + key.removeprefix(old)
 
 
-def _cached(name: str, file: str) -> str | None:
+def _cached(name: str, hub: Hub, file: str) -> str | None:
     """`from_pretrained` has fetched all that there is."""
     try:
-        return cached_file(name, file, local_files_only=True)
+        return cached_file(name, file, **hub.options | {"local_files_only": True})
     except OSError:
         return None
 
 
-def _read_tensors(name: str, layers: int) -> dict[str, Tensor]:
+def _read_tensors(name: str, hub: Hub, layers: int) -> dict[str, Tensor]:
     prefixes, files, tensors = _prefixes(layers), {SAFE_WEIGHTS_NAME}, {}
-    if _cached(name, SAFE_WEIGHTS_NAME) is None and (index := _cached(name, SAFE_WEIGHTS_INDEX_NAME)):
+    if _cached(name, hub, SAFE_WEIGHTS_NAME) is None and (index := _cached(name, hub, SAFE_WEIGHTS_INDEX_NAME)):
         weight_map = json.loads(Path(index).read_bytes())["weight_map"]
         files = {file for key, file in weight_map.items() if _renamed(key, prefixes)}
-    for path in filter(None, (_cached(name, file) for file in files)):
+    for path in filter(None, (_cached(name, hub, file) for file in files)):
         with safe_open(path, "pt") as file:
             tensors |= {new: file.get_tensor(key) for key in file.keys() if (new := _renamed(key, prefixes))}  # noqa: SIM118
     return tensors
@@ -66,11 +67,11 @@ def _one_layer(config: Any) -> Any:
     return config
 
 
-def read_mtp_block(name: str, model: Any, dtype: torch.dtype) -> MtpBlock | None:
+def read_mtp_block(name: str, hub: Hub, model: Any, dtype: torch.dtype) -> MtpBlock | None:
     """None if there is none, or none that is known. The model does not need it."""
     config = model.config
     is_plain = config.get_text_config() is config and not getattr(config, "quantization_config", None)
-    tensors = _read_tensors(name, getattr(config, "num_hidden_layers", 0)) if is_plain else {}
+    tensors = _read_tensors(name, hub, getattr(config, "num_hidden_layers", 0)) if is_plain else {}
     own = {each: tensors.pop(f"{each}.weight", None) for each in _OWN_MODULES}
     if any(weight is None for weight in own.values()):
         return None

@@ -7,9 +7,9 @@ import torch
 
 
 def dtype_of_tensor(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
-    patterns = [*(model._keep_in_fp32_modules_strict or ())]
+    patterns = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
     if dtype == torch.float16:
-        patterns += model._keep_in_fp32_modules or ()
+        patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
     return torch.float32 if any(re.search(each.replace("*", ".*"), name) for each in patterns) else dtype
 
 

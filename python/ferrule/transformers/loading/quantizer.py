@@ -11,27 +11,27 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ferrule.progress import Progress
-from ferrule.runtime.quant_type import QuantType
+from ferrule.runtime.quant_type import row_bytes_of
 from ferrule.transformers.loading.offload import experts_for_cpu, is_within, parameter_sizes
 from ferrule.transformers.loading.placement import Placement
 from ferrule.transformers.loading.precision import dtype_of_tensor
-from ferrule.transformers.modules.experts import Part
-from ferrule.transformers.modules.quantized import SharedWeight, packed_bytes
+from ferrule.transformers.modules.quantized import SharedWeight
 from ferrule.transformers.quantize.packing import install, pack_part, quantize_matrices
-from ferrule.transformers.quantize.targets import Target, find_targets
+from ferrule.transformers.quantize.plan import plan_types
+from ferrule.transformers.quantize.targets import Target
 
-_NAME = "ferrule"
+_NAME = "ferrule_load"
 
 
 @register_quantization_config(_NAME)
 class PackingConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    def __init__(self, qtype: QuantType, placement: Placement, progress: Progress) -> None:
+    def __init__(self, placement: Placement, progress: Progress) -> None:
         self.quant_method: Any = _NAME
-        self.qtype, self.placement = qtype, placement
-        self.report = lambda done, total: progress("quantising", done, total)  # A copy of a function is itself.
+        self.placement = placement
+        self.progress = lambda *arguments: progress(*arguments)  # A copy of a function is itself.
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": _NAME, "qtype": self.qtype.name}
+        return {"quant_method": _NAME}
 
 
 class Stopped(BaseException):
@@ -41,7 +41,7 @@ class Stopped(BaseException):
         self.error = error
 
 
-def _holds_matrices_as(path: str, dtype: torch.dtype) -> bool:
+def holds_matrices_as(path: str, dtype: torch.dtype) -> bool:
     if not path.endswith(".safetensors"):
         return False
     name = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}[dtype]
@@ -50,8 +50,10 @@ def _holds_matrices_as(path: str, dtype: torch.dtype) -> bool:
         return all(each.get_dtype() == name for each in tensors if len(each.get_shape()) > 1)
 
 
-class _Pack(ConversionOps):  # type: ignore[misc]
-    def __init__(self, quantizer: "PackingQuantizer") -> None:
+class Take(ConversionOps):  # type: ignore[misc]
+    """Hands each tensor that was read to the quantizer's `take`."""
+
+    def __init__(self, quantizer: Any) -> None:
         self.quantizer = quantizer
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **named: Any) -> dict[str, Any]:
@@ -66,85 +68,86 @@ class PackingQuantizer(HfQuantizer):  # type: ignore[misc]
     `finish` then makes the modules quantised ones.
     """
 
-    quantization_config: PackingConfig
+    placement: Placement
+    progress: Progress
+
+    def __init__(self, quantization_config: Any, **named: Any) -> None:
+        super().__init__(quantization_config, **named)
+        self.placement = getattr(quantization_config, "placement", None)  # type: ignore[assignment]
+        self.progress = getattr(quantization_config, "progress", lambda *_: None)
+        self.parts: dict[str, list[tuple[Target, str]]] = {}
+        """Those in each parameter."""
 
     def _process_model_before_weight_loading(self, model: Any, **named: Any) -> None:
-        config = self.quantization_config
-        paths = {module: f"{name}." if name else "" for name, module in model.named_modules()}
-        targets = [each for each in find_targets(model) if each.fits(config.qtype)]
-        names = [{paths[each.module] + part.parameter for part in each.parts.values()} for each in targets]
+        assert self.placement.quantize is not None
+        targets = plan_types(model, self.placement.quantize)
+        names = [{each.path + part.parameter for part in each.parts.values()} for each in targets]
         planned = set().union(*names)
         # The model is not tied yet. A weight that will be tied to one in floats stays in floats.
         ties = [set(pair) for pair in model.all_tied_weights_keys.items()]
         floats = set().union(*(pair for pair in ties if not pair <= planned))
-        self.targets = [
-            (paths[each.module], each) for each, own in zip(targets, names, strict=True) if not own & floats
-        ]
-        self.parts: dict[str, dict[str, Part]] = {}
-        for path, target in self.targets:
+        self.targets = [each for each, own in zip(targets, names, strict=True) if not own & floats]
+        for target in self.targets:
             for name, part in target.parts.items():
-                self.parts.setdefault(path + part.parameter, {})[name] = part
+                self.parts.setdefault(target.path + part.parameter, []).append((target, name))
         self.packed: dict[str, dict[str, SharedWeight]] = {}
-        self.dtypes = {name: dtype_of_tensor(model, name, config.placement.dtype) for name in model.state_dict()}
-        self.on_cpu = experts_for_cpu(model, parameter_sizes(model, self._loaded_bytes), config.placement)
+        self.dtypes = {name: dtype_of_tensor(model, name, self.placement.dtype) for name in model.state_dict()}
+        self.on_cpu = experts_for_cpu(model, parameter_sizes(model, self._loaded_bytes), self.placement)
         self.kept_in_fp32 = model._keep_in_fp32_modules_strict
         # Read as fp32, a matrix is not rounded to the activations' dtype before it is quantised.
-        if not all(_holds_matrices_as(each, config.placement.dtype) for each in named.get("checkpoint_files") or [""]):
+        if not all(holds_matrices_as(each, self.placement.dtype) for each in named.get("checkpoint_files") or [""]):
             matrices = {f"^{re.escape(name)}$" for name in self.parts}
             model._keep_in_fp32_modules_strict = {*(self.kept_in_fp32 or ()), *matrices}
 
     def _loaded_bytes(self, name: str, parameter: Tensor) -> int:
-        config = self.quantization_config
-        floats = parameter.numel() * config.placement.dtype.itemsize
-        views = [part.view(parameter) for part in self.parts.get(name, {}).values()]
-        return sum(packed_bytes(view.shape, config.qtype, floats) for view in views) or floats
+        parts = self.parts.get(name, ())
+        packed = sum(row_bytes_of(target.shapes()[part].numel(), target.types[part]) for target, part in parts)
+        return packed or parameter.numel() * self.placement.dtype.itemsize
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self.parts
 
-    def get_quantize_ops(self) -> _Pack:
-        return _Pack(self)
+    def get_quantize_ops(self) -> Take:
+        return Take(self)
 
     def take(self, model: Any, name: str, values: Tensor) -> Tensor:
         """What goes into the model for a tensor that was read."""
-        config = self.quantization_config
         if name not in self.parts:  # It was stored in one tensor with a matrix.
             return values.to(self.dtypes.get(name, values.dtype))
         shape = model.get_parameter(name).shape
         try:
             if values.shape != shape:
                 raise ValueError(f"tensor {name} must have shape {list(shape)}, got {list(values.shape)}")
-            parts = self.parts[name].items()
-            device = torch.device("cpu") if is_within(name, self.on_cpu) else config.placement.device
-            self.packed[name] = {key: pack_part(part, values, config.qtype, device) for key, part in parts}
-            config.report(len(self.packed), len(self.parts))
+            device = torch.device("cpu") if is_within(name, self.on_cpu) else self.placement.device
+            self.packed[name] = {part: pack_part(target, part, values, device) for target, part in self.parts[name]}
+            self.progress("quantising", len(self.packed), len(self.parts))
         except Exception as error:
             raise Stopped(error) from None
         return torch.zeros((), dtype=self.dtypes[name]).expand(shape)
 
     def finish(self, model: Any) -> None:
         """Leaves the model as `accelerate` would, with no trace of a quantizer."""
-        config = self.quantization_config
         model._keep_in_fp32_modules_strict = self.kept_in_fp32
         tied = {id(model.get_parameter(name)): weights for name, weights in self.packed.items()}
-        found = [(target, self._weights_of(path, target, tied)) for path, target in self.targets]
+        found = [(target, self._weights_of(target, tied)) for target in self.targets]
         for target, weights in found:
             if weights.keys() == target.parts.keys():
                 install(target, weights, target.parameters()[0].dtype)
         if left := [name for name, each in model.named_parameters() if each.numel() > 1 and not any(each.stride())]:
             raise ValueError(f"tensor {left[0]} is tied to a packed matrix, but cannot be packed")
-        quantize_matrices(model, config.qtype)  # Those that were cut from a tensor which stays in floats.
-        config.report(len(self.parts), len(self.parts))
+        assert self.placement.quantize is not None
+        quantize_matrices(model, self.placement.quantize)  # Those that were cut from a tensor which stays in floats.
+        self.progress("quantising", len(self.parts), len(self.parts))
         self.remove_quantization_config(model)
         for module in model.modules():
             vars(module).pop("is_quantized", None)
-            vars(getattr(module, "config", config)).pop("quantization_config", None)
+            vars(getattr(module, "config", module)).pop("quantization_config", None)
 
-    def _weights_of(self, path: str, target: Target, tied: dict[int, Any]) -> dict[str, SharedWeight]:
+    def _weights_of(self, target: Target, tied: dict[int, Any]) -> dict[str, SharedWeight]:
         weights = {}
         for name, part in target.parts.items():
             shared = tied.get(id(target.module.get_parameter(part.parameter)), {}).get(name)
-            own = self.packed.get(path + part.parameter, {}).get(name, shared)
+            own = self.packed.get(target.path + part.parameter, {}).get(name, shared)
             # Weights are not tied if the checkpoint gives them different values.
             if own is not None and shared is not None:
                 is_same = own is shared or torch.equal(own.packed.unpack(), shared.packed.unpack())

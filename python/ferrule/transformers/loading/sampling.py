@@ -45,6 +45,14 @@ def sampling_fields(metadata: dict[str, Any], vocabulary: int) -> dict[str, Any]
     return fields
 
 
+def sampling_metadata(config: Any) -> dict[str, Any]:
+    """The other way round."""
+    values = {key: (getattr(config, name, None), neutral) for key, (name, neutral, _) in _FIELDS.items()}
+    return {
+        _PREFIX + key: type(neutral)(value) for key, (value, neutral) in values.items() if value not in (None, neutral)
+    }
+
+
 def ignored_sampling_keys(metadata: dict[str, Any]) -> list[str]:
     keys = [_PREFIX + key for key in _OTHER_SAMPLERS if metadata.get(_PREFIX + key)]
     # Transformers' penalty always looks at the whole text.

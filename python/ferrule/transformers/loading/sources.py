@@ -5,9 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
-
 from ferrule.gguf.reader import shards_of
+from ferrule.transformers.loading.hub import Hub
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _CHECKPOINT_WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin")
@@ -54,25 +53,19 @@ def _in_folder(name: str, gguf_file: str | None) -> str | None:
     return None
 
 
-def _hub_files(name: str) -> list[str]:
+def _on_hub(name: str, gguf_file: str | None, hub: Hub) -> str | None:
     # A checkpoint that is in the cache needs no listing, which would wait for the network.
-    for weights in ("model.safetensors", "model.safetensors.index.json"):
-        if isinstance(try_to_load_from_cache(name, weights), str):
-            return []
-    try:
-        return list_repo_files(name)
-    except Exception:  # Offline, or a mirror that lists nothing. If the id is wrong, the download says so.
-        return []
-
-
-def _on_hub(name: str, gguf_file: str | None) -> str | None:
-    gguf_file = gguf_file or _only_gguf(name, _hub_files(name))
-    if gguf_file is None:
+    is_cached = any(hub.has_cached(name, each) for each in ("model.safetensors", "model.safetensors.index.json"))
+    if (gguf_file := gguf_file or (None if is_cached else _only_gguf(name, hub.files(name)))) is None:
         return None
-    return [hf_hub_download(name, shard) for shard in shards_of(gguf_file)][0]  # noqa: RUF015 - all must be there
+    first, *others = shards_of(gguf_file)
+    path = hub.download(name, first)
+    for shard in others:
+        hub.pinned_to(path).download(name, shard)
+    return path
 
 
-def find_gguf(name: str, gguf_file: str | None) -> str | None:
+def find_gguf(name: str, gguf_file: str | None, hub: Hub = Hub()) -> str | None:  # noqa: B008 - it is frozen
     """The path of the GGUF file that is meant, or None for a Transformers checkpoint."""
     name = os.path.expanduser(name)
     if os.path.isdir(name):
@@ -83,4 +76,4 @@ def find_gguf(name: str, gguf_file: str | None) -> str | None:
         return name
     if not _is_hub_id(name):
         raise no_such_file(name)
-    return _on_hub(name, gguf_file)
+    return _on_hub(name, gguf_file, hub)

@@ -7,32 +7,14 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ferrule.ops.packed import PackedWeight, pack
+from ferrule.ops.packed import pack
 from ferrule.ops.quant import quantize, quantized_embedding, quantized_matmul
-from ferrule.runtime.quant_type import FLOAT_TYPES, QuantType, row_bytes_of
+from ferrule.runtime.quant_type import FLOAT_TYPES, row_bytes_of
 from ferrule.transformers.modules.quantized_weight import QuantizedWeight, values_of, weight_of
 from ferrule.transformers.modules.quantized_weight import SharedWeight as SharedWeight
 
-# For widths that are no multiple of 256, as llama.cpp chooses.
-_NARROW_BLOCK_TYPES = {QuantType.Q4_K: QuantType.Q5_0, QuantType.Q6_K: QuantType.Q8_0}
-_ANCHOR = "anchor"
+ANCHOR = "anchor"
 _mixed_classes: dict[tuple[type, ...], type] = {}
-
-
-def type_for_width(qtype: QuantType, width: int) -> QuantType | None:
-    """None if the width fits no block."""
-    return next((each for each in (qtype, _NARROW_BLOCK_TYPES.get(qtype, qtype)) if width % each.block_size == 0), None)
-
-
-def packed_bytes(shape: torch.Size, qtype: Any, float_bytes: int) -> int:
-    """What `quantize_matrix` leaves of a tensor in floats."""
-    fitting = type_for_width(qtype, shape[-1]) if len(shape) > 1 else None
-    return float_bytes if fitting is None else shape.numel() // fitting.block_size * fitting.block_bytes
-
-
-def quantize_matrix(values: Tensor, qtype: QuantType, device: torch.device) -> PackedWeight | None:
-    fitting = type_for_width(qtype, values.shape[-1])
-    return None if fitting is None else pack(quantize(values.detach().to(device), fitting), fitting)
 
 
 class Mixable(nn.Module):
@@ -111,13 +93,13 @@ class QuantizedMatrix(Mixable):
         original_class: Any = next(kind for kind in type(self).__mro__ if not issubclass(kind, Mixable))
         self.__class__ = original_class
         del self.shared, self.type_id
-        self._parameters.pop(_ANCHOR, None)
+        self._parameters.pop(ANCHOR, None)
         self._parameters["weight"] = weight
 
     def add_anchor(self) -> None:
         """An empty parameter, since a model takes its dtype and device from its first. No `state_dict` holds it."""
         empty = torch.empty(0, dtype=self.activation_dtype, device=self.shared.packed.device)
-        self.register_parameter(_ANCHOR, nn.Parameter(empty, requires_grad=False))
+        self.register_parameter(ANCHOR, nn.Parameter(empty, requires_grad=False))
 
     def extra_repr(self) -> str:
         return f"{list(self.shared.packed.shape)}, {self.shared.packed.qtype.name}"
@@ -131,7 +113,7 @@ class QuantizedMatrix(Mixable):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[prefix + "weight"] = self.shared.packed.unpack() if self.assigned is None else self.weight
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.pop(prefix + _ANCHOR, None)
+        destination.pop(prefix + ANCHOR, None)
 
     def _load_from_state_dict(  # type: ignore[override]
         self,
@@ -145,8 +127,12 @@ class QuantizedMatrix(Mixable):
     ) -> None:
         key, packed = prefix + "weight", self.shared.packed
         *outer, width = packed.shape
-        shape = [*outer, row_bytes_of(width, self.type_id)]
         stored = state_dict.get(key)
+        shapes = {each: [*outer, row_bytes_of(width, each)] for each in (packed.qtype, *self.shared.loadable_types)}
+        qtype = next(
+            (each for each, shape in shapes.items() if stored is not None and list(stored.shape) == shape), packed.qtype
+        )
+        shape = shapes[qtype]
         is_adapted = prefix.endswith(".base_layer.") or ".modules_to_save." in prefix
         if is_adapted and stored is not None and stored.dtype in FLOAT_TYPES and stored.shape == self.weight.shape:
             self.take_from_adapter(prefix, stored)
@@ -160,10 +146,11 @@ class QuantizedMatrix(Mixable):
                 f"{key} must be {packed.qtype.name} bytes, uint8 {shape}, got {stored.dtype} {list(stored.shape)}"
             )
         else:
-            self.shared.packed = pack(stored.to(packed.device), self.type_id)
+            self.shared.packed = pack(stored.to(packed.device), qtype)
+            self.type_id = int(qtype)
         rest = {name: value for name, value in state_dict.items() if name != key}
-        if _ANCHOR in self._parameters:
-            rest[prefix + _ANCHOR] = self._parameters[_ANCHOR]
+        if ANCHOR in self._parameters:
+            rest[prefix + ANCHOR] = self._parameters[ANCHOR]
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ferrule.ops.packed import PackedWeight, pack
 from ferrule.ops.quant import dequantize, quantize, quantized_embedding, quantized_matmul
-from ferrule.runtime.quant_type import FLOAT_TYPES
+from ferrule.runtime.quant_type import FLOAT_TYPES, QuantType
 from ferrule.runtime.torch_internals import tensor_without_memory, without_subclasses
 
 _METADATA = {
@@ -32,6 +32,8 @@ class SharedWeight:
     """Tied modules hold the same one, so they stay tied when the model moves."""
 
     packed: PackedWeight
+    loadable_types: tuple[QuantType, ...] = ()
+    """Those that a `state_dict` may hold it in, besides its own."""
 
 
 def values_of(packed: PackedWeight, dtype: torch.dtype, is_transposed: bool) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any, ClassVar, Generic, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -138,11 +138,11 @@ def original_class_of(module: nn.Module) -> Any:
     return module.original_class if isinstance(module, Replacement) else type(module)
 
 
-def replace_modules(model: nn.Module, replacements: tuple[Any, ...]) -> None:
+def replace_modules(model: nn.Module, replacements: tuple[Any, ...], skipped: Collection[nn.Module] = ()) -> None:
     """Each module gets the first replacement that its probe confirms. Children come before their parents."""
 
     # Transformers' ready-made activations, such as its `gelu`, serve every model in the process.
-    shared = {each for each in vars(activations).values() if isinstance(each, nn.Module)}
+    shared = {each for each in vars(activations).values() if isinstance(each, nn.Module)} | set(skipped)
 
     def examine() -> None:
         for module in reversed(list(model.modules())):

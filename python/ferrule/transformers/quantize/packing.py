@@ -1,22 +1,31 @@
 """Packs the matrices of a loaded model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from ferrule.runtime.quant_type import QuantType
-from ferrule.transformers.modules.experts import ExpertMatrices, Part
-from ferrule.transformers.modules.quantized import SharedWeight, make_quantized, quantize_matrix
+from ferrule.ops.packed import pack
+from ferrule.transformers.modules.experts import ExpertMatrices
+from ferrule.transformers.modules.quantized import SharedWeight, make_quantized
 from ferrule.transformers.modules.replacement import Replacement
-from ferrule.transformers.quantize.targets import Target, find_targets
+from ferrule.transformers.quantize.encode import encode
+from ferrule.transformers.quantize.mixes import Mix
+from ferrule.transformers.quantize.plan import plan_types
+from ferrule.transformers.quantize.targets import Target
 
 
-def pack_part(part: Part, values: Tensor, qtype: QuantType, device: torch.device) -> SharedWeight:
+def pack_matrix(target: Target, name: str, matrix: Tensor) -> SharedWeight:
+    """For a part of a planned target."""
+    qtype = target.types[name]
+    data = encode(matrix.contiguous(), qtype, is_embedding=target.is_table)
+    return SharedWeight(pack(data, qtype), (qtype, target.earlier_type) if target.earlier_type else ())
+
+
+def pack_part(target: Target, name: str, values: Tensor, device: torch.device) -> SharedWeight:
+    """`values` are those of the parameter that has the part."""
     is_aligned = values.data_ptr() % values.element_size() == 0  # A view of a mapped file need not be.
-    packed = quantize_matrix(part.view(values.detach().to(device, copy=not is_aligned)).contiguous(), qtype, device)
-    assert packed is not None
-    return SharedWeight(packed)
+    return pack_matrix(target, name, target.parts[name].view(values.detach().to(device, copy=not is_aligned)))
 
 
 def _restore_class(module: nn.Module) -> None:
@@ -42,8 +51,8 @@ def install(target: Target, weights: Mapping[str, SharedWeight], dtype: torch.dt
             module.hold(shared, dtype)
 
 
-def quantize_matrices(model: nn.Module, qtype: QuantType) -> None:
-    targets = [each for each in find_targets(model) if each.fits(qtype)]
+def quantize_matrices(model: nn.Module, mix: Mix, skipped: Collection[nn.Module] = ()) -> None:
+    targets = plan_types(model, mix, skipped)
     if any(each.is_meta for target in targets for each in target.parameters()):
         raise ValueError("accelerate: quantize needs the weights' values, and some are on the meta device")
     # Taken while all weights are alive, since a freed one's id may come again.
@@ -59,5 +68,5 @@ def quantize_matrices(model: nn.Module, qtype: QuantType) -> None:
         for name, part in target.parts.items():
             values = target.module.get_parameter(part.parameter)
             if key[name] not in done:
-                done[key[name]] = pack_part(part, values, qtype, values.device)
+                done[key[name]] = pack_part(target, name, values, values.device)
         install(target, {name: done[each] for name, each in key.items()}, values.dtype)

@@ -2,7 +2,8 @@
 
 import inspect
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from ferrule.runtime.quant_type import FLOAT_TYPES, QuantType
 from ferrule.transformers.modules.expert_tables import packed_class_of
 from ferrule.transformers.modules.experts import Experts, Part, uses_interface
-from ferrule.transformers.modules.quantized import Mixable, type_for_width
+from ferrule.transformers.modules.quantized import Mixable
 from ferrule.transformers.modules.replacement import original_class_of
 from ferrule.transformers.quantize.kept import kept_in_floats
 from ferrule.transformers.recognise.probe import Probe, agree, on_clean_thread
@@ -29,13 +30,27 @@ class Target:
     """For experts."""
     is_plain: bool = False
     """Its class computes no more than `nn.Linear` does."""
+    path: str = ""
+    """The module's in the model, with a dot after it."""
+    types: dict[str, QuantType] = field(default_factory=dict)
+    """Of the parts, once they are planned."""
+    earlier_type: QuantType | None = None
+    """Release 0.1.0 gave an output layer the same type as the others."""
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it has a row for each token."""
+        return isinstance(self.module, nn.Embedding) or self.earlier_type is not None
+
+    def key(self, name: str) -> str:
+        """A part's, in the `state_dict` of the quantised model."""
+        return f"{self.path}{name}{'.' * bool(name)}weight"
 
     def parameters(self) -> list[nn.Parameter]:
         return [self.module.get_parameter(name) for name in {part.parameter for part in self.parts.values()}]
 
-    def fits(self, qtype: QuantType) -> bool:
-        views = [part.view(self.module.get_parameter(part.parameter)) for part in self.parts.values()]
-        return all(view.numel() and type_for_width(qtype, view.shape[-1]) for view in views)
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: part.view(self.module.get_parameter(part.parameter)).shape for name, part in self.parts.items()}
 
 
 def _is_linear(module: Any, probe: Probe) -> bool:
@@ -79,17 +94,21 @@ def _has_floats(target: Target) -> bool:
         return False
 
 
-def find_targets(model: nn.Module) -> list[Target]:
-    """Of any width."""
-    kept = kept_in_floats(model)
+def output_layers(model: nn.Module) -> list[Any]:
     owners: list[Any] = [each for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
-    outputs = [each.get_output_embeddings() for each in owners]
+    return [each.get_output_embeddings() for each in owners]
+
+
+def find_targets(model: nn.Module, skipped: Collection[nn.Module] = ()) -> list[Target]:
+    """Of any width."""
+    kept, outputs = kept_in_floats(model) | set(skipped), output_layers(model)
+    paths = {module: f"{path}." if path else "" for path, module in model.named_modules()}
     # A `forward` on the instance is somebody's patch, such as for offloading, and must stay in charge.
     modules = [
         each for each in model.modules() if not (each in kept or isinstance(each, Mixable) or "forward" in vars(each))
     ]
     found = on_clean_thread(lambda: [_target_of(each, outputs) for each in modules])
-    targets = [each for each in found if each is not None and _has_floats(each)]
+    targets = [replace(each, path=paths[each.module]) for each in found if each is not None and _has_floats(each)]
     # A tie to a module that stays in floating point keeps the weight there.
     others = Counter(id(each) for module in model.modules() for each in module._parameters.values())
     others.subtract(id(each) for target in targets for each in target.parameters())

@@ -16,7 +16,6 @@ from vllm.platforms import current_platform
 from vllm_gguf_plugin.loader import GGUFModelLoader
 from vllm_gguf_plugin.quantization.config import GGUFConfig
 
-from ferrule.gguf.architectures import ARCHITECTURES
 from ferrule.gguf.reader import read_gguf
 from ferrule.ops.quant import dequantize
 from ferrule.vllm.gguf.experts import GgufExpertsMethod
@@ -25,7 +24,11 @@ from ferrule.vllm.gguf.sources import KnownArchitecture, Named, OtherArchitectur
 from ferrule.vllm.layers.replacement import missing_kernels, say_why
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_KNOWN_TYPES = {name for architecture in ARCHITECTURES for name in architecture.model_types}
+# Those whose vLLM classes take the tensors as `load` names them.
+_KNOWN_TYPES = {
+    *("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+    *("gemma3", "gemma3_text", "deepseek_v2", "deepseek_v3", "youtu"),
+}
 
 
 class FerruleGgufConfig(GGUFConfig):

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ferrule.gguf.architectures.llama import with_heads_in_halves
-from ferrule.gguf.checkpoint import as_checkpoint
+from ferrule.gguf.architectures.layouts import in_pairs
 from ferrule.gguf.reader import GgufFile
 from ferrule.runtime.quant_type import FLOAT_TYPES, QuantType
+from ferrule.transformers.loading.gguf_checkpoint import as_checkpoint
 
 Named = tuple[str, Tensor, QuantType]
 
@@ -24,9 +24,10 @@ class KnownArchitecture:
         checkpoint = as_checkpoint(file)
         if ignored := checkpoint.unread_keys:
             warnings.warn(f"{file.paths[0]} has settings that Ferrule ignores: {ignored!r:.400}", stacklevel=2)
-        if (layers := checkpoint.config["num_hidden_layers"]) != text_config.num_hidden_layers:
+        config = checkpoint.model.config
+        if (layers := config.num_hidden_layers) != text_config.num_hidden_layers:
             raise ValueError(f"it has {layers} layers, and the config {text_config.num_hidden_layers}")
-        text_config.update({field: checkpoint.config[field] for field in ("vocab_size", "tie_word_embeddings")})
+        text_config.update({field: getattr(config, field) for field in ("vocab_size", "tie_word_embeddings")})
         self._tensors = checkpoint.tensors
         self.float_modules = [
             key.removesuffix(".weight").replace(".experts.", ".experts.0.")
@@ -60,5 +61,5 @@ class OtherArchitecture:
                 last_type = QuantType(int(data))
                 continue
             if is_paired and name.rpartition(".")[0].endswith((".q_proj", ".k_proj")):
-                data = with_heads_in_halves(data, self._model_config.get_head_size())
+                data = data[in_pairs(len(data), self._model_config.get_head_size()).argsort()]
             yield name.replace("qweight", "weight"), data, FLOAT_TYPES.get(data.dtype, last_type)

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/parallel.h"
 #include "backends/cpu/simd/vectors.h"
+#include "formats/scale_search.h"
 
 namespace ferrule::cpu {
 
@@ -18,7 +19,7 @@ void quantize(const QuantizeArgs& args, const Queue& queue) {
         on_float_type(args.values.dtype, [&]<class T>(T) FERRULE_INLINE_LAMBDA {
           convert<Simd>(values, reinterpret_cast<const T*>(from) + block * Format::kBlockSize, Format::kBlockSize);
         });
-        Format::quantize_block(values, bytes);
+        Format::quantize_block(values, formats::importance_from(args.importance, block * Format::kBlockSize), bytes);
         memcpy(out + block * Format::kBlockBytes, bytes, Format::kBlockBytes);
       }
     }

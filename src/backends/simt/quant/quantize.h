@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/simt/primitives/floats.h"
+#include "formats/scale_search.h"
 
 namespace ferrule::simt {
 
@@ -28,6 +29,7 @@ struct Quantize {
     const RowRun run = row_run<Format::kBlockSize>(simt, args.values.width);
     if (run.row >= args.values.count) return;
     Format::quantize_block(Values{args.values.row(run.row), args.values.dtype, run.first},
+                           formats::importance_from(args.importance, run.first),
                            args.out.row(run.row) + run.first / Format::kBlockSize * Format::kBlockBytes);
   }
 };
