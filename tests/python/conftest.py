@@ -88,6 +88,15 @@ def cuda():
     return "cuda"
 
 
+@pytest.fixture(scope="session")
+def converter():
+    from gguf_families import Converter
+
+    converter = Converter()
+    with converter.process:
+        yield converter
+
+
 @pytest.fixture
 def public_files():
     """GGUF files that other programs wrote. They are not ours to ship."""

@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from any_model import VOCABULARY, tiny_config
+from ferrule.cli import main
+from llama_cpp_vocabulary import find_library
 
 HERE = Path(__file__).parent
 IDS = [*range(5, 245, 12)]
@@ -41,13 +42,14 @@ _SCALED = {"mscale": 1.0, "mscale_all_dim": 1.0}
 _LATENT = {"rope_parameters": _YARN | _SCALED}
 _NO_WINDOW = {"sliding_window": None}
 _PLAIN = """llama qwen2 qwen3 gemma arcee glm4 olmo olmo2 smollm3 ernie4_5 seed_oss nemotron starcoder2 cohere
-jais2 mamba falcon_mamba mamba2 jamba youtu"""
+mamba falcon_mamba mamba2 jamba youtu"""
 # A name is a model type, and what makes it a case of its own. The fields are added to those of `tiny_config`.
 FAMILIES = {
     **{name: {} for name in _PLAIN.split()},
     "llama scaled": {"rope_parameters": _LLAMA3, "attention_bias": True, "mlp_bias": True} | _WIDE_HEADS,
     "mistral": _NO_WINDOW,
     "mixtral": {},
+    "jais2": {"num_key_value_heads": 4},
     "glm": {"rms_norm_eps": 1e-5},
     "olmoe": {"num_key_value_heads": 4},
     "ministral3": {
@@ -110,6 +112,16 @@ FAMILIES = {
     | {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 32},
     "nemotron_h": {"layers_block_type": ["linear_attention", "mlp", "full_attention", "mlp"], "n_groups": 2},
     "nemotron_h experts": {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"]},
+    "mamba2 groups": {"n_groups": 2},
+    "granitemoehybrid groups": _GRANITE_HYBRID | {"num_local_experts": 4, "mamba_n_groups": 2},
+    "falcon_h1": {"mamba_norm_before_gate": False, "mamba_rms_norm": True, "mamba_n_groups": 2, "head_dim": 16},
+    "solar_open": {"routed_scaling_factor": 1.5},
+    "glm4_moe_lite": {},
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "granite_swa": _SCALES | {"layer_rope_theta": [0, 1e4, 1e4, 1e4]},
+    "granitemoe_swa": _SCALES,
+    "cohere2_moe": {"expert_selection_fn": "sigmoid", "rms_norm_eps": 1e-5, "prefix_dense_intermediate_size": 128}
+    | {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"], "num_shared_experts": 1, "num_key_value_heads": 2},
     "lfm2": _CONVOLVED,
     "lfm2_moe": _CONVOLVED,
 }
@@ -120,7 +132,10 @@ _PUBLISHED_FIELDS = {
     "cohere2": {"rotary_pct": 1.0},
     "minimax_m2": {"rotary_dim": 8, "scoring_func": "sigmoid"},
     "hunyuan_v1_moe": {"moe_intermediate_size": [96] * 4, "num_shared_expert": [1] * 4, "moe_topk": [2] * 4},
-    **{name: {"scoring_func": "sigmoid"} for name in ("dots1", "deepseek_v3", "exaone_moe")},
+    **{
+        name: {"scoring_func": "sigmoid"}
+        for name in ("dots1", "deepseek_v3", "exaone_moe", "solar_open", "glm4_moe_lite")
+    },
     "afmoe": {"score_func": "sigmoid", "route_norm": True},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
 }
@@ -163,6 +178,18 @@ def byte_tokenizer(template=None):
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)
 
 
+def save_checkpoint(model, folder, template=None):
+    model.save_pretrained(folder)
+    byte_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def quantized_file(model, folder, kind, *options, template=None):
+    checkpoint, path = save_checkpoint(model, folder / "checkpoint", template), folder / f"{kind}.gguf"
+    assert main(["quantize", str(checkpoint), str(path), "--type", kind, "--device", "cpu", *options]) == 0
+    return path
+
+
 def logits_of(model, **inputs):
     with torch.no_grad():
         return model(torch.tensor([IDS], device=model.device), use_cache=False, **inputs).logits[0].float().cpu()
@@ -177,9 +204,7 @@ class Converter:
         self.process = subprocess.Popen(command, text=True, **pipes)
 
     def convert(self, model, folder, name="m.gguf", *, is_tower=False):
-        checkpoint = folder / "checkpoint"
-        model.save_pretrained(checkpoint)
-        byte_tokenizer().save_pretrained(checkpoint)
+        checkpoint = save_checkpoint(model, folder / "checkpoint")
         fields = json.loads((checkpoint / "config.json").read_text())
         image = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
         (checkpoint / "preprocessor_config.json").write_text(json.dumps(image))
@@ -198,11 +223,7 @@ class Converter:
 
 def llama_cpp_logits(path):
     """After the last of `IDS`. None if this release does not know the architecture."""
-    program = shutil.which("llama-simple")
-    folder = os.environ.get("FERRULE_TEST_GGML_DIR") or (program and Path(program).parents[1] / "lib")
-    if not folder:
-        pytest.skip("needs llama.cpp on PATH, or libllama.so in FERRULE_TEST_GGML_DIR")
-    command = [sys.executable, "-S", HERE / "llama_cpp_logits.py", Path(folder) / "libllama.so", path, *map(str, IDS)]
+    command = [sys.executable, "-S", HERE / "llama_cpp_logits.py", find_library()._name, path, *map(str, IDS)]
     process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if "unknown model architecture" in process.stderr:
         return None

@@ -1,23 +1,18 @@
 """Each architecture is read as llama.cpp's converter writes it, and written as llama.cpp reads it."""
 
 import pytest
+import torch
 
 import ferrule
-from ferrule.cli import main
 from ferrule.gguf.architectures import ARCHITECTURES
-from gguf_families import FAMILIES, Converter, byte_tokenizer, family_model, llama_cpp_logits, logits_of
+from ferrule.transformers.loading.gguf_model import build_original_model
+from gguf_families import FAMILIES, IDS, family_model, llama_cpp_logits, logits_of, quantized_file
+from llama_cpp_vocabulary import find_library, is_recent
 from oracles import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no tokenizer", "error:.*has settings that Ferrule ignores")
-# llama.cpp keeps its cache, and takes its GELU, in fp16.
-LLAMA_CPP_ERROR = 1e-2
-
-
-@pytest.fixture(scope="session")
-def converter():
-    converter = Converter()
-    with converter.process:
-        yield converter
+# Older releases of llama.cpp read these otherwise than today's converter writes them.
+CHANGED = {"mamba2", "nemotron_h", "nemotron_h experts", "qwen3_5_text"}
 
 
 def test_every_architecture_has_a_case():
@@ -26,25 +21,42 @@ def test_every_architecture_has_a_case():
     assert len({each.name for each in ARCHITECTURES}) >= 50
 
 
-def assert_is_the_model(path, original):
+def assert_is_the_model(path, original, name):
     expected = logits_of(original)
     model, _ = ferrule.load(path, device="cpu")
     assert relative_error(logits_of(model), expected) < 1e-3
-    if (theirs := llama_cpp_logits(path)) is not None:
-        assert relative_error(theirs, expected[-1]) < LLAMA_CPP_ERROR
+    is_old = not is_recent(find_library())
+    if not (is_old and name in CHANGED) and (theirs := llama_cpp_logits(path)) is not None:
+        # llama.cpp keeps its cache, and takes its GELU, in fp16. Its portable build sums in fp16 too.
+        assert relative_error(theirs, expected[-1]) < (3e-2 if is_old else 1e-2)
 
 
 # The converter fails on StableLM's norms of single heads.
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "stablelm parallel"])
 def test_a_converted_file_is_read(converter, tmp_path, name):
     original = family_model(name)
-    assert_is_the_model(converter.convert(original, tmp_path), original)
+    assert_is_the_model(converter.convert(original, tmp_path), original, name)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_written_file_runs_in_llama_cpp(tmp_path, name):
     original = family_model(name)
-    original.save_pretrained(tmp_path)
-    byte_tokenizer().save_pretrained(tmp_path)
-    assert main(["quantize", str(tmp_path), str(tmp_path / "m.gguf"), "--type", "f32", "--device", "cpu"]) == 0
-    assert_is_the_model(tmp_path / "m.gguf", original)
+    assert_is_the_model(quantized_file(original, tmp_path, "f32"), original, name)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "cohere normed"])
+def test_a_quantised_file_generates_and_is_saved(device, tmp_path, name):
+    path = quantized_file(family_model(name), tmp_path, "q8_0")
+    model, _ = ferrule.load(path, device=device, dtype="float32")
+    assert isinstance(model.get_input_embeddings().weight, ferrule.PackedWeight)
+    options = {"min_new_tokens": 9, "max_new_tokens": 9, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(torch.tensor([IDS], device=device), **options)
+    with torch.no_grad():
+        original = build_original_model(ferrule.read_gguf(path), torch.float32)
+        expected = original(output.sequences[:, :-1].cpu(), use_cache=False).logits[0, -9:]
+    # Rounding the activations may send a token to another expert.
+    assert sorted(map(relative_error, torch.cat(output.logits).cpu(), expected))[4] < 0.1
+
+    model.save_pretrained(tmp_path / "saved")
+    again, _ = ferrule.load(tmp_path / "saved", device=device, dtype="float32")
+    assert torch.equal(logits_of(again), logits_of(model))

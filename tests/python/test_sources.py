@@ -3,22 +3,59 @@
 import shutil
 
 import pytest
+import torch
 from huggingface_hub.errors import OfflineModeIsEnabled
 
 import ferrule
 from ferrule.transformers.loading import checkpoint, sources
+from ferrule.transformers.loading import hub as hub_module
+from gguf_families import byte_tokenizer
 from oracles import relative_error
 from tiny_models import logits, original_model, write_gguf
 
+COMMIT = "a" * 40
+
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A folder that is served as the repository maker/model-GGUF."""
-    served = tmp_path / "hub"
-    served.mkdir()
-    monkeypatch.setattr(sources, "list_repo_files", lambda _: [path.name for path in served.iterdir()])
-    monkeypatch.setattr(sources, "hf_hub_download", lambda _, name: shutil.copy(served / name, tmp_path / name))
+def requests():
+    return []
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, requests):
+    """A folder that is served as the repository maker/model-GGUF. Its files go to a cache like the Hub's."""
+    served, snapshot = tmp_path / "hub", tmp_path / "cache/models--maker--model-GGUF/snapshots" / COMMIT
+    for folder in (served, snapshot):
+        folder.mkdir(parents=True)
+
+    def download(_, name, **options):
+        requests.append(options)
+        return str(shutil.copy(served / name, snapshot / name))
+
+    monkeypatch.setattr(hub_module, "list_repo_files", lambda _, **__: [path.name for path in served.iterdir()])
+    monkeypatch.setattr(hub_module, "hf_hub_download", download)
     return served
+
+
+def test_the_hub_gets_its_arguments_and_all_shards_come_from_one_commit(hub, requests, tmp_path, monkeypatch):
+    write_gguf(hub / "m.gguf", original_model("llama"), "llama", split_max_tensors=11)
+    options = {"token": "secret", "cache_dir": tmp_path / "cache", "local_files_only": False}
+    model, _ = ferrule.load("maker/model-GGUF", revision="branch", device="cpu", **options)
+    assert requests == [options | {"revision": "branch"}, options | {"revision": COMMIT}]
+
+    monkeypatch.undo()
+    cached, _ = ferrule.load("maker/model-GGUF", revision=COMMIT, device="cpu", **options | {"local_files_only": True})
+    assert torch.equal(logits(cached), logits(model))
+
+
+def test_another_tokenizer_is_taken(tmp_path):
+    unknown = {"tokenizer.ggml.model": "unheard-of"}
+    path = write_gguf(tmp_path / "m.gguf", original_model("llama"), "llama", edit=lambda m, _: m.update(unknown))
+    with pytest.raises(ValueError, match="unheard-of"):
+        ferrule.load(path)
+    (own := byte_tokenizer()).save_pretrained(tmp_path / "tokenizer")
+    for given in (own, tmp_path / "tokenizer"):
+        assert ferrule.load(path, tokenizer=given)[1].encode("a b") == own.encode("a b")
 
 
 @pytest.mark.parametrize("on_hub", [False, True])
@@ -61,7 +98,7 @@ def test_a_typing_error_is_not_sent_to_the_hub(tmp_path, monkeypatch, name):
 @pytest.mark.usefixtures("hub")
 @pytest.mark.parametrize("name", ["my-folder", "Qwen/Qwen2.5-0.5B"])
 def test_a_name_that_may_be_either(monkeypatch, name):
-    def offline(_):
+    def offline(_, **__):
         raise OfflineModeIsEnabled("offline")
 
     monkeypatch.setattr(checkpoint.PreTrainedConfig, "get_config_dict", offline)

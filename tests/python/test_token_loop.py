@@ -13,6 +13,7 @@ from transformers import DynamicCache
 import ferrule
 from any_model import tiny_model
 from ferrule.transformers.generation import graph_source, held_cache, recorded_step
+from ferrule.transformers.generation.device_loop import DeviceLoop
 from oracles import assert_same, relative_error
 from tiny_models import cache_name, original_model
 
@@ -210,3 +211,20 @@ def test_repeated_prompts_of_other_models(name):
     for length in (7, 6, 5, 7, 1, 1, 8):
         ids = torch.randint(3, 200, (1, length))
         assert_same(generate(model, ids), generate(original, ids))
+
+
+@pytest.mark.usefixtures("small_caches")
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+def test_the_loop_of_gpus_runs_on_the_cpu_too(monkeypatch, architecture):
+    """It queues a step before it has seen the token of the last."""
+    ahead, run = [], DeviceLoop.run
+    monkeypatch.setattr(DeviceLoop, "run", lambda self, *arguments: ahead.append(arguments[1]) or run(self, *arguments))
+    monkeypatch.setattr(DeviceLoop, "_on_cpu", lambda self, _: self._on_gpu(ahead[-1]))
+    original, model = both(architecture)
+    free = generate(original)
+    stops = {"eos_token_id": [int(free[0, 10]), int(free[1, 15])], "pad_token_id": 0}
+    for options in ({}, stops, stops):
+        assert_same(generate(model, **options), generate(original, **options))
+    outputs = [generate(each, return_dict_in_generate=True, **stops) for each in (model, original)]
+    assert relative_error(*map(cache_contents, outputs)) < 2e-5
+    assert ahead

@@ -76,12 +76,15 @@ def random_vocabulary(rng, kind):
         settings["scores"] = [number(-rng.randrange(rng.choice([2, 1000]))) for _ in types]
         settings["add_space_prefix"] = rng.random() < 0.7
     else:
-        settings |= {"merges": merges, "pre": rng.choice([each for each in SPLITS if each not in NEWER_SPLITS | CHANGED_SPLITS])}
+        settings |= {
+            "merges": merges,
+            "pre": rng.choice([each for each in SPLITS if each not in NEWER_SPLITS | CHANGED_SPLITS]),
+        }
     for role in ("bos", "eos", "padding"):
         if rng.random() < 0.5:
             settings[f"{role}_token_id"] = rng.randrange(len(types) + 50)
     if kind == "gemma4":
-        settings["bos_token_id"] = 1
+        settings |= {"bos_token_id": 1, "eos_token_id": 2}  # It has no defaults.
     return metadata_of(types, **settings) | {"general.name": rng.choice(["A", "B", "Phi-3 mini"])}
 
 

@@ -22,9 +22,23 @@ struct Simt {
   /// The best of those tried on an H100. More rows in flight only lengthen the queue ahead of the tokens' loads.
   struct MatvecTuning {
     static constexpr int kStages = 2;
+    static constexpr int kThreads = 256;
     static constexpr int kCoreThreads = 1024;
     static constexpr int kPrefetchRows = 2;
-    static constexpr int kEarlyBytes = 4 << 20;  // What a fused GEMV prefetches, in all, before its wait.
+  };
+
+  struct FusedMatvecTuning {
+    static constexpr int kStages = 3;
+    static constexpr int kThreads = 512;
+    static constexpr int kCoreThreads = 512;
+    static constexpr int kEarlyBytes = 8 << 20;  // What is prefetched, in all, before the wait.
+  };
+
+  struct FusedFloatTuning {
+    static constexpr int kStages = 1;
+    static constexpr int kThreads = 512;
+    static constexpr int kCoreThreads = 512;
+    static constexpr int kEarlyBytes = 8 << 20;
   };
 
   struct AttentionTuning {
@@ -71,6 +85,13 @@ struct Simt {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(local), "l"(global) : "memory");
   }
   static FERRULE_INLINE void copy_async(void* local, const void* global) { copy_async(shared_address(local), global); }
+  static FERRULE_INLINE void copy_async_once(void* local, const void* global) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(local)),
+                 "l"(global), "l"(policy)
+                 : "memory");
+  }
   static FERRULE_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
   template <int kPending>
   static FERRULE_INLINE void await_copies() {

@@ -15,6 +15,7 @@
 //
 //     kLanes                                    the width of a sub-group
 //     MatvecTuning, AttentionTuning             how much those kernels keep in flight
+//     FusedMatvecTuning, FusedFloatTuning       likewise, for a fused GEMV's quantised and float weights
 //     kEarlyAccesses                            whether recurrences spend registers to issue loads and stores early
 //     group(), thread(), threads()              the work-group's number, and the place in it
 //     sub_group(), lane()
@@ -26,6 +27,7 @@
 //     load16_once(address)                      of bytes that should push no others out of the caches
 //     copy_async(local, global)                 16 aligned bytes; `commit_copies()` closes a batch of them, and
 //                                               `await_copies<n>()` waits for all but the newest n batches
+//     copy_async_once(local, global)            the same, of bytes that should push no others out of the caches
 //     await_earlier_kernels()
 //     prefetch(bytes, size)                     a hint, which may come before that wait
 //     prefetch_line(address)                    likewise, where each thread has its own

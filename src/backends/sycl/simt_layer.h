@@ -17,10 +17,13 @@ struct Simt {
   /// Copies are not asynchronous here, so one stage is enough, and other threads hide their latency.
   struct MatvecTuning {
     static constexpr int kStages = 1;
+    static constexpr int kThreads = 256;
     static constexpr int kCoreThreads = 1024;
     static constexpr int kPrefetchRows = 0;
     static constexpr int kEarlyBytes = 0;
   };
+  using FusedMatvecTuning = MatvecTuning;
+  using FusedFloatTuning = MatvecTuning;
 
   /// As much as fits Alchemist's registers.
   struct AttentionTuning {
@@ -62,6 +65,7 @@ struct Simt {
   }
 
   static FERRULE_INLINE void copy_async(void* local, const void* global) { store16(local, load16(global)); }
+  static FERRULE_INLINE void copy_async_once(void* local, const void* global) { copy_async(local, global); }
   static FERRULE_INLINE void commit_copies() {}
   template <int kPending>
   static FERRULE_INLINE void await_copies() {}

@@ -113,5 +113,5 @@ ARCHITECTURES = (
         rules=(Rule(_read_softmax_routing, lambda _: {"expert_gating_func": _SOFTMAX}),),
         claims=lambda each: _scoring(each) == _SOFTMAX,
     ),
-    _LATENT.but("deepseek2", "deepseek_v3", constants={"expert_gating_func": _SIGMOID}),
+    _LATENT.but("deepseek2", "deepseek_v3", "glm4_moe_lite", constants={"expert_gating_func": _SIGMOID}),
 )

@@ -182,7 +182,7 @@ ARCHITECTURES = (
     ),
     Architecture(
         "gemma4",
-        ("gemma4_text",),
+        ("gemma4_text", "gemma4_unified_text"),
         (sliding_layers(6), Rule(_read_4, _write_4)),
         fixed=dict.fromkeys(("num_experts", "num_experts_per_tok", "moe_intermediate_size")),
         spare=_keys_of_sharing_layers,

@@ -1,6 +1,6 @@
 """The mixtures of experts that belong to no larger family."""
 
-from ferrule.gguf.architectures.architecture import Rule
+from ferrule.gguf.architectures.architecture import LAYER_NORM_EPSILON, RMS_EPSILON, Rule
 from ferrule.gguf.architectures.gpt import FIXED_EPSILON
 from ferrule.gguf.architectures.layers import MLP_KINDS, sliding_layers
 from ferrule.gguf.architectures.layouts import SQUEEZED
@@ -54,6 +54,30 @@ def _count_shared_experts(settings: Settings, config: Config) -> Config:
     return {"n_shared_experts": count or config["n_shared_experts"]}
 
 
+def _read_cohere(settings: Settings, config: Config) -> Config:
+    """Its norms are of the kind whose epsilon the file has."""
+    is_rms = settings.get(RMS_EPSILON) is not None
+    epsilon = settings.number(RMS_EPSILON if is_rms else LAYER_NORM_EPSILON)
+    return {
+        "prefix_dense_intermediate_size": config["intermediate_size"],
+        "intermediate_size": settings.count(_WIDTH),
+        "layer_norm_eps": epsilon,
+        "rms_norm_eps": epsilon if is_rms else None,
+        "expert_selection_fn": "sigmoid",
+    }
+
+
+def _write_cohere(config: Config) -> Keys:
+    width = config["intermediate_size"]
+    return {
+        "feed_forward_length": config["prefix_dense_intermediate_size"] or width,
+        _WIDTH: width,
+        _SHARED_WIDTH: width * config["n_shared_experts"],
+        LAYER_NORM_EPSILON: config["layer_norm_eps"],
+        RMS_EPSILON: config["rms_norm_eps"],
+    }
+
+
 # The class has no dense layers, and so no field for the experts' width alone.
 _ONE_WIDTH = Rule(_read_one_width, lambda config: dict.fromkeys((_WIDTH, _SHARED_WIDTH), config["intermediate_size"]))
 _SHARED_EXPERTS = Rule(_count_shared_experts, _write_shared_width)
@@ -66,7 +90,7 @@ ARCHITECTURES = (
         rules=(sliding_layers(2), Rule(_read_one_width, lambda config: {_WIDTH: config["intermediate_size"]})),
     ),
     DECODER.but("olmoe", "olmoe", fixed={"norm_topk_prob": False, "clip_qkv": None}),
-    PARTLY_ROTATED.but("glm4moe", "glm4_moe", constants=SIGMOID),
+    PARTLY_ROTATED.but("glm4moe", "glm4_moe", "solar_open", constants=SIGMOID),
     DECODER.but("dots1", "dots1", rules=(_FULL_ATTENTION,), constants=SIGMOID, fixed={"sliding_window": None}),
     DECODER.but(
         "afmoe", "afmoe", rules=(sliding_layers(4),), constants=SIGMOID | NORMALISED, fixed={"mup_enabled": True}
@@ -88,6 +112,14 @@ ARCHITECTURES = (
     ),
     PARTLY_ROTATED.but(
         "minimax-m2", "minimax_m2", rules=(_ONE_WIDTH,), constants=SIGMOID, names={r"mlp\.gate": "ffn_gate_inp"}
+    ),
+    DECODER.but(
+        "cohere2moe",
+        "cohere2_moe",
+        rules=(sliding_layers(4), MLP_KINDS, Rule(_read_cohere, _write_cohere)),
+        fixed={"rms_norm_eps": None},
+        constants=SIGMOID,
+        names_like="dots1",
     ),
     DECODER.but("dbrx", "dbrx", rules=(FIXED_EPSILON, Rule(_read_dbrx, _write_dbrx))),
     DECODER.but(

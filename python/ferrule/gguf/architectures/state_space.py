@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ferrule.gguf.architectures.architecture import LAYER_NORM_EPSILON, RMS_EPSILON, Architecture, Rule
-from ferrule.gguf.architectures.layers import KEY_HEADS, recurrent_layers
+from ferrule.gguf.architectures.layers import KEY_HEADS, PATTERN, recurrent_layers, sliding_layers
 from ferrule.gguf.architectures.layouts import DECAY, PAIRED, Layout, cut_evenly
 from ferrule.gguf.architectures.llama import DECODER, NO_WINDOW, PAIRING_DECODER, has_experts
 from ferrule.gguf.architectures.moe import SIGMOID
@@ -12,6 +12,7 @@ from ferrule.gguf.architectures.settings import Config, Keys, Settings
 _INNER = "ssm.inner_size"
 _ROTATES = "rope.scaling.finetuned"  # Granite uses the key for this.
 _WIDTH = "feed_forward_length"
+_ROPE_PATTERN = "attention.rope_pattern"
 
 
 def _share_of_inner(settings: Settings, divisor: int, what: str) -> int:
@@ -43,6 +44,17 @@ def _read_granite_hybrid(settings: Settings, config: Config) -> Config:
 def _write_granite_hybrid(config: Config) -> Keys:
     width = config["intermediate_size" if config["num_experts"] else "shared_expert_intermediate_size"]
     return {_ROTATES: config["position_embedding_type"] == "rope", _WIDTH: width}
+
+
+def _read_rotations(settings: Settings, config: Config) -> Config:
+    layers, base = config["num_hidden_layers"], config["rope_parameters"]["rope_theta"]
+    rotates = settings.flags(_ROPE_PATTERN, layers) if settings.get(_ROPE_PATTERN) else [True] * layers
+    return {"layer_rope_theta": [base * each for each in rotates]}
+
+
+def _write_rotations(config: Config) -> Keys:
+    slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+    return {_ROPE_PATTERN: list(map(bool, config["layer_rope_theta"])), PATTERN: slides}
 
 
 def _read_nemotron(settings: Settings, config: Config) -> Config:
@@ -95,6 +107,10 @@ def _write_lfm2(config: Config) -> Keys:
     return {_WIDTH: width}
 
 
+def _read_falcon_h1(settings: Settings, _: Config) -> Config:
+    return {"mamba_d_ssm": settings.count(_INNER), "mamba_rms_norm": settings.has_in_a_block("ssm_norm.weight")}
+
+
 def _norms_steps(settings: Settings) -> bool:
     return settings.flag("ssm.dt_b_c_rms", False)
 
@@ -105,14 +121,13 @@ _MAMBA2_LAYOUTS = {
     "ssm_d": _COLUMN,
     "ssm_norm": Layout(shape=lambda _, config: [config["n_groups"], -1]),
 }
-# Transformers normalises the gated values all together, where llama.cpp does so by groups.
-_ONE_GROUP = {"ssm.group_count": 1}
 _NO_ATTENTION = {"attention.head_count": 0, _WIDTH: 0}
 _MAMBA = Architecture("mamba", ("mamba",), (_expansion("expand"),), constants=_NO_ATTENTION)
 _NO_EXPERTS = {"num_experts": 0, "num_experts_per_tok": 0}
 _GRANITE = PAIRING_DECODER.but("granite", "granite", constants={_ROTATES: True})
 _SHARED_MLP = {r"shared_mlp\.input_linear": "ffn_gate_up_shexp", r"shared_mlp\.output_linear": "ffn_down_shexp"}
 _ROUTER = {r"block_sparse_moe\.router": "ffn_gate_inp"}
+_GRANITE_SWA = _GRANITE.but("", rules=(sliding_layers(4), Rule(_read_rotations, _write_rotations)))
 _GRANITE_HYBRID = PAIRING_DECODER.but(
     "granitehybrid",
     "granitemoehybrid",
@@ -139,6 +154,15 @@ _NEMOTRON = Architecture(
     layouts=PAIRED | _MAMBA2_LAYOUTS,
     names={r"model\.norm_f": "output_norm", r"model\.embeddings": "token_embd", "norm": "attn_norm"},
 )
+# A file has Falcon H1's multipliers within its weights, so the class's defaults of 1 hold.
+_FALCON_H1 = DECODER.but(
+    "falcon-h1",
+    "falcon_h1",
+    rules=(_head_size("mamba_d_head"), Rule(_read_falcon_h1)),
+    fixed={"mamba_norm_before_gate": False},
+    layouts=_MAMBA2_LAYOUTS,
+    names={r"pre_ff_layernorm": "ffn_norm"},
+)
 _LFM2 = DECODER.but("", rules=(recurrent_layers("conv"),))
 _SHARED = "expert_shared_feed_forward_length"
 
@@ -160,6 +184,8 @@ ARCHITECTURES = (
         names=_ROUTER | _SHARED_MLP,
         layouts={"ffn_gate_up_shexp": _GRANITE_HYBRID.layouts["ffn_gate_up_shexp"]},
     ),
+    _GRANITE_SWA.but("granite_swa", "granite_swa", names_like="granite", claims=lambda each: not has_experts(each)),
+    _GRANITE_SWA.but("granite_swa", "granitemoe_swa", names_like="granitemoe", names=_ROUTER | _SHARED_MLP),
     _GRANITE_HYBRID.but("granitehybrid", "granitemoehybrid", names=_SHARED_MLP, claims=has_experts),
     _GRANITE_HYBRID.but(
         "granitehybrid",
@@ -183,6 +209,7 @@ ARCHITECTURES = (
         ),
     ),
     _NEMOTRON.but("nemotron_h_moe", "nemotron_h"),
+    _FALCON_H1,
     _LFM2.but("lfm2", "lfm2", rules=(Rule(lambda *_: {"block_auto_adjust_ff_dim": False}, _write_lfm2),)),
     _LFM2.but("lfm2moe", "lfm2_moe", constants=SIGMOID, fixed={"norm_topk_prob": True}),
 )

@@ -42,11 +42,34 @@ struct GemvMatrix {
   }
 };
 
+/// A team's place in the product.
+struct GemvPlace {
+  int pair;
+  int chunk;
+  int part;
+  int first_row;
+  int steps;
+};
+
+/// What a sub-group (warp) works out before its wait. It stays in local memory, since the mainloop needs every
+/// register.
+struct alignas(16) GemvTask {
+  TeamRows rows;
+  GemvPlace place;
+  int member;
+  int64_t expert;
+  GemvToken token;
+};
+
 template <class Simt, class... Formats>
 struct FusedMatvec {
-  using Tuning = typename Simt::MatvecTuning;
+  using Tuning = std::conditional_t<(formats::is_float_type(Formats::kType) && ...), typename Simt::FusedFloatTuning,
+                                    typename Simt::FusedMatvecTuning>;
+  template <class Format>
+  using Mainloop = GemvMainloop<Simt, Format, Tuning::kStages>;
+  using Place = GemvPlace;
   static constexpr int kMaxThreads = kMaxGemvThreads;
-  static constexpr int kCoreThreads = Tuning::kCoreThreads;
+  static constexpr int kCoreThreads = Simt::MatvecTuning::kCoreThreads;
   static constexpr bool kDependentLaunch = true;
   static constexpr bool kWantsRegisters = true;
   static constexpr int kMaxParts = FusedMatmulArgs::kMaxParts;
@@ -71,16 +94,16 @@ struct FusedMatvec {
   RowPairs row_pairs;
   DType dtype;
 
-  /// 0 if a part has another format.
+  /// With the sub-group's task, which comes first. 0 if a part has another format.
   static int ring_bytes_of(const FusedMatmulArgs& args) {
     int most = 0;
     for (int part = 0; part < args.part_count; ++part) {
       const QuantType type = args.parts[part].product.weight.type;
-      const int bytes = ((type == Formats::kType ? GemvMainloop<Simt, Formats>::kRingBytes : 0) + ...);
+      const int bytes = ((type == Formats::kType ? Mainloop<Formats>::kRingBytes : 0) + ...);
       if (bytes == 0) return 0;
       most = max_of(most, bytes);
     }
-    return most;
+    return most + static_cast<int>(sizeof(GemvTask));
   }
 
   static Kernel kernel(const FusedMatmulArgs& args, const Queue& queue) {
@@ -118,7 +141,7 @@ struct FusedMatvec {
   /// Launches no more work-groups than run at once, where the rows allow, since each has its own prologue.
   Grid divide(const FusedMatmulArgs& args, const Limits& limits) {
     const int other_bytes = kSlackBytes + NormPrologue::local_bytes(args.norm);
-    teams = GemvTeams::of<Simt>(limits, width, ring_bytes, other_bytes);
+    teams = GemvTeams::of<Simt, Tuning>(limits, width, ring_bytes, other_bytes);
     const int matrix_count = args.is_gated() ? 1 : args.part_count;
     int all_steps = 0;
     for (int part = 0; part < matrix_count; ++part) all_steps += steps_in(matrices[part]);
@@ -145,14 +168,6 @@ struct FusedMatvec {
   }
   /// A sub-group's.
   FERRULE_HOST_INLINE int sum_bytes() const { return round_up(team_steps * kStepRows * 4, 16); }
-
-  struct Place {
-    int pair;
-    int chunk;
-    int part;
-    int first_row;
-    int steps;
-  };
 
   FERRULE_INLINE Place place_of(const Simt& simt) const {
     const auto chunk = static_cast<int>(pairs.divide(static_cast<uint32_t>(simt.group())));
@@ -206,7 +221,7 @@ struct FusedMatvec {
     return ranked.expert < experts ? ranked.expert : kGivesNans;
   }
 
-  FERRULE_INLINE void operator()(const Simt& simt) const {
+  FERRULE_INLINE void prepare(const Simt& simt, GemvTask& task) const {
     const int member = simt.sub_group() - teams.team(simt) * teams.sub_groups;
     const Place place = place_of(simt);
     int64_t expert = 0;
@@ -217,29 +232,42 @@ struct FusedMatvec {
     }
     const TeamRows rows = rows_of(place, expert);
     if (simt.group() < teams.resident) prefetch(simt, rows, member);
+    const uint8_t* token =
+        norm.exists() ? norm_memory(simt) + NormPrologue::kPartialBytes : x.row(pairs_per_token.divide(place.pair));
+    if (simt.lane() == 0) task = {rows, place, member, expert, {token, dtype, width}};
+    simt.sub_group_barrier();
+  }
 
-    const int sub_groups = simt.threads() / Simt::kLanes;
-    uint8_t* all_sums = simt.local() + sub_groups * ring_bytes + kSlackBytes;
-    auto* own_sums = reinterpret_cast<float*>(all_sums + simt.sub_group() * sum_bytes());
-    const uint32_t token = pairs_per_token.divide(place.pair);
-    const uint8_t* values = x.row(token);
+  /// Local memory has the rings, then the sums, and then what the norm needs.
+  FERRULE_INLINE uint8_t* sums_of(const Simt& simt, int sub_group) const {
+    return simt.local() + simt.threads() / Simt::kLanes * ring_bytes + kSlackBytes + sub_group * sum_bytes();
+  }
+  FERRULE_INLINE uint8_t* norm_memory(const Simt& simt) const { return sums_of(simt, simt.threads() / Simt::kLanes); }
+
+  FERRULE_INLINE void operator()(const Simt& simt) const {
+    GemvTask& task = *reinterpret_cast<GemvTask*>(simt.local() + simt.sub_group() * ring_bytes);
+    const int ring_at = simt.sub_group() * ring_bytes + static_cast<int>(sizeof(GemvTask));
+    prepare(simt, task);
+    simt.await_earlier_kernels();
+    ((matrices[task.place.part].type == Formats::kType
+          ? Mainloop<Formats>::fill_ring(simt, task.rows, task.member, ring_at)
+          : void()),
+     ...);
     if (norm.exists()) {
-      simt.await_earlier_kernels();
-      values = norm.run(simt, token, dtype, width, all_sums + sub_groups * sum_bytes(),
-                        place.chunk == 0 && token * pairs_per_token.value == static_cast<uint32_t>(place.pair));
+      const uint32_t token = pairs_per_token.divide(task.place.pair);
+      norm.run(simt, token, dtype, width, norm_memory(simt),
+               task.place.chunk == 0 && token * pairs_per_token.value == static_cast<uint32_t>(task.place.pair));
     }
-    const QuantType type = matrices[place.part].type;
-    ((type == Formats::kType
-          ? GemvMainloop<Simt, Formats>::run(simt, rows, {values, dtype, width}, member, teams.sub_groups,
-                                             simt.sub_group() * ring_bytes, own_sums)
+    auto* sums = reinterpret_cast<float*>(sums_of(simt, simt.sub_group()));
+    ((matrices[task.place.part].type == Formats::kType
+          ? Mainloop<Formats>::run(simt, task.rows, task.token, task.member, teams.sub_groups, ring_at, sums)
           : void()),
      ...);
     simt.barrier();
-    if (member == 0) finish(simt, own_sums, expert);
+    if (task.member == 0) finish(simt, task.place, sums, task.expert);
   }
 
-  FERRULE_INLINE void finish(const Simt& simt, const float* team_sums, int64_t expert) const {
-    const Place place = place_of(simt);
+  FERRULE_INLINE void finish(const Simt& simt, const Place place, const float* team_sums, int64_t expert) const {
     const bool are_neighbours = row_pairs == RowPairs::kNeighbours;
     FERRULE_NO_UNROLL
     for (int step = simt.lane(); step < place.steps; step += Simt::kLanes) {

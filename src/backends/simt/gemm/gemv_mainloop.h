@@ -23,15 +23,15 @@ struct GemvTeams {
   int resident;    // The work-groups that the device runs at once.
 
   /// A sub-group takes `ring_bytes` of local memory and room for its sums, and a work-group `other_bytes` more.
-  template <class Simt>
+  template <class Simt, class Tuning>
   static GemvTeams of(const Limits& limits, int width, int ring_bytes, int other_bytes) {
     const int sub_group_bytes = ring_bytes + kMaxTeamRows * static_cast<int>(sizeof(float));
     const int fitting = max_of((limits.local_bytes - other_bytes) / sub_group_bytes, 1);
     const int most = min_of(min_of(kMaxGemvThreads, limits.max_threads) / Simt::kLanes, fitting);
     const int segments = ceil_div(width, Simt::kLanes * kSliceSize);
     const int sub_groups = ceil_div(segments, ceil_div(segments, most));
-    const int count = max_of(min_of(kUsualThreads / Simt::kLanes, most) / sub_groups, 1);
-    const int core_groups = min_of(Simt::MatvecTuning::kCoreThreads / Simt::kLanes / (count * sub_groups),
+    const int count = max_of(min_of(Tuning::kThreads / Simt::kLanes, most) / sub_groups, 1);
+    const int core_groups = min_of(Tuning::kCoreThreads / Simt::kLanes / (count * sub_groups),
                                    limits.local_bytes / (count * sub_groups * sub_group_bytes + other_bytes));
     return {count, sub_groups, ceil_div(1 << 16, sub_groups), limits.cores * max_of(core_groups, 1)};
   }
@@ -58,50 +58,66 @@ struct GemvToken {
   int width;
 };
 
-template <class Simt, class Format>
+template <class Simt, class Format, int kStages>
 struct GemvMainloop {
   using RowSegment = Segment<Simt, Format>;
-  static constexpr int kStages = Simt::MatvecTuning::kStages;
   static constexpr int kStepBytes = kStepRows * RowSegment::kLocalBytes;
   static constexpr int kRingBytes = kStages * kStepBytes;
   static constexpr int kCopiers = Simt::kLanes / kStepRows;  // The lanes that copy one row of a step.
 
-  /// sums[r] = row r times the token, over the segments from `member` on, in steps of `members`.
+  /// A lane's share of the copies of one segment, from a step on.
+  struct Copier {
+    int size;
+    int row;
+    const uint8_t* bytes;
+    uint8_t* target;
+
+    static FERRULE_INLINE Copier of(const Simt& simt, const TeamRows& rows, int segment, int ring_at, int step) {
+      const int half = simt.lane() / kCopiers;
+      return {min_of(rows.row_bytes - segment * RowSegment::kBytes, RowSegment::kBytes), step * kStepRows + half,
+              rows.bytes + segment * RowSegment::kBytes + step * rows.step + half * rows.partner,
+              simt.local() + ring_at + half * RowSegment::kLocalBytes};
+    }
+
+    FERRULE_INLINE void start_step(const Simt& simt, const TeamRows& rows, int stage_at) {
+      if (row < rows.count) {
+        stage<Format, kCopiers, RowSegment::kPieces, true>(simt, simt.lane() % kCopiers, target + stage_at, bytes, size,
+                                                           rows.may_round_out);
+      }
+      simt.commit_copies();
+      row += kStepRows;
+      bytes += rows.step;
+    }
+  };
+
+  static FERRULE_INLINE void fill_ring(const Simt& simt, const TeamRows& rows, int segment, int ring_at) {
+    if (segment * RowSegment::kBytes >= rows.row_bytes) return;
+    Copier copier = Copier::of(simt, rows, segment, ring_at, 0);
+    FERRULE_NO_UNROLL
+    for (int stage_at = 0; stage_at < kRingBytes; stage_at += kStepBytes) copier.start_step(simt, rows, stage_at);
+  }
+
+  /// sums[r] = row r times the token, over the segments from `member` on, in steps of `members`. The caller has filled
+  /// the ring for the first, so that it can prepare the token while those weights load.
   static FERRULE_INLINE void run(const Simt& simt, const TeamRows& rows, const GemvToken& token, int member,
                                  int members, int ring_at, float* sums) {
     FERRULE_NO_UNROLL
-    for (int segment = member; segment * RowSegment::kBytes < rows.row_bytes; segment += members)
-      add_segment(simt, rows, token, segment, ring_at, sums, segment == member);
+    for (int segment = member; segment * RowSegment::kBytes < rows.row_bytes; segment += members) {
+      add_segment(simt, rows, token, segment, ring_at, sums, segment < members);
+      fill_ring(simt, rows, segment + members, ring_at);
+    }
   }
 
   static FERRULE_INLINE void add_segment(const Simt& simt, const TeamRows& rows, const GemvToken& token, int segment,
                                          int ring_at, float* sums, bool is_first) {
-    const int size = min_of(rows.row_bytes - segment * RowSegment::kBytes, RowSegment::kBytes);
-    const uint8_t* first_bytes = rows.bytes + segment * RowSegment::kBytes;
-
-    int copied_row = simt.lane() / kCopiers;
-    const uint8_t* copied_bytes = first_bytes + copied_row * rows.partner;
-    uint8_t* copy_target = simt.local() + ring_at + copied_row * RowSegment::kLocalBytes;
-    const auto start_step = [&](int stage_at) FERRULE_INLINE_LAMBDA {
-      if (copied_row < rows.count) {
-        stage<Format, kCopiers, RowSegment::kPieces>(simt, simt.lane() % kCopiers, copy_target + stage_at, copied_bytes,
-                                                     size, rows.may_round_out);
-      }
-      simt.commit_copies();
-      copied_row += kStepRows;
-      copied_bytes += rows.step;
-    };
-
     const int first_value = segment * Simt::kLanes * kSliceSize;
     const bool has_slice = first_value + simt.lane() * TokenSlice<Format>::kLaneStride < token.width;
-    simt.await_earlier_kernels();
-    FERRULE_NO_UNROLL
-    for (int stage_at = 0; stage_at < kRingBytes; stage_at += kStepBytes) start_step(stage_at);
     TokenSlice<Format> slice{};
     if (has_slice) slice.load(simt, token.values, token.dtype, first_value, token.width);
 
+    Copier copier = Copier::of(simt, rows, segment, ring_at, kStages);
     int stage_at = 0;
-    uint32_t address = low_bits(first_bytes);
+    uint32_t address = low_bits(rows.bytes) + segment * RowSegment::kBytes;
     FERRULE_NO_UNROLL
     for (int row = 0; row < rows.count; row += kStepRows, address += static_cast<uint32_t>(rows.step)) {
       simt.template await_copies<kStages - 1>();
@@ -116,7 +132,7 @@ struct GemvMainloop {
         }
       }
       simt.sub_group_barrier();
-      start_step(stage_at);
+      copier.start_step(simt, rows, stage_at);
       stage_at = stage_at + kStepBytes == kRingBytes ? 0 : stage_at + kStepBytes;
 
       // Each half of the sub-group sums one row, which saves shuffles.

@@ -60,10 +60,10 @@ struct NormPrologue {
     if (weight != nullptr) simt.prefetch(weight, width * (weight_dtype == DType::kFloat32 ? 4 : 2));
   }
 
-  /// Returns the normalised token. The one work-group that `writes` also stores what the norm's kernel would.
+  /// Leaves the normalised token after the first `kPartialBytes` of `local`. The one work-group that `writes` also
+  /// stores what the norm's kernel would.
   template <class Simt>
-  FERRULE_INLINE const uint8_t* run(const Simt& simt, int64_t token, DType dtype, int width, uint8_t* local,
-                                    bool writes) const {
+  FERRULE_INLINE void run(const Simt& simt, int64_t token, DType dtype, int width, uint8_t* local, bool writes) const {
     auto* partials = reinterpret_cast<float*>(local);
     uint8_t* values = local + kPartialBytes;
     const int sub_groups = ceil_div(team_threads, Simt::kLanes);
@@ -99,7 +99,6 @@ struct NormPrologue {
       if (writes) store_floats(simt, out.row(token), dtype, at, pack);
     }
     simt.barrier();
-    return values;
   }
 };
 

@@ -10,8 +10,8 @@ namespace ferrule::simt {
 /// A thread has only a few hundred instructions to spend, so the host works out all that it can, in 32 bits.
 template <class Simt, class Format>
 struct Matvec {
-  using Mainloop = GemvMainloop<Simt, Format>;
   using Tuning = typename Simt::MatvecTuning;
+  using Mainloop = GemvMainloop<Simt, Format, Tuning::kStages>;
   static constexpr int kMaxThreads = kMaxGemvThreads;
   static constexpr int kCoreThreads = Tuning::kCoreThreads;
   static constexpr bool kDependentLaunch = true;
@@ -26,8 +26,8 @@ struct Matvec {
   bool whole_pieces;
 
   static void run(const MatmulArgs& args, const Queue& queue) {
-    const GemvTeams teams =
-        GemvTeams::of<Simt>(Simt::limits(queue), static_cast<int>(args.x.width), Mainloop::kRingBytes, kSlackBytes);
+    const GemvTeams teams = GemvTeams::of<Simt, Tuning>(Simt::limits(queue), static_cast<int>(args.x.width),
+                                                        Mainloop::kRingBytes, kSlackBytes);
     const int sub_groups = teams.count * teams.sub_groups;
     const int64_t launch_pairs = max_of<int64_t>((Divisor::kLimit - 1) / args.out.width, 1);
     for (int64_t first = 0; first < args.out.count; first += launch_pairs) {
@@ -86,6 +86,8 @@ struct Matvec {
     float* sums = reinterpret_cast<float*>(simt.local() + sums_at) + simt.sub_group() * team_rows;
     const uint8_t* token =
         args.x.row(args.pairs_per_token == 1 ? pair(simt) : divide(pair(simt), args.pairs_per_token));
+    simt.await_earlier_kernels();
+    Mainloop::fill_ring(simt, rows, member, simt.sub_group() * Mainloop::kRingBytes);
     Mainloop::run(simt, rows, {token, args.x.dtype, static_cast<int>(args.x.width)}, member, teams.sub_groups,
                   simt.sub_group() * Mainloop::kRingBytes, sums);
     simt.barrier();

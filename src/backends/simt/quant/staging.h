@@ -26,8 +26,9 @@ FERRULE_INLINE int skew_of(uint32_t address) {
 }
 
 /// Starts the copy of `size` bytes, in at most `kPieces` pieces, shared among `kCopiers` lanes. With `may_round_out`,
-/// the bytes up to the nearest 16-byte boundaries belong to the tensor too. Nothing else is read.
-template <class Format, int kCopiers, int kPieces, class Simt>
+/// the bytes up to the nearest 16-byte boundaries belong to the tensor too. Nothing else is read. `kOnce` says
+/// that the bytes will not be needed again.
+template <class Format, int kCopiers, int kPieces, bool kOnce = false, class Simt>
 FERRULE_INLINE void stage(const Simt& simt, int copier, uint8_t* local, const uint8_t* bytes, int size,
                           bool may_round_out) {
   using Unit = std::conditional_t<Format::kAlignment == 1, uint8_t, uint16_t>;
@@ -37,7 +38,12 @@ FERRULE_INLINE void stage(const Simt& simt, int copier, uint8_t* local, const ui
   if (Format::kAlignment == 16 || may_round_out) {
     FERRULE_UNROLL
     for (int at = 0; at < 16 * kPieces; at += 16 * kCopiers) {
-      if (at < end - 16 * copier) simt.copy_async(local + 16 * copier + at, aligned + 16 * copier + at);
+      if (at >= end - 16 * copier) continue;
+      if constexpr (kOnce) {
+        simt.copy_async_once(local + 16 * copier + at, aligned + 16 * copier + at);
+      } else {
+        simt.copy_async(local + 16 * copier + at, aligned + 16 * copier + at);
+      }
     }
   } else {
     FERRULE_NO_UNROLL
