@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -115,10 +116,11 @@ FAMILIES = {
     "mamba2 groups": {"n_groups": 2},
     "granitemoehybrid groups": _GRANITE_HYBRID | {"num_local_experts": 4, "mamba_n_groups": 2},
     "falcon_h1": {"mamba_norm_before_gate": False, "mamba_rms_norm": True, "mamba_n_groups": 2, "head_dim": 16},
-    "solar_open": {"routed_scaling_factor": 1.5},
+    "solar_open": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0}},
     "glm4_moe_lite": {},
     "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
-    "granite_swa": _SCALES | {"layer_rope_theta": [0, 1e4, 1e4, 1e4]},
+    "granite_swa": _SCALES,
+    "granite_swa unrotated": _SCALES | {"layer_rope_theta": [0, 1e4, 1e4, 1e4]},
     "granitemoe_swa": _SCALES,
     "cohere2_moe": {"expert_selection_fn": "sigmoid", "rms_norm_eps": 1e-5, "prefix_dense_intermediate_size": 128}
     | {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"], "num_shared_experts": 1, "num_key_value_heads": 2},
@@ -132,10 +134,8 @@ _PUBLISHED_FIELDS = {
     "cohere2": {"rotary_pct": 1.0},
     "minimax_m2": {"rotary_dim": 8, "scoring_func": "sigmoid"},
     "hunyuan_v1_moe": {"moe_intermediate_size": [96] * 4, "num_shared_expert": [1] * 4, "moe_topk": [2] * 4},
-    **{
-        name: {"scoring_func": "sigmoid"}
-        for name in ("dots1", "deepseek_v3", "exaone_moe", "solar_open", "glm4_moe_lite")
-    },
+    **{name: {"scoring_func": "sigmoid"} for name in ("dots1", "deepseek_v3", "exaone_moe", "solar_open")},
+    "glm4_moe_lite": {"scoring_func": "sigmoid", "first_k_dense_replace": 1},
     "afmoe": {"score_func": "sigmoid", "route_norm": True},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
 }
@@ -205,6 +205,11 @@ class Converter:
 
     def convert(self, model, folder, name="m.gguf", *, is_tower=False):
         checkpoint = save_checkpoint(model, folder / "checkpoint")
+        if model.config.model_type == "qwen3_vl_moe":  # The makers' files have the experts transposed.
+            state = {
+                key: each.mT.contiguous() if ".experts." in key else each for key, each in model.state_dict().items()
+            }
+            save_file(state, checkpoint / "model.safetensors")
         fields = json.loads((checkpoint / "config.json").read_text())
         image = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
         (checkpoint / "preprocessor_config.json").write_text(json.dumps(image))

@@ -18,7 +18,7 @@ FORGETFUL = TEMPLATE.replace("m.content", "m.content if m.role != 'assistant' el
 
 def checkpoint(folder, name="llama", template=TEMPLATE):
     """It answers in letters, so that its text gives its tokens again."""
-    model = family_model(name, **{"max_position_embeddings": 128} if name != "mamba" else {})
+    model = family_model(name, **{"max_position_embeddings": 128} if name != "mamba2" else {})
     model.generation_config.suppress_tokens = [index for index in range(256) if not 67 <= index < 93]
     return str(save_checkpoint(model, folder, template))
 
@@ -34,7 +34,7 @@ def run(capsys, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text", "lfm2", "mamba"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text", "lfm2", "mamba2", "jamba"])
 @pytest.mark.parametrize("template", [TEMPLATE, FORGETFUL], ids=["faithful", "forgetful"])
 def test_a_chat_keeps_its_cache_and_answers_as_without_one(run, device, tmp_path, name, template):
     path, turns = checkpoint(tmp_path, name, template), ["one", "two", "six"]
@@ -45,7 +45,8 @@ def test_a_chat_keeps_its_cache_and_answers_as_without_one(run, device, tmp_path
         messages.append({"role": "user", "content": turn})
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").to(device)
         assert report["token_ids"] == model.generate(**ids, max_new_tokens=8)[0, report["prompt_tokens"] :].tolist()
-        assert report["cached_tokens"] >= least_cached
+        # Transformers cannot go on from the states of Jamba with several tokens.
+        assert report["cached_tokens"] >= least_cached or name == "jamba"
         least_cached = report["prompt_tokens"] + (7 if template is TEMPLATE else -len("-assistant: "))
         messages.append({"role": "assistant", "content": report["text"]})
 

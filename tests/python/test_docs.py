@@ -4,6 +4,7 @@ import shlex
 import pytest
 
 from ferrule.cli import _parser
+from ferrule.gguf.architectures import ARCHITECTURES
 from manual import PAGES, ROOT, examples
 
 EXAMPLES = [
@@ -44,3 +45,10 @@ def test_links_lead_somewhere(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_table_of_gguf_architectures_is_whole():
+    table = (ROOT / "docs/gguf.md").read_text().split("\n\n")[2].partition("|---|---|")[2]
+    names = {each.name for each in ARCHITECTURES}
+    assert set(re.findall(r"`(.*?)`", table)) == names
+    assert f"of {len(names)} architectures" in (ROOT / "README.md").read_text()

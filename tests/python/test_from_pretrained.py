@@ -13,7 +13,7 @@ from oracles import relative_error
 from tiny_models import finish
 
 
-@pytest.mark.parametrize("name", ["llama scaled", "qwen3_moe", "gemma3_text", "phi3", "gpt_oss", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["llama scaled", "qwen3_moe", "gemma3_text", "phi3", "gpt2", "qwen3_5_text"])
 def test_a_gguf_file_stays_packed(device, tmp_path, name):
     path = quantized_file(family_model(name), tmp_path, "q4_0")
     options = {"gguf_file": path.name, "quantization_config": ferrule.FerruleConfig(), "device_map": device}

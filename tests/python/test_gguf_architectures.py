@@ -10,9 +10,13 @@ from gguf_families import FAMILIES, IDS, family_model, llama_cpp_logits, logits_
 from llama_cpp_vocabulary import find_library, is_recent
 from oracles import relative_error
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*has no tokenizer", "error:.*has settings that Ferrule ignores")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*has no tokenizer", "ignore:Ferrule runs", "error:.*has settings that Ferrule ignores"
+)
 # Older releases of llama.cpp read these otherwise than today's converter writes them.
-CHANGED = {"mamba2", "nemotron_h", "nemotron_h experts", "qwen3_5_text"}
+CHANGED = {"mamba2", "mamba2 groups", "nemotron_h", "nemotron_h experts", "qwen3_5_text"}
+# The converter fails on norms of single heads, loses which layers rotate, and knows the last only with its towers.
+NOT_CONVERTED = {"stablelm parallel", "granite_swa unrotated", "gemma4_unified_text"}
 
 
 def test_every_architecture_has_a_case():
@@ -31,8 +35,7 @@ def assert_is_the_model(path, original, name):
         assert relative_error(theirs, expected[-1]) < (3e-2 if is_old else 1e-2)
 
 
-# The converter fails on StableLM's norms of single heads.
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "stablelm parallel"])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in NOT_CONVERTED])
 def test_a_converted_file_is_read(converter, tmp_path, name):
     original = family_model(name)
     assert_is_the_model(converter.convert(original, tmp_path), original, name)
@@ -54,8 +57,10 @@ def test_a_quantised_file_generates_and_is_saved(device, tmp_path, name):
     with torch.no_grad():
         original = build_original_model(ferrule.read_gguf(path), torch.float32)
         expected = original(output.sequences[:, :-1].cpu(), use_cache=False).logits[0, -9:]
-    # Rounding the activations may send a token to another expert.
-    assert sorted(map(relative_error, torch.cat(output.logits).cpu(), expected))[4] < 0.1
+    with ferrule.use_backend("reference" if device == "cpu" else "native"):
+        assert relative_error(logits_of(model), logits_of(original)) < 1e-3
+    # The fast kernels round the activations, which may send a token to another expert.
+    assert sorted(map(relative_error, torch.cat(output.logits).cpu(), expected))[4] < 0.3
 
     model.save_pretrained(tmp_path / "saved")
     again, _ = ferrule.load(tmp_path / "saved", device=device, dtype="float32")

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*has no tokenizer", "error:.*ha
 TOWER = {"depth": 4, "num_heads": 2, "hidden_size": 32, "out_hidden_size": 64, "intermediate_size": 96, "patch_size": 4}
 DEEPSTACK = TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [1, 3]}
 TOWERS = {
-    "qwen2_vl": {"depth": 2, "num_heads": 2, "embed_dim": 32, "hidden_size": 64, "mlp_ratio": 4, "patch_size": 4},
+    "qwen2_vl": {"depth": 4, "num_heads": 2, "embed_dim": 32, "hidden_size": 64, "mlp_ratio": 4, "patch_size": 4},
     "qwen2_5_vl": TOWER | {"fullatt_block_indexes": [1, 3]},
     "qwen3_vl": DEEPSTACK,
     "qwen3_vl_moe": DEEPSTACK,

@@ -98,10 +98,10 @@ def test_a_typing_error_is_not_sent_to_the_hub(tmp_path, monkeypatch, name):
 @pytest.mark.usefixtures("hub")
 @pytest.mark.parametrize("name", ["my-folder", "Qwen/Qwen2.5-0.5B"])
 def test_a_name_that_may_be_either(monkeypatch, name):
-    def offline(_, **__):
+    def offline(*_, **__):
         raise OfflineModeIsEnabled("offline")
 
-    monkeypatch.setattr(checkpoint.PreTrainedConfig, "get_config_dict", offline)
+    monkeypatch.setattr(checkpoint, "cached_file", offline)
     with pytest.raises(FileNotFoundError, match=f"no such file or folder: {name}.* from the Hub: offline"):
         ferrule.load(name)
 

@@ -132,9 +132,10 @@ for name in sys.argv[1:]:
 """
 
 
-def test_memory_does_not_grow_with_the_model(tmp_path):
+def test_memory_does_not_grow_with_the_model(monkeypatch, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 2048}
     names = [save_checkpoint(family_model("llama", num_hidden_layers=n, **sizes), tmp_path / str(n)) for n in (2, 12)]
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # Freed tensors then leave the process at once.
     process = subprocess.run([sys.executable, "-c", MEASURE, *names], capture_output=True, text=True, check=True)
     _, small, report, large = map(json.loads, process.stdout.splitlines())
     assert report["types"]["Q8_0"] == 12 * 7 + 2

@@ -90,9 +90,9 @@ def override_for_packed_weights(model: nn.Module) -> None:
         if hasattr(type(owner), "save_pretrained") and is_quantized(owner):
             for function in (num_parameters, get_memory_footprint, resize_token_embeddings, load_adapter):
                 override(owner, function.__name__, function)
-            for name in _REFUSALS:
-                override(owner, name, functools.partial(refuse, name))
             if hasattr(owner, "can_generate") and can_save(owner):
                 override(owner, "save_pretrained", save_pretrained)
+            for name in _REFUSALS:
+                override(owner, name, functools.partial(refuse, name))
             _forget_packed_ties(owner)
             _keep_dtype_and_device(owner)

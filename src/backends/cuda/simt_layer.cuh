@@ -27,18 +27,20 @@ struct Simt {
     static constexpr int kPrefetchRows = 2;
   };
 
+  /// Leaving half of each SM to the next kernel was slower by a quarter.
   struct FusedMatvecTuning {
-    static constexpr int kStages = 3;
+    static constexpr int kStages = 2;
     static constexpr int kThreads = 512;
-    static constexpr int kCoreThreads = 512;
-    static constexpr int kEarlyBytes = 8 << 20;  // What is prefetched, in all, before the wait.
+    static constexpr int kCoreThreads = 1024;
+    static constexpr int kEarlyBytes = 2 << 20;  // What is prefetched, in all, before the wait.
+    static constexpr int64_t kMostBytes = INT64_MAX;
   };
 
-  struct FusedFloatTuning {
-    static constexpr int kStages = 1;
-    static constexpr int kThreads = 512;
-    static constexpr int kCoreThreads = 512;
-    static constexpr int kEarlyBytes = 8 << 20;
+  struct FusedFloatTuning : FusedMatvecTuning {
+    static constexpr int kStages = 3;
+    static constexpr int kThreads = 256;
+    static constexpr int64_t kMostBytes = 96
+                                          << 20;  // Beyond it, the float GEMV's faster stream gains more than fusion.
   };
 
   struct AttentionTuning {
@@ -85,12 +87,16 @@ struct Simt {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(local), "l"(global) : "memory");
   }
   static FERRULE_INLINE void copy_async(void* local, const void* global) { copy_async(shared_address(local), global); }
+  /// The `min` changes no address. It keeps ptxas from adding a uniform register to it, which beside a cache hint gives
+  /// an illegal instruction (seen with CUDA 13.0).
   static FERRULE_INLINE void copy_async_once(void* local, const void* global) {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(local)),
-                 "l"(global), "l"(policy)
-                 : "memory");
+    asm volatile(
+        "{ .reg .u32 at; min.u32 at, %0, 0xfffffff0; cp.async.cg.shared.global.L2::cache_hint [at], [%1], 16, %2; }" ::
+            "r"(shared_address(local)),
+        "l"(global), "l"(policy)
+        : "memory");
   }
   static FERRULE_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
   template <int kPending>

@@ -21,6 +21,7 @@ struct Simt {
     static constexpr int kCoreThreads = 1024;
     static constexpr int kPrefetchRows = 0;
     static constexpr int kEarlyBytes = 0;
+    static constexpr int64_t kMostBytes = INT64_MAX;
   };
   using FusedMatvecTuning = MatvecTuning;
   using FusedFloatTuning = MatvecTuning;

@@ -41,7 +41,8 @@ class Architecture:
     claims: Callable[[Settings], bool] = lambda _: True
     """Several model types may share a name."""
     names: Mapping[str, str] = field(default_factory=dict)
-    """From a pattern for a module's path within a layer to GGUF's name, where the `gguf` package has none."""
+    """From a pattern for a module's path within a layer to GGUF's name, where the `gguf` package has none. A tensor's
+    own key gives its whole name."""
     names_like: str | None = None
     """The architecture whose names it has, if the `gguf` package does not know it."""
     layouts: Mapping[str, Layout] = field(default_factory=dict)

@@ -79,6 +79,11 @@ def _write_no_experts(config: Config) -> Keys:
     }
 
 
+def _write_dense_layers(config: Config) -> Keys:
+    kinds = config.get("mlp_layer_types")
+    return {} if kinds is None else {"leading_dense_block_count": kinds.count("dense")}
+
+
 def _keys_and_values(values: Tensor, config: Config) -> dict[str, Tensor]:
     """Each head's two parts, which are quantised along different axes."""
     keys, rest = values.unflatten(0, (config["num_attention_heads"], -1)).tensor_split([config["qk_nope_head_dim"]], 1)
@@ -113,5 +118,11 @@ ARCHITECTURES = (
         rules=(Rule(_read_softmax_routing, lambda _: {"expert_gating_func": _SOFTMAX}),),
         claims=lambda each: _scoring(each) == _SOFTMAX,
     ),
-    _LATENT.but("deepseek2", "deepseek_v3", "glm4_moe_lite", constants={"expert_gating_func": _SIGMOID}),
+    _LATENT.but(
+        "deepseek2",
+        "deepseek_v3",
+        "glm4_moe_lite",
+        rules=(Rule(lambda *_: {}, _write_dense_layers),),
+        constants={"expert_gating_func": _SIGMOID},
+    ),
 )

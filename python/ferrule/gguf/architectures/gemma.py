@@ -139,12 +139,13 @@ def _write_4(config: Config) -> Keys:
         KEY_HEADS: [(config | own.get(index, {}))["num_key_value_heads"] for index in range(layers)],
         _WIDTH: [config["intermediate_size"] * (1 + (index >= layers - wide)) for index in range(layers)],
         ROPE_DIVISORS: torch.tensor([1.0] * rotated + [_NOT_ROTATED] * (pairs - rotated)),
+        "embedding_length_per_layer_input": config.get("hidden_size_per_layer_input") or 0,
         "rope.freq_base": float(ropes["full_attention"]["rope_theta"]),
         "rope.freq_base_swa": float(ropes["sliding_attention"]["rope_theta"]),
     }
     for name in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
         keys |= {name: full["head_dim"], f"{name}_swa": config["head_dim"]}
-    if config["enable_moe_block"]:
+    if config.get("enable_moe_block"):
         keys |= {"expert_count": config["num_experts"], "expert_used_count": config["num_experts_per_tok"]}
         keys |= {"expert_feed_forward_length": config["moe_intermediate_size"]}
     return keys

@@ -57,7 +57,7 @@ def name_of(architecture: Architecture, key: str) -> Name | None:
     stem, block = "", ""
     if layer := _LAYER.fullmatch(key):
         stem, block, key = f"{layer[1]}.0.", f"{'v.' * (architecture.name == 'clip')}blk.{layer[2]}.", layer[3]
-    path = re.sub(r"\.(weight|bias)$", "", key)
+    path = key if key in architecture.names else re.sub(r"\.(weight|bias)$", "", key)
     if (name := _look_up(architecture, stem, path)) is None:
         return None
     stacked = _INDEX.fullmatch(name)

@@ -161,7 +161,7 @@ _FALCON_H1 = DECODER.but(
     rules=(_head_size("mamba_d_head"), Rule(_read_falcon_h1)),
     fixed={"mamba_norm_before_gate": False},
     layouts=_MAMBA2_LAYOUTS,
-    names={r"pre_ff_layernorm": "ffn_norm"},
+    names={"pre_ff_layernorm.weight": "ffn_norm"},
 )
 _LFM2 = DECODER.but("", rules=(recurrent_layers("conv"),))
 _SHARED = "expert_shared_feed_forward_length"
@@ -185,7 +185,12 @@ ARCHITECTURES = (
         layouts={"ffn_gate_up_shexp": _GRANITE_HYBRID.layouts["ffn_gate_up_shexp"]},
     ),
     _GRANITE_SWA.but("granite_swa", "granite_swa", names_like="granite", claims=lambda each: not has_experts(each)),
-    _GRANITE_SWA.but("granite_swa", "granitemoe_swa", names_like="granitemoe", names=_ROUTER | _SHARED_MLP),
+    _GRANITE_SWA.but(
+        "granite_swa",
+        "granitemoe_swa",
+        names_like="granitemoe",
+        names=_ROUTER | _SHARED_MLP | {r"shared_mlp\.input_linear": "ffn_up_shexp"},
+    ),
     _GRANITE_HYBRID.but("granitehybrid", "granitemoehybrid", names=_SHARED_MLP, claims=has_experts),
     _GRANITE_HYBRID.but(
         "granitehybrid",

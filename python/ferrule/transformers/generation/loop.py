@@ -47,6 +47,7 @@ class _Loop:
     ) -> None:
         self._model, self._stepper, self._config, self._streamer = model, stepper, config, streamer
         self._processors, self._criteria = processors, criteria
+        self._has_plain_criteria = all(type(each) in (EosTokenCriteria, MaxLengthCriteria) for each in criteria)
         self.ids = ids
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
@@ -59,7 +60,7 @@ class _Loop:
         self._choice = TokenChoice(self._processors, self._config.do_sample, self.scores is not None, self.ids, logits)
         self._stepper.choice = self._choice
         is_plain = self._choice.is_in_op and self.logits is None and self.ids.dtype == torch.long
-        is_plain &= all(type(each) in (EosTokenCriteria, MaxLengthCriteria) for each in self._criteria)
+        is_plain &= self._has_plain_criteria
         # A streamer may look at the caller's cache.
         is_plain &= self._streamer is None or not private.is_callers_cache(self._stepper.cache)
         is_plain &= self.ids.device == logits.device and self._criteria.max_length is not None
@@ -90,21 +91,27 @@ class _Loop:
             tokens = torch.where(were_open, tokens, self._pad)
         self._choice.note(tokens)
         self.ids = torch.cat([self.ids, tokens[:, None]], -1)
+        outcome = HostCopy(torch.stack([tokens, chosen, is_bad, were_open]))
+        # The caller's criteria may ask the streamer, which Transformers tells first.
+        shows_first = self._streamer is not None and not self._has_plain_criteria
+        if shows_first:
+            self._show(outcome.wait())
         self._unfinished = were_open & ~self._criteria(self.ids, self.scores)
-
-        outcome = HostCopy(torch.stack([tokens, chosen, is_bad, were_open, self._unfinished]))
+        still_open = HostCopy(self._unfinished)
         if launches_early:
             self._stepper.launch_early(self.ids)
-        rows = outcome.wait()
-        _, chosen_ids, faults, open_before, open_now = rows.tolist()
-        for token, has_fault, is_open in zip(chosen_ids, faults, open_before, strict=True):
+        if not shows_first:
+            self._show(outcome.wait())
+        return any(still_open.wait().tolist())
+
+    def _show(self, outcome: Tensor) -> None:
+        for _, token, has_fault, is_open in outcome.T.tolist():
             if is_open and has_fault and not self._config.remove_invalid_values:
                 raise not_finite_error(self._model)
             if is_open and token < 0:
                 raise RuntimeError("generate: the logits processors gave NaN or +inf, or left no token to draw")
         if self._streamer is not None:
-            self._streamer.put(rows[0].clone())
-        return any(open_now)
+            self._streamer.put(outcome[0].clone())
 
     def _run_on_device(self) -> bool:
         """Takes all the steps that it can, and says whether any sequence goes on."""

@@ -1,6 +1,7 @@
 """A model on the meta device, as the one description of its tensors."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,14 +59,20 @@ def _with_owners(module: nn.Module, owner: Any = None) -> Iterator[tuple[nn.Modu
 
 def restore_buffers(model: nn.Module) -> None:
     """Computes those that follow from the config, such as the rotary frequencies. Parameters must not be loaded yet."""
-    for module, owner in _with_owners(model):
-        names = [name for name in module._non_persistent_buffers_set if module._buffers[name] is not None]
-        for name in names:
-            like: Any = module._buffers[name]
-            module._buffers[name] = torch.zeros(like.shape, dtype=like.dtype, device="cpu")
-        if names:
-            # Transformers skips what it has loaded. To initialise a meta tensor would import its compiler.
-            for parameter in module.parameters(recurse=False):
-                vars(parameter)["_is_hf_initialized"] = True
-            with torch.no_grad():
+    holders = {}
+    for path, module in model.named_modules():
+        for name in module._non_persistent_buffers_set:
+            if (like := module._buffers[name]) is not None:
+                unset = math.nan if like.is_floating_point() else 0
+                module._buffers[name] = torch.full(like.shape, unset, dtype=like.dtype, device="cpu")
+                holders[f"{path}.{name}"] = module, name
+    # Transformers skips what it has loaded. To initialise a meta tensor would import its compiler.
+    for parameter in model.parameters():
+        vars(parameter)["_is_hf_initialized"] = True
+    wanted = {module for module, _ in holders.values()}
+    with torch.no_grad():
+        for module, owner in _with_owners(model):
+            if owner is not None and (module in wanted or module is owner):  # A model may fill its layers' buffers.
                 owner._init_weights(module)
+    if left := [key for key, (module, name) in holders.items() if getattr(module, name).isnan().any()]:
+        raise ValueError(f"Transformers does not compute the buffer {left[0]} from the config")

@@ -66,7 +66,7 @@ struct FusedMatvec {
   using Tuning = std::conditional_t<(formats::is_float_type(Formats::kType) && ...), typename Simt::FusedFloatTuning,
                                     typename Simt::FusedMatvecTuning>;
   template <class Format>
-  using Mainloop = GemvMainloop<Simt, Format, Tuning::kStages>;
+  using Mainloop = GemvMainloop<Simt, Format, Tuning::kStages, true>;
   using Place = GemvPlace;
   static constexpr int kMaxThreads = kMaxGemvThreads;
   static constexpr int kCoreThreads = Simt::MatvecTuning::kCoreThreads;
@@ -110,7 +110,12 @@ struct FusedMatvec {
     const int ring_bytes = ring_bytes_of(args);
     const int least_bytes = ring_bytes + 4 * kMaxTeamRows + kSlackBytes + NormPrologue::local_bytes(args.norm);
     const bool fits = ring_bytes > 0 && 2 * least_bytes <= Simt::limits(queue).local_bytes;
-    return fits ? make_kernel<run>("fused_matvec") : Kernel{};
+    int64_t bytes = 0;
+    for (int part = 0; part < args.part_count; ++part) {
+      const MatmulArgs& product = args.parts[part].product;
+      bytes += product.out.count * product.out.width * product.weight.bytes.width;
+    }
+    return fits && bytes <= Tuning::kMostBytes ? make_kernel<run>("fused_matvec") : Kernel{};
   }
 
   static void run(const FusedMatmulArgs& args, const Queue& queue) {
@@ -146,7 +151,8 @@ struct FusedMatvec {
     int all_steps = 0;
     for (int part = 0; part < matrix_count; ++part) all_steps += steps_in(matrices[part]);
     const int pair_groups = max_of(teams.resident / static_cast<int>(pairs.value) - (matrix_count - 1), 1);
-    team_steps = min_of(ceil_div(all_steps, pair_groups * teams.count), kMaxTeamRows / kStepRows);
+    team_steps = ceil_div(all_steps, pair_groups * teams.count);
+    team_steps = ceil_div(team_steps, ceil_div(team_steps, kMaxTeamRows / kStepRows));  // In waves of equal length.
     // With RoPE, a team stays within half of the rotated channels.
     if (args.has_rope()) team_steps = min_of(team_steps, rope.half);
     while (args.has_rope() && rope.half % team_steps != 0) team_steps = team_steps % (kMaxTeamRows / kStepRows) + 1;

@@ -58,7 +58,7 @@ struct GemvToken {
   int width;
 };
 
-template <class Simt, class Format, int kStages>
+template <class Simt, class Format, int kStages, bool kOnce = false>
 struct GemvMainloop {
   using RowSegment = Segment<Simt, Format>;
   static constexpr int kStepBytes = kStepRows * RowSegment::kLocalBytes;
@@ -81,8 +81,8 @@ struct GemvMainloop {
 
     FERRULE_INLINE void start_step(const Simt& simt, const TeamRows& rows, int stage_at) {
       if (row < rows.count) {
-        stage<Format, kCopiers, RowSegment::kPieces, true>(simt, simt.lane() % kCopiers, target + stage_at, bytes, size,
-                                                           rows.may_round_out);
+        stage<Format, kCopiers, RowSegment::kPieces, kOnce>(simt, simt.lane() % kCopiers, target + stage_at, bytes,
+                                                            size, rows.may_round_out);
       }
       simt.commit_copies();
       row += kStepRows;

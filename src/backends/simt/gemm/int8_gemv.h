@@ -34,8 +34,8 @@ struct Matvec {
       const int64_t pairs = min_of(launch_pairs, args.out.count - first);
       // Launch no more work-groups than run at once, where the rows allow, since each must quantise the token.
       const int64_t pair_teams = max_of<int64_t>(teams.resident / pairs, 1) * teams.count;
-      const auto rows =
-          static_cast<int>(min_of<int64_t>(round_up(ceil_div(args.out.width, pair_teams), kStepRows), kMaxTeamRows));
+      const int64_t waves = ceil_div(args.out.width, pair_teams * kMaxTeamRows);
+      const auto rows = static_cast<int>(round_up(ceil_div(args.out.width, pair_teams * waves), kStepRows));
       const Grid grid{ceil_div(args.out.width, teams.count * rows) * pairs, sub_groups * Simt::kLanes,
                       sub_groups * (Mainloop::kRingBytes + rows * static_cast<int>(sizeof(float))) + kSlackBytes};
       Simt::launch(queue, grid,
