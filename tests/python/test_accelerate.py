@@ -115,7 +115,7 @@ def test_autocast_keeps_the_residual_in_fp32():
 
 def test_a_quantised_model_is_stored_as_gguf_bytes(tmp_path):
     model = original_model("qwen2")
-    expected_bytes = ferrule.quantize(model.lm_head.weight, "q4_0")
+    expected_bytes = ferrule.quantize(model.lm_head.weight, "q8_0")  # Its width fits no block of Q6_K.
     ferrule.accelerate(model, quantize="q4_0")
     assert_same(model.state_dict()["lm_head.weight"], expected_bytes)
 

@@ -38,7 +38,7 @@ CHOICES = {
     "pairs": {"halves": 0, "adjacent": 1, "adjacent_to_halves": 2},
 }
 WITH_ARGUMENT = {"attention": "sinks", "quantized_moe": "bias"}
-OTHER_FUNCTIONS = ("gguf_", "recording_", "abi_", "last_", "check_", "describe_", "pack", "mla_plan")
+OTHER_FUNCTIONS = ("gguf_", "recording_", "abi_", "last_", "check_", "describe_", "pack", "mla_plan", "quantize_with")
 
 
 def in_c(op, named, results):

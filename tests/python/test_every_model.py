@@ -7,6 +7,7 @@ import copy
 import logging
 import os
 import re
+import tempfile
 from dataclasses import dataclass, field
 
 import pytest
@@ -93,6 +94,11 @@ def examine(model, answers, caplog):
         outcome.faults.append("nothing is packed")
     if outcome.reason is None and not any("replay: " in call.kernel for call in calls):
         outcome.faults.append("in Q8_0 it is not replayed")
+    with tempfile.TemporaryDirectory() as folder:
+        quantized.save_pretrained(folder)
+        saved, _ = ferrule.load(folder, device=quantized.device, dtype="float32")
+    if not torch.equal(*(generate(each, ids, 1).logits[0] for each in (saved, quantized))):
+        outcome.faults.append("it is saved with other bits")
     return outcome
 
 

@@ -112,7 +112,6 @@ def test_a_file_s_experts_stay_quantised_and_replay(device, tmp_path):
         ("expert_weights_norm", True),
         ("expert_group_count", 3),
         ("expert_group_used_count", 2),
-        ("expert_shared_count", 0),
         ("rope.dimension_count", 48),
         ("attention.temperature_scale", 0.1),
         ("nextn_predict_layers", 2),

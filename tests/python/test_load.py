@@ -108,11 +108,11 @@ def test_mixed_types_in_a_split_file_from_the_hub(device, tmp_path, monkeypatch,
         tmp_path / "hub/m.gguf", original, architecture, QuantType.Q8_0, exceptions=exceptions, split_max_tensors=16
     )
 
-    def download(repository, name):
+    def download(repository, name, **_):
         assert repository == "maker/model-GGUF"
         return shutil.copy(tmp_path / "hub" / name, tmp_path / name)
 
-    monkeypatch.setattr("ferrule.transformers.loading.sources.hf_hub_download", download)
+    monkeypatch.setattr("ferrule.transformers.loading.hub.hf_hub_download", download)
     model, _ = ferrule.load("maker/model-GGUF", gguf_file="m-00001-of-00002.gguf", device=device, dtype="float32")
     assert relative_error(logits(model), logits(original)) < 0.04
     assert {module.weight.qtype.name for module in model.modules() if hasattr(module, "shared")} == {
@@ -166,7 +166,7 @@ def test_bad_checkpoints(checkpoint, change, message):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m, t: m.update({"general.architecture": "mamba"}), "architecture must be one of .*'mamba'"),
+        (lambda m, t: m.update({"general.architecture": "rwkv7"}), "architecture must be one of .*'rwkv7'"),
         (lambda m, t: m.update({"llama.feed_forward_length": 128}), r"ffn_gate.weight must have shape \[128, 64\]"),
         (lambda m, t: m.update({"llama.block_count": 2**30}), "block_count must be at most"),
         (lambda m, t: m.update({"llama.block_count": 1}), "blk.1.* no part of a llama model"),

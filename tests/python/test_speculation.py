@@ -245,6 +245,9 @@ def test_a_quantised_mtp_block_and_one_that_is_not_whole(tmp_path, rounds):
     model, _ = ferrule.load(path, quantize="q8_0", device="cpu")
     assert mtp_block_of(model).eh_proj.weight.qtype == ferrule.QuantType.Q8_0
     assert len(generate(model, use_mtp=True).logits) == sum(rounds) + len(rounds) + 1
+    model.save_pretrained(tmp_path / "saved")
+    saved, _ = ferrule.load(tmp_path / "saved", device="cpu", tokenizer=path)
+    torch.testing.assert_close(mtp_block_of(saved).state_dict(), mtp_block_of(model).state_dict(), rtol=0, atol=0)
     tensors = {
         key: each for key, each in load_file(path / "model.safetensors").items() if "2.self_attn.o_proj" not in key
     }

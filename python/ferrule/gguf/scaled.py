@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +37,7 @@ def _scaled(tensor: GgufTensor, factor: GgufTensor | None) -> GgufTensor:
         if shape is None or not factor.qtype.can_dequantize:
             raise ValueError(f"tensor {factor.name} of shape {list(factor.shape)} does not fit {tensor.name}")
         scale = dequantize(factor.read(), factor.qtype).view([*shape, *[1] * (len(tensor.shape) - len(shape))])
-    fields = vars(tensor) | {"qtype": QuantType.BF16}
+    fields: dict[str, Any] = vars(tensor) | {"qtype": QuantType.BF16}
     return ScaledTensor(**fields, stored_type=tensor.qtype, scale=scale.expand(*rows, 1))
 
 

@@ -1,7 +1,7 @@
 """How the models of one Transformers class are stored in GGUF files."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ferrule.gguf.architectures.layouts import Layout
@@ -58,4 +58,4 @@ class Architecture:
             if isinstance(value, dict | tuple):
                 own = getattr(self, key)
                 changes[key] = own | value if isinstance(value, dict) else own + value
-        return Architecture(**vars(self) | {"name": name, "model_types": model_types} | changes)
+        return replace(self, name=name, model_types=model_types, **changes)

@@ -99,7 +99,7 @@ def tokenizer_metadata(tokenizer: Any, architecture: str, rows: int, ends: list[
     model = json.loads(backend.to_str())["model"] if backend is not None else {"type": type(tokenizer).__name__}
     if model["type"] != "BPE":
         raise ValueError(f"its tokenizer must be one of byte pairs or SentencePiece's BPE, got {model['type']}")
-    keys = _vocabulary(tokenizer, model.get("byte_fallback", False), rows) | _roles(tokenizer, ends, rows)
+    keys = _vocabulary(tokenizer, bool(model.get("byte_fallback")), rows) | _roles(tokenizer, ends, rows)
     keys |= _kind(tokenizer, model, keys["tokens"], architecture)
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _templates(tokenizer.chat_template)
     written = build_tokenizer(metadata)

@@ -43,7 +43,8 @@ def weight_files(name: str, hub: Hub) -> list[str]:
 
 def lazy_tensors(paths: list[str]) -> tuple[dict[str, LazyTensor], torch.dtype]:
     """And the narrowest dtype that holds all the matrices."""
-    tensors, dtypes = {}, set()
+    tensors: dict[str, LazyTensor] = {}
+    dtypes: set[str] = set()
     for path in paths:
         try:
             with safe_open(path, "pt") as file:

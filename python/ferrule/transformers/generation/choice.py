@@ -66,7 +66,8 @@ class TokenChoice:
         self.is_in_op &= self._penalties is None or stops == self._stops
         self._penalties = logits.new_zeros(logits.shape[1], dtype=torch.float32)
         self._penalties[stops] = -torch.inf
-        self._stops, self.least_length = stops, max(self.least_length, length)
+        self._stops: Any = stops
+        self.least_length = max(self.least_length, length)
 
     def _note_prompt(self, ids: Tensor, ignored: int | Tensor | None, logits: Tensor) -> None:
         """The penalty spares the first `ignored` tokens, such as each sequence's padding."""

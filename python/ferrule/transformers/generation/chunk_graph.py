@@ -45,7 +45,8 @@ class ChunkGraph:
         for layer in self._view.step_cache.layers:
             layer.chunk = chunk
 
-        with last_hidden_states(model) if with_hidden else nullcontext([]) as states:
+        watch: Any = last_hidden_states(model) if with_hidden else nullcontext([])
+        with watch as states:
             self.recording, outputs = record_step([*model.modules()], self._inputs, self._view.recording())
         self._logits, self.hidden = outputs.logits, states[0] if states else None
         varying = [self._view.counters, self._starts, self._last, self._inputs["input_ids"]]

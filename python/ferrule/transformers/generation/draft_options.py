@@ -22,7 +22,7 @@ def _vocabulary(model: Any) -> int:
 
 def unsupported_drafts(model: Any, config: Any) -> str | None:
     """Why Transformers' own assisted loop must serve the call."""
-    assistant = getattr(config, "assistant_model", None)
+    assistant: Any = getattr(config, "assistant_model", None)
     if assistant is None and not config.use_mtp and config.prompt_lookup_num_tokens is None:
         return None
     if not private.has_usual_inputs(model) or config.use_cache is False:

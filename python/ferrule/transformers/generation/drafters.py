@@ -108,7 +108,8 @@ class ModelDrafter:
 
     def _read_eagerly(self, ids: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor | None]:
         self._source = GraphSource(self._model)
-        with last_hidden_states(self._model) if self.needs_hidden else nullcontext([]) as states:
+        watch: Any = last_hidden_states(self._model) if self.needs_hidden else nullcontext([])
+        with watch as states:
             logits = self._model(**self._inputs(ids, hidden), return_dict=True).logits
         return logits[:, -1], states[0][:, -1:] if states else None
 

@@ -46,7 +46,8 @@ def _cached(name: str, hub: Hub, file: str) -> str | None:
 
 
 def _read_tensors(name: str, hub: Hub, layers: int) -> dict[str, Tensor]:
-    prefixes, files, tensors = _prefixes(layers), {SAFE_WEIGHTS_NAME}, {}
+    prefixes, files = _prefixes(layers), {SAFE_WEIGHTS_NAME}
+    tensors: dict[str, Tensor] = {}
     if _cached(name, hub, SAFE_WEIGHTS_NAME) is None and (index := _cached(name, hub, SAFE_WEIGHTS_INDEX_NAME)):
         weight_map = json.loads(Path(index).read_bytes())["weight_map"]
         files = {file for key, file in weight_map.items() if _renamed(key, prefixes)}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig
@@ -71,8 +72,18 @@ def _fill(
 
 
 def _skeleton(fields: dict[str, Any], dtype: torch.dtype) -> Any:
-    fields = {name: value for name, value in fields.items() if name != "quantization_config"}
-    return empty_model(AutoConfig.for_model(**fields), dtype, sees="vision_config" in fields)
+    """Of the class that was saved, since several may share a config."""
+    kind = getattr(transformers, fields["architectures"][0], None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        raise ValueError(
+            f"it needs the class {fields['architectures'][0]!r:.80}, which the installed Transformers lacks"
+        )
+    with torch.device("meta"):
+        return kind._from_config(_config(fields), dtype=dtype)  # type: ignore[attr-defined]
+
+
+def _config(fields: dict[str, Any]) -> Any:
+    return AutoConfig.for_model(**{name: value for name, value in fields.items() if name != "quantization_config"})
 
 
 def _load(name: str, fields: dict[str, Any], placement: Placement, hub: Hub, progress: Progress) -> tuple[Any, Any]:
@@ -94,7 +105,7 @@ def _load(name: str, fields: dict[str, Any], placement: Placement, hub: Hub, pro
     model, block = _skeleton(fields, placement.dtype), None
     keep_on_cpu(model, _fill(model, index, "", read, placement))
     if index["mtp_config"] is not None:
-        block = MtpBlock(_skeleton(index["mtp_config"], placement.dtype).model)
+        block = MtpBlock(empty_model(_config(index["mtp_config"]), placement.dtype).model)
         _fill(block, index, MTP_PREFIX, read, placement)
         block.to(placement.device)
     model.generation_config = FileGenerationConfig.from_dict(

@@ -44,10 +44,19 @@ class _Form:
     """Each query head is followed by a gate for its result."""
     rotated: int
     """The channels of a head that the rotary embedding changes, in halves. 0 in a layer that has none."""
+    shares_angles: bool
+    """It is given the angles of one half, as in gpt-oss."""
     options: dict[str, Any]
     """For the attention function."""
     option_parameters: dict[str, str]
     """Those that are parameters of the module."""
+
+    @property
+    def angle_count(self) -> int:
+        return self.rotated // 2 if self.shares_angles else self.rotated
+
+    def whole_angles(self, embeddings: Any) -> Any:
+        return embeddings if self.angle_count == self.rotated else [torch.cat([each, each], -1) for each in embeddings]
 
 
 class _NormBox(BlackBox):
@@ -76,12 +85,19 @@ class FusedAttention(Projecting, Replacement[_Form]):
 
     @classmethod
     def find_form(cls, module: Any, original_class: Any, probe: Probe) -> _Form | None:
+        try:
+            return cls._find_form(module, original_class, probe, shares_angles=False)
+        except RuntimeError:  # The angles do not fit the heads.
+            return cls._find_form(module, original_class, probe, shares_angles=True)
+
+    @classmethod
+    def _find_form(cls, module: Any, original_class: Any, probe: Probe, shares_angles: bool) -> _Form | None:
         sizes = {name: widths_of(child) for name, child in module.named_children()}
         boxes = {name: BlackBox(probe, *size) if size else _NormBox(probe, 1) for name, size in sizes.items()}
         twin, spy = probe.twin(module, original_class, boxes), AttentionProbe(probe, module.layer_idx)
         rotated = rotated_size(module.config, module.head_dim)
         x = probe.random(2, 3, module.config.hidden_size)
-        embeddings = probe.random(2, 3, rotated), probe.random(2, 3, rotated)
+        embeddings = tuple(probe.random(2, 3, rotated // 2 if shares_angles else rotated) for _ in range(2))
         expected, parameters = spy.run(_OPS, twin, x, embeddings)
         require(all(map(torch.equal, spy.heads[1:], spy.held)) and not spy.options.get("dropout"))
         # A child that is not called may be there for another input.
@@ -114,6 +130,7 @@ class FusedAttention(Projecting, Replacement[_Form]):
             layout,
             is_gated,
             rotated,
+            shares_angles,
             options,
             from_parameters,
         )
@@ -122,7 +139,7 @@ class FusedAttention(Projecting, Replacement[_Form]):
             form = replace(first, projections=order, norms=norm_order, rotated=size)
             try:
                 (q, k, v), gate = twin._heads(form, x)
-                heads = (*rope(q, k, *embeddings), v) if size else (q, k, v)
+                heads = (*rope(q, k, *form.whole_angles(embeddings)), v) if size else (q, k, v)
             except (RuntimeError, ValueError):  # The widths do not fit this order.
                 continue
             if all(map(agree, heads, wanted)) and agree(twin._output(form, spy.result, gate), expected):
@@ -138,9 +155,10 @@ class FusedAttention(Projecting, Replacement[_Form]):
             return self.original_forward(*positional, **named)
         x, embeddings, mask, cache, rest = named_arguments(form.parameters, positional, named)
         attend = ATTENTION_FUNCTIONS.get(attention_implementation(self.config) or "")
-        has_angles = not form.rotated or (type(embeddings) is tuple and embeddings[0].shape[2:] == (form.rotated,))
+        has_angles = not form.rotated or (type(embeddings) is tuple and embeddings[0].shape[2:] == (form.angle_count,))
         if attend is None or x.dim() != 3 or not (has_angles and suits_kernels(x)):
             return self.original_forward(*positional, **named)
+        embeddings = form.whole_angles(embeddings)  # Before the product, so that the rotation can join that.
         heads, gate = self._heads(form, x)
         q, keys, values = self._rotated_and_cached(form, heads, embeddings, cache)
         options = form.options | {name: self._parameters[own] for name, own in form.option_parameters.items()}

@@ -19,6 +19,6 @@ def pack_gguf_layers(model: nn.Module, skipped: Collection[nn.Module]) -> None:
         is_plain = type(module) is utils.GGUFLinear and "forward" not in vars(module) and module not in skipped
         if not is_plain or not isinstance(module.weight, utils.GGUFParameter):
             continue
-        qtype, dtype = QuantType(int(module.weight.quant_type)), module.compute_dtype or torch.float32
+        qtype, dtype = QuantType(int(module.weight.quant_type)), vars(module)["compute_dtype"] or torch.float32
         if qtype.can_dequantize:
             make_quantized(module, SharedWeight(pack(module.weight.as_tensor(), qtype)), dtype, is_plain=True)

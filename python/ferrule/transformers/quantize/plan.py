@@ -16,7 +16,7 @@ _LAYER = re.compile(r"(.*?)\b(\d+)\.")
 
 def modules_named(model: nn.Module, names: Collection[str] | str) -> set[nn.Module]:
     """With all that is in them. A name is a module's path or the end of one, and may have wildcards."""
-    found = set()
+    found: set[nn.Module] = set()
     for name in [names] if isinstance(names, str) else names:
         if not isinstance(name, str):
             raise TypeError(f"accelerate: skip must hold the names of modules, got {type(name).__name__}")
@@ -50,8 +50,8 @@ def plan_types(model: nn.Module, mix: Mix, skipped: Collection[nn.Module] = ()) 
     targets = find_targets(model, skipped)
     heads, group = _heads(model, targets), _heads_per_key_head(model)
     depths: dict[str, int] = {}
-    for layer in filter(None, (_LAYER.match(each.path) for each in targets)):
-        depths[layer[1]] = max(depths.get(layer[1], 0), int(layer[2]) + 1)
+    for found in filter(None, (_LAYER.match(each.path) for each in targets)):
+        depths[found[1]] = max(depths.get(found[1], 0), int(found[2]) + 1)
 
     planned = []
     for target in targets:

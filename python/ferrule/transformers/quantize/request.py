@@ -8,7 +8,7 @@ from torch import nn
 
 from ferrule.transformers.modules.quantized import QuantizedMatrix
 from ferrule.transformers.quantize.kept import kept_in_floats
-from ferrule.transformers.quantize.mixes import Mix
+from ferrule.transformers.quantize.mixes import Mix, type_for_width
 
 # Every model keeps some small matrices, which are not worth a warning.
 _SHARE_THAT_MAY_STAY = 0.1
@@ -27,7 +27,9 @@ def warn_if_unmet(function: str, model: nn.Module, mix: Mix, skipped: Collection
     floats = _float_matrices(model, skipped)
     total = sum(floats.values()) + sum(each.shape.numel() for each in set(weights))
     why = "a matrix is packed if it is a linear layer, an embedding or a table of experts whose width fits a block"
-    if others := [each.qtype.name for each in blocks if each.qtype not in allowed(each.shape[-1])]:
+    # A mix allows a wide type for a few matrices, such as the head and its embedding, but not for all.
+    has_usual = len(blocks) <= 2 or any(each.qtype == type_for_width(mix.usual, each.shape[-1]) for each in blocks)
+    if others := [each.qtype.name for each in blocks if not has_usual or each.qtype not in allowed(each.shape[-1])]:
         message = f"{len(others)} matrices stay {', '.join(sorted(set(others)))}, since only floats are quantised"
     elif method := getattr(getattr(model, "hf_quantizer", None), "quantization_config", None):
         message = f"the matrices that Transformers has quantised by {type(method).__name__} stay as they are"
