@@ -158,6 +158,8 @@ def family_model(name, **changes):
     torch.manual_seed(0)
     config = tiny_config(CONFIG_MAPPING[kind], **json.loads(json.dumps(FAMILIES[name] | changes)))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    if name.endswith("groups") and not any(hasattr(each, "group_size") for each in model.modules()):
+        pytest.skip("this Transformers has no grouped norm for Mamba 2")
     for layer in model.model.layers if kind == "gemma3n_text" else ():
         # With whole branches, so deep a random model would magnify llama.cpp's rounding.
         for module in (layer.post_attention_layernorm, layer.post_feedforward_layernorm, layer.self_attn.q_norm):

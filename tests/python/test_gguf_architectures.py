@@ -65,3 +65,17 @@ def test_a_quantised_file_generates_and_is_saved(device, tmp_path, name):
     model.save_pretrained(tmp_path / "saved")
     again, _ = ferrule.load(tmp_path / "saved", device=device, dtype="float32")
     assert torch.equal(logits_of(again), logits_of(model))
+
+
+def test_groups_are_refused_where_transformers_would_join_them(monkeypatch, tmp_path):
+    model = family_model("mamba2", n_groups=2)
+    path, kind = quantized_file(model, tmp_path, "f32"), type(model.backbone.layers[0].mixer.norm)
+    build = kind.__init__
+
+    def without_groups(norm, *arguments, **named):
+        build(norm, *arguments, **named)
+        vars(norm).pop("group_size", None)
+
+    monkeypatch.setattr(kind, "__init__", without_groups)
+    with pytest.raises(ValueError, match="need a newer Transformers"):
+        ferrule.load(path)

@@ -1,6 +1,7 @@
 """Loads the model of a command."""
 
 import argparse
+import atexit
 import gc
 import importlib.util
 import sys
@@ -44,6 +45,7 @@ def _import_model_layer() -> None:
         try:
             importlib.import_module(name)
             gc.freeze()
+            atexit.register(gc.unfreeze)  # Or else some extensions report leaks.
         finally:
             gc.enable()
 

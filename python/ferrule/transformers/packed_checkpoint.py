@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from ferrule.transformers.modules.mtp import mtp_block_of
 from ferrule.transformers.modules.quantized import ANCHOR, QuantizedMatrix
+from ferrule.transformers.private import attention_implementation
 
 METHOD = "ferrule"
 FORMAT = 1
@@ -88,10 +89,9 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **option
     if floats := [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]:
         raise FileExistsError(f"save_pretrained: {floats[0]} is of a checkpoint of floats; save to another folder")
     config = copy.deepcopy(model.config)
-    config.architectures, config.quantization_config = (
-        [type(model).__name__],
-        {"quant_method": METHOD, "format": FORMAT},
-    )
+    config.architectures = [type(model).__name__]
+    is_eager = str(attention_implementation(model.config)).endswith("eager")
+    config.quantization_config = {"quant_method": METHOD, "format": FORMAT, "eager_attention": is_eager}
     with tempfile.TemporaryDirectory(prefix=".ferrule-", dir=folder) as name:
         staged = Path(name)
         index = _write_shards(model, staged)

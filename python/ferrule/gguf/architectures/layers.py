@@ -15,15 +15,18 @@ def kinds_of(flags: list[bool], kind: str) -> list[str]:
     return [kind if each else "full_attention" for each in flags]
 
 
-def sliding_layers(period: int) -> Rule:
-    """Unless the file says otherwise, the last of each `period` layers has no window."""
+def sliding_layers(period: int, *, full_first: bool = False) -> Rule:
+    """Unless the file says otherwise, the last or the first of each `period` layers has no window."""
+
+    def pattern(step: int, layers: int) -> list[bool]:
+        return [index % step != 0 for index in range(layers)] if full_first else all_but_every(step, layers)
 
     def read(settings: Settings, config: Config) -> Config:
         layers, window = config["num_hidden_layers"], config["sliding_window"]
         if isinstance(settings.get(PATTERN), list):
             slides = settings.flags(PATTERN, layers)
         else:
-            slides = all_but_every(settings.count(PATTERN, period), layers)
+            slides = pattern(settings.count(PATTERN, period), layers)
         return {
             "layer_types": kinds_of([bool(window) and each for each in slides], "sliding_attention"),
             "sliding_window": window or config["max_position_embeddings"],
@@ -32,7 +35,7 @@ def sliding_layers(period: int) -> Rule:
     def write(config: Config) -> Keys:
         slides = [kind == "sliding_attention" for kind in config.get("layer_types") or ()]
         # Older releases of llama.cpp take only a period.
-        is_usual = slides == all_but_every(period, len(slides))
+        is_usual = slides == pattern(period, len(slides))
         return {} if is_usual else {PATTERN: slides}
 
     return Rule(read, write)

@@ -116,7 +116,7 @@ ARCHITECTURES = (
     DECODER.but(
         "cohere2moe",
         "cohere2_moe",
-        rules=(sliding_layers(4), MLP_KINDS, Rule(_read_cohere, _write_cohere)),
+        rules=(sliding_layers(4, full_first=True), MLP_KINDS, Rule(_read_cohere, _write_cohere)),
         fixed={"rms_norm_eps": None},
         constants=SIGMOID,
         names_like="dots1",

@@ -127,7 +127,7 @@ _NO_EXPERTS = {"num_experts": 0, "num_experts_per_tok": 0}
 _GRANITE = PAIRING_DECODER.but("granite", "granite", constants={_ROTATES: True})
 _SHARED_MLP = {r"shared_mlp\.input_linear": "ffn_gate_up_shexp", r"shared_mlp\.output_linear": "ffn_down_shexp"}
 _ROUTER = {r"block_sparse_moe\.router": "ffn_gate_inp"}
-_GRANITE_SWA = _GRANITE.but("", rules=(sliding_layers(4), Rule(_read_rotations, _write_rotations)))
+_GRANITE_SWA = _GRANITE.but("", rules=(sliding_layers(4, full_first=True), Rule(_read_rotations, _write_rotations)))
 _GRANITE_HYBRID = PAIRING_DECODER.but(
     "granitehybrid",
     "granitemoehybrid",

@@ -81,6 +81,14 @@ def _fields_with_tower(file: GgufFile, text: Config, vision: Config) -> Config:
     return ids | {"text_config": text, "vision_config": vision, "tie_word_embeddings": text["tie_word_embeddings"]}
 
 
+def _check_grouped_norms(model: Any) -> None:
+    """Older releases of Transformers normalise all of Mamba 2's groups together."""
+    for mixer in model.modules():
+        norm = mixer._modules.get("norm") if vars(mixer).get("n_groups", 1) > 1 else None
+        if norm is not None and vars(norm).keys().isdisjoint(("group_size", "n_groups")):
+            raise ValueError("its Mamba layers have several groups, which need a newer Transformers")
+
+
 def _describe(model: Any) -> tuple[list[Target], dict[str, Part], dict[str, torch.Size]]:
     targets = find_targets(model)
     parts = tensors_of(model, targets)
@@ -102,6 +110,7 @@ def as_checkpoint(file: GgufFile, dtype: torch.dtype = torch.float32, mmproj: Gg
         vision = tower_config(tower, mmproj)
         model_type, fields = tower.model_types[architecture.name], _fields_with_tower(file, fields, vision)
     model = _skeleton(model_type, fields, dtype)
+    _check_grouped_norms(model)
     targets, parts, shapes = _describe(model)
     of_tower = {key: shapes.pop(key) for key in list(shapes) if key.startswith(_TOWER)}
     # Blocks after the model's own draft tokens for speculative decoding.

@@ -78,8 +78,9 @@ def _skeleton(fields: dict[str, Any], dtype: torch.dtype) -> Any:
         raise ValueError(
             f"it needs the class {fields['architectures'][0]!r:.80}, which the installed Transformers lacks"
         )
+    attention = {"attn_implementation": "eager"} if fields["quantization_config"]["eager_attention"] else {}
     with torch.device("meta"):
-        return kind._from_config(_config(fields), dtype=dtype)  # type: ignore[attr-defined]
+        return kind._from_config(_config(fields), dtype=dtype, **attention)  # type: ignore[attr-defined]
 
 
 def _config(fields: dict[str, Any]) -> Any:

@@ -25,8 +25,11 @@ def fields_of(config_class: Any) -> set[str]:
 def empty_model(config: Any, dtype: torch.dtype, *, sees: bool = False) -> Any:
     """With `sees`, it has its image tower, even if there is a class for the text model alone."""
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not sees
+    kind = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+    # In older releases of Transformers, the default attention ignores a cap on the scores.
+    attention = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
     with torch.device("meta"):
-        return (AutoModelForCausalLM if is_causal else AutoModelForImageTextToText).from_config(config, dtype=dtype)
+        return kind.from_config(config, dtype=dtype, **attention)
 
 
 def tensors_of(model: Any, targets: list[Target]) -> dict[str, Part]:
