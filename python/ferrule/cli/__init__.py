@@ -1,6 +1,7 @@
 """The `ferrule` command. Each subcommand is a file with `add_arguments` and `run`."""
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -41,6 +42,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # The process is ours. Importing Transformers would set off collections for a second.
+        gc.set_threshold(200_000)
     options = _parser().parse_args(arguments)
     try:
         return _COMMANDS[options.command].run(options)

@@ -1,10 +1,7 @@
 """Loads the model of a command."""
 
 import argparse
-import atexit
-import gc
 import importlib.util
-import sys
 from typing import Any
 
 import torch
@@ -38,18 +35,6 @@ def quieten_transformers(command: str) -> None:
     transformers.logging.disable_progress_bar()
 
 
-def _import_model_layer() -> None:
-    """The collector would walk Transformers' millions of objects again and again, for a second in all."""
-    if (name := "ferrule.transformers.loading.load") not in sys.modules:
-        gc.disable()
-        try:
-            importlib.import_module(name)
-            gc.freeze()
-            atexit.register(gc.unfreeze)  # Or else some extensions report leaks.
-        finally:
-            gc.enable()
-
-
 def _add_adapter(model: Any, name: str) -> None:
     """In place. PEFT would warn of weights that fit no module, and go on without them."""
     import peft
@@ -72,7 +57,6 @@ def load_model(options: argparse.Namespace) -> tuple[Any, Any]:
     with ProgressLine(quiet=options.json) as progress:
         progress("starting", 0, 1)
         quieten_transformers(options.command)
-        _import_model_layer()
         model, tokenizer = ferrule.load(
             options.model,
             gguf_file=options.gguf_file,
