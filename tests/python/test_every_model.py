@@ -97,8 +97,11 @@ def examine(model, answers, caplog):
     with tempfile.TemporaryDirectory() as folder:
         quantized.save_pretrained(folder)
         saved, _ = ferrule.load(folder, device=quantized.device, dtype="float32")
-    if not torch.equal(*(generate(each, ids, 1).logits[0] for each in (saved, quantized))):
-        outcome.faults.append("it is saved with other bits")
+    torch.testing.assert_close(saved.state_dict(), quantized.state_dict(), rtol=0, atol=0)
+    with ferrule.use_backend("native"):
+        error = relative_error(*(generate(each, ids, 1).logits[0].clamp(min=-1e4) for each in (saved, quantized)))
+    if not error < 2e-4:
+        outcome.faults.append(f"saved and loaded, the logits are off by {error:.2g}")
     return outcome
 
 

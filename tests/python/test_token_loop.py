@@ -4,6 +4,7 @@ import copy
 import signal
 import sys
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,9 @@ from transformers import DynamicCache
 
 import ferrule
 from any_model import tiny_model
-from ferrule.transformers.generation import graph_source, held_cache, recorded_step
+from ferrule.runtime.recording import NotRecordableError
+from ferrule.transformers.generation import confirmation, graph_source, held_cache, recorded_step
+from ferrule.transformers.generation.confirmation import check_logits
 from ferrule.transformers.generation.device_loop import DeviceLoop
 from oracles import assert_same, relative_error
 from tiny_models import cache_name, original_model
@@ -228,3 +231,26 @@ def test_the_loop_of_gpus_runs_on_the_cpu_too(monkeypatch, architecture):
     outputs = [generate(each, return_dict_in_generate=True, **stops) for each in (model, original)]
     assert relative_error(*map(cache_contents, outputs)) < 2e-5
     assert ahead
+
+
+@pytest.mark.parametrize(
+    ("gain", "error", "is_accepted"), [(1, 0.04, True), (1, 0.1, False), (30, 0.1, True), (900, 0.4, False)]
+)
+def test_a_recording_may_differ_only_as_much_as_rounding_moves_the_model(gain, error, is_accepted):
+    model, ids = torch.nn.Sequential(torch.nn.Embedding(9, 256)).requires_grad_(False), torch.tensor([3])
+    expected = model(ids)
+
+    def step():
+        return (expected + gain * (model(ids) - expected)).bfloat16()
+
+    with nullcontext() if is_accepted else pytest.raises(NotRecordableError, match="logits differ"):
+        check_logits(model, expected * (1 + error), step(), step)
+    assert not model[0]._forward_hooks
+
+
+def test_drafts_go_on_where_the_model_magnifies_rounding(monkeypatch, caplog):
+    monkeypatch.setattr(confirmation, "_ROUNDED_TOLERANCE", -1)
+    model = ferrule.accelerate(original_model("llama").bfloat16(), quantize="q8_0")
+    ids = torch.tensor([[5, 6, 7, 5, 6, 7, 5, 6]])
+    assert_same(generate(model, ids, prompt_lookup_num_tokens=3)[:, :12], generate(model, ids)[:, :12])
+    assert "without drafts" not in caplog.text

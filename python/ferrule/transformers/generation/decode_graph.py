@@ -1,5 +1,6 @@
 """A decode step over fixed buffers: recorded once from the model's own `forward`, and then replayed."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -11,8 +12,9 @@ from torch.nn.functional import pad
 from ferrule.runtime.recording import Recording
 from ferrule.runtime.tracing import Untraced
 from ferrule.transformers.generation.chunk_graph import HIDDEN_INPUT, ChunkGraph
+from ferrule.transformers.generation.confirmation import check_logits
 from ferrule.transformers.generation.held_cache import HeldCache
-from ferrule.transformers.generation.recorded_step import check_logits, exposes_cache, record_step
+from ferrule.transformers.generation.recorded_step import exposes_cache, record_step
 
 _confirmed: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 
@@ -54,7 +56,7 @@ class DecodeGraph:
         """Each step overwrites the logits."""
         varying = [self.cache.counters, *(self._inputs[name] for name in self._given), self._live_mask]
         self.recording.optimize(inputs=[each for each in varying if each is not None], outputs=[self.logits])
-        self._confirm(model, inputs, cache_name)
+        self._confirm(model, inputs)
         self.cache.view.forget_buffers()
 
     def _mask_width(self, default: int) -> int:
@@ -73,7 +75,7 @@ class DecodeGraph:
         has_one_run = self.cache.recurrent_layers == 0 or len(self.input_ids) == 1
         return self.can_be_kept and is_plain and has_one_run and self.cache.can_roll_back
 
-    def _confirm(self, model: Any, inputs: dict[str, Any], cache_name: str) -> None:
+    def _confirm(self, model: Any, inputs: dict[str, Any]) -> None:
         """Code that takes the cache's capacity for its length is most wrong in the first step, so that is compared.
 
         A step that only Ferrule's ops make needs no check, and one whose cache only they read needs one in all.
@@ -87,13 +89,17 @@ class DecodeGraph:
         known, signature = _confirmed.setdefault(model, set()), hash(tuple(self.recording.ops))
         if not is_exposed and (not foreign or signature in known):
             return
+        step = functools.partial(self._call_model, model, inputs)
         with Untraced():
-            expected = self.cache.without_trace(
-                lambda cache: model(**inputs | {cache_name: cache}, return_dict=True).logits
-            )
+            expected = step()
             self.cache.without_trace(lambda _: self.recording.replay())
-        check_logits(model, self.outputs.logits, expected)
+            check_logits(model, self.outputs.logits, expected, step)
         known.add(signature)
+
+    def _call_model(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        return self.cache.without_trace(
+            lambda cache: model(**inputs | {self._cache_name: cache}, return_dict=True).logits
+        )
 
     def start_again(self, inputs: dict[str, Any], length: int, steps: int) -> bool:
         """For the first step of another call, on a model that has not changed. False if the graph does not suit it."""
@@ -180,7 +186,9 @@ class DecodeGraph:
                     expected.append(self.logits.clone())
             self.cache.counters.sub_(len(expected))
             self.cache.restore_states()
-            check_logits(model, got[:, :2], torch.stack(expected, 1))
+            step = functools.partial(self._call_model, model, self._inputs | {"input_ids": ids[:, :1]})
+            with Untraced():
+                check_logits(model, got[:, :2], torch.stack(expected, 1), step)
             self._confirmed_chunks.add(chunk)
         return chunk
 

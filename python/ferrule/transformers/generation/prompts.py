@@ -8,9 +8,9 @@ from transformers import DynamicCache
 
 from ferrule.runtime.tracing import Untraced
 from ferrule.transformers import private
+from ferrule.transformers.generation.confirmation import check_logits
 from ferrule.transformers.generation.decode_graph import DecodeGraph
 from ferrule.transformers.generation.graph_source import GraphSource
-from ferrule.transformers.generation.recorded_step import check_logits
 
 # Of all sequences. A recording keeps every intermediate result.
 _MOST_TOKENS = 64
@@ -80,9 +80,10 @@ class ShortPrompt:
         try:
             with Untraced():
                 logits = self._run(graph, DynamicCache(), 1)
-            if logits is not None:
-                check_logits(self._model, logits, expected)
-                graph.prompt_sizes[self._size] = "confirmed"
+                if logits is None:
+                    return
+                check_logits(self._model, logits, expected, lambda: self._model(self._ids).logits[:, -1])
+            graph.prompt_sizes[self._size] = "confirmed"
         except Exception:  # The model goes on reading such prompts itself.
             return
 

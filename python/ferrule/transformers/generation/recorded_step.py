@@ -5,19 +5,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from threading import get_ident
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ferrule.runtime.recording import NotRecordableError, Recording, record_forward
 from ferrule.transformers.attention.step_cache import LengthRanges
 from ferrule.transformers.generation.snapshot import Snapshot
-from ferrule.transformers.packed_methods import is_quantized
 
 _RANDOM_OPS = ("aten.bernoulli", "aten.native_dropout", "aten.rand", "aten.normal", "aten.uniform")
 # These know the cache's length.
 _CACHE_OPS = {"aten.index_copy_", "attention", "rope_write_cache", "mla_decode", "mla_write_cache"}
-# Of the logits. Rounding of activations to 8 or 16 bits magnifies the slightest difference between two kernels.
-_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.05
 
 
 def record_step(
@@ -40,15 +36,6 @@ def record_step(
 def exposes_cache(recording: Recording, buffers: list[Tensor]) -> bool:
     """Whether an op that does not know their length reads them. Of a fused op, only the epilogue may."""
     return any(name.rpartition("+")[2] not in _CACHE_OPS for buffer in buffers for name in recording.reads(buffer))
-
-
-def check_logits(model: Any, got: Tensor, expected: Tensor) -> None:
-    is_exact = expected.dtype == torch.float32 and not is_quantized(model)
-    got, expected = got.float(), expected.float()
-    counts = expected > -1e4  # A model may hide tokens with -inf or the least float.
-    error = float(((got - expected)[counts].norm() / expected[counts].norm().clamp(min=1e-30)).nan_to_num(torch.inf))
-    if not error <= (_EXACT_TOLERANCE if is_exact else _ROUNDED_TOLERANCE):
-        raise NotRecordableError(f"the recorded step's logits differ from the model's by {error:.2g} of their size")
 
 
 @contextmanager
