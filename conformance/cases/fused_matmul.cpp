@@ -37,7 +37,7 @@ class Program {
     Dims byte_shape = shape;
     byte_shape[-1] = matrix.byte_shape()[-1];
     const Tensor& bytes = inputs_.emplace_back(fixture_.input(kUInt8, byte_shape, matrix.bytes));
-    const Weight plain{bytes, type.type};
+    Weight plain{bytes, type.type};
     if (fixture_.below(4) == 0) return plain;
     const Weight packed{inputs_.emplace_back(fixture_.output(kUInt8, byte_shape)), type.type,
                         packed_layout(fixture_.context(), plain)};
@@ -55,6 +55,7 @@ class Program {
     clear();
     for (const Fixture::Op& op : ops_) expect_ok(op(context));
     std::vector<Values> expected;
+    expected.reserve(results_.size());
     for (const Tensor& each : results_) expected.push_back(each.values());
 
     Recording recording;

@@ -123,10 +123,10 @@ def test_a_quantised_model_is_stored_as_gguf_bytes(tmp_path):
     other.load_state_dict(model.state_dict())
     for twin in (other, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_same(logits(twin), logits(model))
-    with pytest.raises(RuntimeError, match=r"lm_head\.weight must be Q4_0 bytes"):
+    with pytest.raises(RuntimeError, match=r"lm_head\.weight must be Q8_0 bytes"):
         other.load_state_dict(original_model("qwen2").state_dict())
-    with pytest.raises(RuntimeError, match="no Transformers checkpoint"):
-        model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="only a whole causal language model"):
+        model.model.save_pretrained(tmp_path)
 
 
 def test_hooks_survive_and_gradients_may_be_on():

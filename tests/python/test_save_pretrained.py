@@ -1,6 +1,7 @@
 """`save_pretrained` of a quantised model. test_gguf_architectures.py saves every architecture."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM
 import ferrule
 from ferrule.transformers import packed_checkpoint
 from gguf_families import family_model, logits_of, save_checkpoint
+from oracles import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no tokenizer")
 
@@ -43,6 +45,15 @@ def test_the_bits_come_back(monkeypatch, device, tmp_path, name, dtype):
     assert (again.generation_config.top_k, read.chat_template) == (7, tokenizer.chat_template)
 
 
+def test_a_folder_of_the_first_format_opens():
+    folder = Path(__file__).parent / "stored/save_pretrained"
+    with ferrule.use_backend("reference"):
+        assert (
+            relative_error(logits_of(ferrule.load(folder, device="cpu")[0])[-1], torch.load(folder / "logits.pt"))
+            < 1e-5
+        )
+
+
 def test_a_skipped_layer_stays_in_floats(tmp_path):
     model = ferrule.accelerate(family_model("llama"), quantize="q8_0", skip=["lm_head", "layers.1.mlp"])
     model.save_pretrained(tmp_path)
@@ -59,6 +70,7 @@ def test_a_folder_is_replaced_whole_or_not_at_all(monkeypatch, tmp_path, saved):
     other.save_pretrained(tmp_path)
     assert_same_state(other, ferrule.load(tmp_path, device="cpu")[0])
     assert len(list(tmp_path.iterdir())) == 4
+    assert len({each.stat().st_mode for each in tmp_path.iterdir()}) == 1
 
 
 def test_a_checkpoint_of_floats_is_not_replaced(tmp_path):

@@ -98,8 +98,10 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **option
         (staged / INDEX_NAME).write_text(json.dumps(index, indent=1, default=str), encoding="utf-8")
         config.to_json_file(staged / "config.json")
         model.generation_config.to_json_file(staged / "generation_config.json")
+        mode = (staged / INDEX_NAME).stat().st_mode  # safetensors lets only the owner read its files.
         old = list(folder.glob("ferrule-*-[0-9][0-9][0-9][0-9][0-9].safetensors"))
         for path in sorted(staged.iterdir(), key=lambda path: path.suffix == ".json"):
+            path.chmod(mode)
             path.replace(folder / path.name)
     for path in old:
         path.unlink()

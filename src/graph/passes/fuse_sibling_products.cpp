@@ -9,7 +9,8 @@ void fuse_sibling_products(Ops& ops, const Context& context) {
   constexpr size_t kReach = 8;
   for (size_t position = 0; position < ops.size(); ++position) {
     const std::optional<FusedMatmulArgs> sibling = product_of(ops[position]);
-    for (size_t first = position; sibling && first-- > 0 && first + kReach >= position;) {
+    for (size_t back = 1; sibling && back <= position && back <= kReach; ++back) {
+      const size_t first = position - back;
       if (!are_independent(ops[first], ops[position])) break;
       std::optional<FusedMatmulArgs> args = product_of(ops[first]);
       if (!args || ops[first].chosen_backend != ops[position].chosen_backend || !join_parts(*args, *sibling)) continue;
