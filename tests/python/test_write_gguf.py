@@ -108,6 +108,15 @@ def test_a_setting_that_the_file_would_lose_is_refused(capsys, tmp_path, changes
     assert not (tmp_path / "m.gguf").exists()
 
 
+def test_a_checkpoint_whose_tensors_are_not_aligned(tmp_path):
+    expected, path = quantized_file(family_model("gpt2"), tmp_path, "q4_0"), tmp_path / "checkpoint/model.safetensors"
+    data = path.read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    path.write_bytes((size + 1).to_bytes(8, "little") + data[8 : 8 + size] + b" " + data[8 + size :])
+    assert main(["quantize", str(path.parent), str(tmp_path / "m.gguf"), "--type", "q4_0", "--device", "cpu"]) == 0
+    assert (tmp_path / "m.gguf").read_bytes() == expected.read_bytes()
+
+
 def test_what_else_is_refused(capsys, tmp_path):
     model = family_model("llama")
     path, checkpoint, out = quantized_file(model, tmp_path, "q8_0"), tmp_path / "checkpoint", tmp_path / "m.gguf"

@@ -25,7 +25,8 @@ class LazyTensor:
         if stamp_of(Path(self.path).stat()) != self.stamp:
             raise OSError(f"{self.path} changed while it was being read")
         with safe_open(self.path, "pt") as file:
-            return file.get_tensor(self.key)
+            values = file.get_tensor(self.key)
+        return values.clone() if values.data_ptr() % values.element_size() else values  # Old files do not align them.
 
 
 def weight_files(name: str, hub: Hub) -> list[str]:
