@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ferrule.gguf.reader import stamp_of
+from ferrule.transformers.alignment import aligned
 from ferrule.transformers.loading.hub import Hub
 
 
@@ -25,8 +26,7 @@ class LazyTensor:
         if stamp_of(Path(self.path).stat()) != self.stamp:
             raise OSError(f"{self.path} changed while it was being read")
         with safe_open(self.path, "pt") as file:
-            values = file.get_tensor(self.key)
-        return values.clone() if values.data_ptr() % values.element_size() else values  # Old files do not align them.
+            return aligned(file.get_tensor(self.key))
 
 
 def weight_files(name: str, hub: Hub) -> list[str]:

@@ -11,6 +11,7 @@ from ferrule.transformers.loading.precision import dtype_of_tensor
 from ferrule.transformers.loading.skeleton import restore_buffers
 from ferrule.transformers.modules.joined import JoinedLinear
 from ferrule.transformers.modules.quantized import QuantizedLinear, SharedWeight, TiledLinear
+from ferrule.transformers.packed_methods import is_quantized
 from ferrule.transformers.quantize.packing import install
 from ferrule.transformers.quantize.targets import Target
 
@@ -79,7 +80,7 @@ class Assembly:
     def _fill_biases(self) -> None:
         model = self._model
         # A checkpoint of floats that is saved from the model must have each bias that its config asks for.
-        is_packed = any(hasattr(each, "shared") for each in model.modules())
+        is_packed = is_quantized(model)
         for key, empty in (*model.named_parameters(remove_duplicate=False), *model.named_buffers()):
             if not empty.is_meta:
                 continue

@@ -119,7 +119,7 @@ def _is_in_draft_layer(key: str, config: Any) -> bool:
     return any(f".layers.{text.num_hidden_layers + index}." in key for index in range(drafts))
 
 
-def watching_files(name: str, progress: Progress) -> Progress:
+def _watching_files(name: str, progress: Progress) -> Progress:
     """Transformers maps the weights, so a file that changes would change them, or end the process."""
     paths = [path for pattern in ("*.safetensors", "*.bin") for path in Path(name).glob(pattern)]
     stamps = {path: stamp_of(path.stat()) for path in paths}
@@ -142,7 +142,7 @@ def own_memory(model: Any) -> None:
 def load_checkpoint(
     name: str, fields: dict[str, Any], placement: Placement, hub: Hub, progress: Progress
 ) -> tuple[Any, MtpBlock | None]:
-    progress = watching_files(name, progress)
+    progress = _watching_files(name, progress)
     progress("loading", 0, 1)
     if is_saved_by_ferrule(fields):
         return load_saved(name, fields, placement, hub, progress)

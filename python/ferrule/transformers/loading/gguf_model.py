@@ -53,10 +53,10 @@ class _Reader:
         assembly, target = self._assembly, self._targets.get(key)
         if self._new_type(key, tensor):
             assembly.packed[key] = pack_matrix(*self._planned[key], tensor.read().to(device))
+        elif target is None and tensor.tiling is not None:
+            assembly.floats[key] = tensor.dequantize().to(device, assembly.dtype_of(key))
         elif target is None:
             assembly.floats[key] = dequantize(tensor.read(), tensor.qtype, assembly.dtype_of(key)).to(device)
-            if tensor.tiling is not None:
-                assembly.floats[key] = tensor.dequantize().to(device, assembly.dtype_of(key))
         elif tensor.is_mixed:
             assembly.joined[key] = (
                 [pack(each.read().to(device), each.qtype) for each in tensor.parts],

@@ -41,7 +41,7 @@ class Stopped(BaseException):
         self.error = error
 
 
-def holds_matrices_as(path: str, dtype: torch.dtype) -> bool:
+def _holds_matrices_as(path: str, dtype: torch.dtype) -> bool:
     if not path.endswith(".safetensors"):
         return False
     name = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}[dtype]
@@ -95,7 +95,7 @@ class PackingQuantizer(HfQuantizer):  # type: ignore[misc]
         self.on_cpu = experts_for_cpu(model, parameter_sizes(model, self._loaded_bytes), self.placement)
         self.kept_in_fp32 = model._keep_in_fp32_modules_strict
         # Read as fp32, a matrix is not rounded to the activations' dtype before it is quantised.
-        if not all(holds_matrices_as(each, self.placement.dtype) for each in named.get("checkpoint_files") or [""]):
+        if not all(_holds_matrices_as(each, self.placement.dtype) for each in named.get("checkpoint_files") or [""]):
             matrices = {f"^{re.escape(name)}$" for name in self.parts}
             model._keep_in_fp32_modules_strict = {*(self.kept_in_fp32 or ()), *matrices}
 

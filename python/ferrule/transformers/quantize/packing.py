@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ferrule.ops.packed import pack
+from ferrule.transformers.alignment import aligned
 from ferrule.transformers.modules.experts import ExpertMatrices
 from ferrule.transformers.modules.quantized import SharedWeight, make_quantized
 from ferrule.transformers.modules.replacement import Replacement
@@ -24,8 +25,7 @@ def pack_matrix(target: Target, name: str, matrix: Tensor) -> SharedWeight:
 
 def pack_part(target: Target, name: str, values: Tensor, device: torch.device) -> SharedWeight:
     """`values` are those of the parameter that has the part."""
-    is_aligned = values.data_ptr() % values.element_size() == 0  # A view of a mapped file need not be.
-    return pack_matrix(target, name, target.parts[name].view(values.detach().to(device, copy=not is_aligned)))
+    return pack_matrix(target, name, target.parts[name].view(aligned(values.detach().to(device))))
 
 
 def _restore_class(module: nn.Module) -> None:
