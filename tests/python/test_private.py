@@ -20,6 +20,9 @@ def test_which_models_have_the_usual_loop_and_inputs():
     assert private.has_usual_loop(type(llama))
     assert not private.has_usual_loop(type(llama.model))
     assert [private.has_usual_inputs(each) for each in (llama, phi)] == [True, False]
+    switch = phi.config.original_max_position_embeddings + 1
+    calls = range(1, switch), range(1, switch + 1), range(switch, switch + 9), range(switch + 1, switch + 9)
+    assert [private.has_usual_inputs(phi, lengths) for lengths in calls] == [True, False, False, True]
 
 
 def test_what_a_custom_loop_is_given():

@@ -216,6 +216,17 @@ def test_repeated_prompts_of_other_models(name):
         assert_same(generate(model, ids), generate(original, ids))
 
 
+def test_a_model_with_long_rope_leaves_the_device_loop_only_to_switch(monkeypatch):
+    loops, run = [], DeviceLoop.run
+    monkeypatch.setattr(DeviceLoop, "run", lambda self, *arguments: loops.append(None) or run(self, *arguments))
+    original, model = both("phi3", original_max_position_embeddings=16)
+    for length, new, stays in ((4, 12, True), (4, 20, False), (16, 5, False), (17, 5, True), (4, 12, True)):
+        ids = torch.arange(3, 3 + length)[None]
+        loops.clear()
+        assert_same(generate(model, ids, max_new_tokens=new), generate(original, ids, max_new_tokens=new))
+        assert bool(loops) == stays
+
+
 @pytest.mark.usefixtures("small_caches")
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
 def test_the_loop_of_gpus_runs_on_the_cpu_too(monkeypatch, architecture):

@@ -1,6 +1,7 @@
 """The private parts of Transformers 5.17 to 5.27 that Ferrule relies on. tests/python/test_private.py checks each."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 import torch
@@ -15,6 +16,10 @@ OUTPUT_CACHE_NAME = next(
 )
 LINEAR_COUNT = "cumulative_length_linear"
 """Only later releases count a recurrent layer's tokens."""
+_ROPE_SWITCH_NAMES = {
+    *("hasattr", "config", "shape", "original_max_position_embeddings", "get_seq_length"),
+    *("super", "prepare_inputs_for_generation"),
+}
 
 
 def attention_implementation(config: Any) -> str | None:
@@ -33,10 +38,23 @@ def has_usual_loop(kind: Any) -> bool:
     return getattr(kind, "generate", None) is GenerationMixin.generate and kind._sample is GenerationMixin._sample
 
 
-def has_usual_inputs(model: Any) -> bool:
-    """Each step's inputs are the last token, and the next position."""
-    names = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-    return all(getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name) for name in names)
+def has_usual_inputs(model: Any, lengths: range | None = None) -> bool:
+    """Each step's inputs are the last token and the next position, for sequences of these lengths or of any."""
+    prepare, update = (
+        getattr(each, "__func__", None)
+        for each in (model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation)
+    )
+    if update is not GenerationMixin._update_model_kwargs_for_generation:
+        return False
+    if lengths is not None and _only_switches_rope(prepare):
+        return getattr(model.config, "original_max_position_embeddings", -1) + 1 not in lengths
+    return prepare is GenerationMixin.prepare_inputs_for_generation
+
+
+def _only_switches_rope(prepare: Any) -> bool:
+    """Models with LongRoPE, such as Phi-3, drop their cache at the one length where its frequencies change."""
+    is_built_in = getattr(prepare, "__module__", "").startswith("transformers.models.")
+    return is_built_in and set(inspect.unwrap(prepare).__code__.co_names) == _ROPE_SWITCH_NAMES
 
 
 def pad_token(generation_config: Any) -> Tensor:

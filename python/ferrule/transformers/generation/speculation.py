@@ -30,6 +30,7 @@ class SpeculativeStepper(Stepper):
     def prefill(self, input_ids: Tensor) -> Tensor:
         if not self._drafter.needs_hidden:
             return super().prefill(input_ids)
+        self._note_lengths(input_ids)
         with last_hidden_states(self._model) as states:
             logits = self._prefill_eagerly(input_ids)
         self._hidden = torch.cat(states, 1)

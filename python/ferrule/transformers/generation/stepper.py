@@ -39,7 +39,7 @@ class Stepper:
         self._is_launched = False
         self._replayed = 0  # Steps that `_kwargs` does not show yet.
         self._spare_steps = 0
-        self._has_usual_inputs = private.has_usual_inputs(model) and not model.is_remote_code()
+        self._has_usual_inputs = False
 
     @property
     def cache(self) -> Any:
@@ -59,6 +59,7 @@ class Stepper:
         return self._graph is not None and not (self._is_cache_wanted and self._graph.cache.has_states)
 
     def prefill(self, input_ids: Tensor) -> Tensor:
+        self._note_lengths(input_ids)
         self._source.drop_unless_for(len(input_ids))
         prompt = None
         if self._has_usual_inputs and self._config.prefill_chunk_size is None:
@@ -121,6 +122,11 @@ class Stepper:
             if not private.is_callers_cache(self.cache):
                 self._graph.cache.show()
             self._graph = None
+
+    def _note_lengths(self, input_ids: Tensor) -> None:
+        first, last = input_ids.shape[1] + 1, self._config.max_length
+        lengths = None if last is None else range(first, last + 1)
+        self._has_usual_inputs = private.has_usual_inputs(self._model, lengths) and not self._model.is_remote_code()
 
     def _prefill_eagerly(self, input_ids: Tensor) -> Tensor:
         return self._note(private.prefill(self._model, input_ids, self._config, self._kwargs))
