@@ -36,8 +36,8 @@ def _outside_the_database(path: Path, build: Path) -> Source:
     if "sycl" in folders and (build / "sycl_command.txt").exists():
         headers = Path((build / "sycl_command.txt").read_text().split(";")[0]).parents[1] / "include"
         return Source(path, "sycl", (*PLAIN_FLAGS, f"-isystem{headers}", "-DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING"))
-    if path.stem == "neon":
-        return Source(path, "arm", (*PLAIN_FLAGS, "-march=armv8.2-a+dotprod"))
+    if path.stem in ("neon", "i8mm"):
+        return Source(path, "arm", (*PLAIN_FLAGS, "-march=armv8.2-a+dotprod+i8mm"))
     return Source(path, "c++", PLAIN_FLAGS if "fuzz" in folders or "examples" in folders else None)
 
 

@@ -10,20 +10,24 @@ foreach(name memory module parallel gemm/driver gemm/expert_shares gemm/fused_dr
   target_sources(ferrule PRIVATE backends/cpu/${name}.cpp)
 endforeach()
 
-# These come after portable.cpp: of a shared inline function, the linker keeps the first copy, which runs anywhere.
+# Each comes after those that need less of a processor: of a shared inline function, the linker keeps the first copy.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(ferrule PRIVATE backends/cpu/avx2.cpp backends/cpu/avx512.cpp backends/cpu/amx.cpp)
-  set(FERRULE_CPU_VARIANTS avx2 avx512 amx PARENT_SCOPE)
+  set(variants avx2 avx512bw avx512 amx)
   # Other tunings turn one vector multiplication by a constant into six shifts and additions.
   set_source_files_properties(backends/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mtune=znver2")
-  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c -mtune=icelake-server)
-  set_source_files_properties(backends/cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
-  set_source_files_properties(backends/cpu/amx.cpp PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512bf16;-mamx-tile;-mamx-bf16")
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=icelake-server)
+  set_source_files_properties(backends/cpu/avx512bw.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
+  set_source_files_properties(backends/cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512vnni")
+  set_source_files_properties(backends/cpu/amx.cpp PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512vnni;-mavx512bf16;-mamx-bf16;-mamx-tile;-mamx-int8")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  target_sources(ferrule PRIVATE backends/cpu/neon.cpp)
-  set(FERRULE_CPU_VARIANTS neon PARENT_SCOPE)
+  set(variants neon i8mm)
   set_source_files_properties(backends/cpu/neon.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
+  set_source_files_properties(backends/cpu/i8mm.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod+i8mm)
 endif()
+foreach(variant ${variants})
+  target_sources(ferrule PRIVATE backends/cpu/${variant}.cpp)
+endforeach()
+set(FERRULE_CPU_VARIANTS ${variants} PARENT_SCOPE)
 
 target_include_directories(ferrule PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

@@ -46,7 +46,6 @@ ferrule_status fail(ferrule_status code, const char* function, const char* messa
 
 CallersContext::CallersContext(const ferrule_context* context) {
   if (context == nullptr) return;
-  require(context->next == nullptr, "next must be NULL in this release");
   threads_ = context->threads;
   require(threads_ == nullptr || (threads_->count >= 1 && threads_->run != nullptr),
           "threads must have a count of at least 1, and a function");
@@ -58,6 +57,12 @@ CallersContext::CallersContext(const ferrule_context* context) {
               .backend = context->backend != nullptr ? context->backend : "",
               .recording = context->recording,
               .workspace_query = context->workspace_query};
+  for (const void* next = context->next; next != nullptr;) {
+    const auto& option = *static_cast<const ferrule_option*>(next);
+    require(option.name == FERRULE_OPTION_BATCH_INVARIANT, "next has the unknown option ", option.name);
+    context_.batch_invariant = option.value != 0;
+    next = option.next;
+  }
 }
 
 }  // namespace ferrule::c

@@ -135,6 +135,8 @@ FERRULE_API const char* ferrule_py_cpu_quota(const char* root) {
 
 FERRULE_API void ferrule_py_set_backend(const char* name) { settings().backend = name; }
 
+FERRULE_API void ferrule_py_set_batch_invariant(int is_on) { settings().batch_invariant = is_on != 0; }
+
 FERRULE_API void ferrule_py_set_tracer(Settings::OnCall on_call) { settings().on_call = on_call; }
 }
 

@@ -69,6 +69,7 @@ Scope::Scope(const char* op, const Tensor& on_device, bool has_native_form) : op
   const Settings& chosen = settings();
   context_.threads = &threads;
   context_.allocator = this;
+  context_.batch_invariant = chosen.batch_invariant;
   const bool native = chosen.backend == "native";
   if ((native && has_native_form) || !find_stream(device_of(on_device), context_.stream)) {
     context_.workspace_query = &unused_workspace_bytes_;

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
+#include "base/scalar.h"
 #include "conformance/cases/weights.h"
 
 namespace ferrule::conformance {
@@ -9,7 +11,7 @@ namespace {
 using enum DType;
 
 // At least one batch for each kernel.
-constexpr int64_t kBatches[] = {1, 3, 8, 9, 17, 64, 65};
+constexpr int64_t kBatches[] = {1, 3, 8, 9, 17, 64, 65, 130};
 
 Tensor product(Fixture& fixture, const Tensor& x, const Weight& weight, Layout layout = Layout::kDense) {
   Dims shape = x.view().shape();
@@ -39,13 +41,13 @@ Values size_of_terms(const Matrix& matrix, const Values& x) {
   return sums(matrix, x, [](double w, double value) { return std::abs(w * value); });
 }
 
-// The contract's bound: sum_k |w_k| * (amax_k / 254 + |x_k| / 128).
+// The contract's bound: sum_k |w_k| * (amax_k / 254 + |x_k| / 64).
 Values allowed_error(const Matrix& matrix, Values x) {
   for (auto token = x.begin(); token != x.end(); token += matrix.width) {
     for (int64_t first = 0; first < matrix.width; first += 256) {
       const std::span block(token + first, std::min<int64_t>(256, matrix.width - first));
       const double amax = std::abs(std::ranges::max(block, {}, [](double value) { return std::abs(value); }));
-      for (double& value : block) value = amax / 254 + std::abs(value) / 128;
+      for (double& value : block) value = amax / 254 + std::abs(value) / 64;
     }
   }
   return size_of_terms(matrix, x);
@@ -65,7 +67,8 @@ void check_sparse(Fixture& fixture, const Matrix& matrix, const Weight& weight, 
   const Values terms = size_of_terms(matrix, x);
   const Tensor out = product(fixture, fixture.input(dtype, {tokens, matrix.width}, x, layout), weight, layout);
   // A weight may be rounded to bf16, and the scale and the offset of one near zero nearly cancel in fp32.
-  expect_within(out.values(), expected, [&](size_t i) { return terms[i] / 256 + ulp(expected[i], dtype) + 4e-6; });
+  expect_within(out.values(), expected,
+                [&](size_t i) { return terms[i] * weight_error(fixture) + ulp(expected[i], dtype) + 4e-6; });
 }
 
 void check_dense(Fixture& fixture, const Matrix& matrix, const Weight& weight, int64_t tokens, DType dtype) {
@@ -109,6 +112,38 @@ const Case kLarge("quantized_matmul: enough rows to fill a GPU", [](Fixture& fix
     const Matrix matrix = random_blocks(fixture, *info_of(QuantType::kQ4_0), size.rows, size.width);
     for (const DType dtype : {kBFloat16, kFloat32})
       check_dense(fixture, matrix, place(fixture, matrix).weight, size.tokens, dtype);
+  }
+});
+
+// So many tokens that Hopper rounds coarse weights to int8. Only a few are checked, since the oracle is slow.
+const Case kManyTokens("quantized_matmul: many tokens, with outliers and a common mean", [](Fixture& fixture) {
+  for (const QuantTypeInfo& type : weight_types()) {
+    const bool is_wide = type.type == QuantType::kQ4_K || type.type == QuantType::kMXFP4;
+    const int64_t width = round_up(is_wide ? 1100 : 200, type.block_size);
+    const Size size = fixture.on_host() ? Size{is_wide ? 520 : 260, 20, width} : Size{1300, 2570, width};
+    const DType dtype = fixture.pick(std::array{kBFloat16, kFloat32});
+    fixture.trying(type.name, " ", dtype);
+    const Matrix matrix = random_blocks(fixture, type, size.rows, size.width);
+    Values x = fixture.normal(size.tokens * size.width, dtype);
+    const auto token = [&](Values& all, int64_t index, int64_t width) { return std::span(&all[index * width], width); };
+    token(x, 1, size.width)[7] = 1024;
+    std::ranges::fill(token(x, 2, size.width), 3);
+    std::ranges::fill(token(x, 3, size.width), 0);
+    token(x, 4, size.width).back() = NAN;
+    Values out =
+        product(fixture, fixture.input(dtype, {size.tokens, size.width}, x), place(fixture, matrix).weight).values();
+    for (const int64_t index : std::array<int64_t, 9>{0, 1, 2, 3, 4, 5, 255, 256, size.tokens - 1}) {
+      const std::span own = token(x, index, size.width);
+      const Values expected = exact_product(matrix, {own.begin(), own.end()});
+      const std::span got = token(out, index, size.rows);
+      const double token_norm = std::sqrt(std::inner_product(own.begin(), own.end(), own.begin(), 0.0));
+      expect_within({got.begin(), got.end()}, expected, [&](size_t row) {
+        const auto weights = matrix.values.begin() + static_cast<int64_t>(row) * size.width;
+        const double mean_square =
+            std::inner_product(weights, weights + size.width, weights, 0.0) / static_cast<double>(size.width);
+        return 0.15 * token_norm * std::sqrt(mean_square) + std::abs(expected[row]) / 64;
+      });
+    }
   }
 });
 
@@ -164,7 +199,7 @@ const Case kExtremes("quantized_matmul: extreme codes", [](Fixture& fixture) {
         x.resize(tokens * matrix.width, 1);
         const double terms = size_of_terms(matrix, x)[0];
         expect_within(product(fixture, fixture.input(kFloat32, {tokens, matrix.width}, x), weight.weight).values(),
-                      exact_product(matrix, x), [&](size_t /*i*/) { return terms / 256; });
+                      exact_product(matrix, x), [&](size_t /*i*/) { return terms * weight_error(fixture); });
       }
     }
   }

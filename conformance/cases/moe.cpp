@@ -60,8 +60,9 @@ void check_moe(Fixture& fixture, const Experts& experts, const Weight& weight, i
       fixture.input(fits_int32 && fixture.below(2) == 0 ? kInt32 : kInt64, {pairs / chosen, chosen}, ids, layout);
   const Tensor out = fixture.output(dtype, {pairs / chosen, chosen, experts.rows()}, layout);
   expect_ok(multiply(fixture, out, fixture.input(dtype, x_shape, x, layout), weight, id_tensor));
-  expect_within(out.values(), expected,
-                [&](size_t i) { return terms[i] == 0 ? 0 : terms[i] / 256 + ulp(expected[i], dtype) + 4e-6; });
+  expect_within(out.values(), expected, [&](size_t i) {
+    return terms[i] == 0 ? 0 : terms[i] * weight_error(fixture) + ulp(expected[i], dtype) + 4e-6;
+  });
   expect(std::ranges::none_of(out.bits(),
                               [&](uint64_t bits) { return bits == ~uint64_t{0} >> (64 - 8 * size_of(dtype)); }),
          "a result was not written");

@@ -34,4 +34,7 @@ struct Placed {
 Placed place(Fixture& fixture, const Matrix& matrix, Layout layout = Layout::kDense);
 Placed packed(Fixture& fixture, const Placed& plain);
 
+/// The relative error of a weight inside a product. A GPU may round its scale, its offset and its value to bf16.
+inline double weight_error(const Fixture& fixture) { return fixture.on_host() ? 1.0 / 256 : 3.0 / 256; }
+
 }  // namespace ferrule::conformance

@@ -44,6 +44,8 @@ struct Context {
   Recording* recording = nullptr;
   /// If set, ops are checked and raise this to the workspace that they need, and do not run.
   std::size_t* workspace_query = nullptr;
+  /// A token's bits then do not depend on the rest of the batch. See docs/numerics.md.
+  bool batch_invariant = false;
 };
 
 /// Finds the workspace that the ops in `calls(context)` need. Nothing runs.

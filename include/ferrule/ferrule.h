@@ -81,8 +81,17 @@ typedef struct ferrule_context {
   size_t* workspace_query; /* If set, ops are checked and raise this to the bytes that they need, and do not run. */
   ferrule_recording* recording; /* If set, ops are checked and kept there, and do not run. */
   const char* backend;          /* For CPU tensors, such as "reference". A GPU's only choose a variant of its own. */
-  const void* next;             /* NULL. Later releases chain their further settings here. */
+  const void* next;             /* NULL, or the first of a chain of `ferrule_option`s. */
 } ferrule_context;
+
+/* A token's bits do not depend on the rest of the batch, if the value is not 0. */
+enum { FERRULE_OPTION_BATCH_INVARIANT = 1 };
+
+typedef struct ferrule_option {
+  int32_t name;
+  int32_t value;
+  const void* next;
+} ferrule_option;
 
 /* Succeeds if the back end "cpu", "cuda", "sycl" or "reference" can run here. Otherwise the message says why not. */
 FERRULE_API ferrule_status ferrule_check_backend(const char* name);

@@ -15,7 +15,7 @@ from ferrule.ops.norm import add_rms_norm, add_rms_norm_, gated_rms_norm, layer_
 from ferrule.ops.packed import PackedWeight, pack
 from ferrule.ops.quant import dequantize, quantize, quantized_embedding, quantized_matmul, quantized_moe
 from ferrule.ops.sample import sample
-from ferrule.runtime.backends import backends, use_backend
+from ferrule.runtime.backends import backends, batch_invariant, use_backend
 from ferrule.runtime.quant_type import QuantType
 from ferrule.runtime.recording import Recording, record
 from ferrule.runtime.threads import follow_cpu_quota as _follow_cpu_quota
@@ -37,6 +37,7 @@ __all__ = [
     "add_rms_norm_fp8_",
     "attention",
     "backends",
+    "batch_invariant",
     "causal_conv1d",
     "compat",
     "concat_quantize_fp8",

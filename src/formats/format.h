@@ -12,7 +12,7 @@
 //                                      `at` is a multiple of 16 if the block's size is
 //     Float half(int at)               the fp16 number at `kShortFieldAt`
 //     Word byte(int at)                or the byte there
-//     int first_word()                 zero, but see `kSplitsByWords`
+//     Word value_bits(int at)          a word with a bit for each value of a slice; see `kSplitsByWords`
 //     static Float low_half(Word)      the fp16 number in a word's low 16 bits
 //     static Float to_float(Word)      a word as a signed integer
 //     static Word lookup(table, Word)  an entry of a code book
@@ -53,13 +53,13 @@ struct Format {
   static constexpr int kShortFieldAt = 0;
   /// Values that share a `scaling(block, group)`: 16 or 32.
   static constexpr int kGroupSize = 32;
-  /// Codes are int8. Otherwise they are unsigned, and at most `kMaxCode`.
+  /// Codes are int8. Otherwise they are unsigned.
   static constexpr bool kSignedCodes = false;
   static constexpr int kMaxCode = 127;
   static constexpr int kCodeBias = 0;
   static constexpr bool kHasOffset = false;
-  /// Words i and i + 4 of `codes` need only word i of each `words`, and `block.first_word()`. So four threads can share
-  /// a slice, each through a block that gives its own word as word 0.
+  /// Words i and i + 4 of `codes` need only word i of each `words`, byte for byte, and nibbles i and i + 4 of
+  /// `value_bits`. So four threads can share a slice, each through a block that gives its own values the first places.
   static constexpr bool kSplitsByWords = false;
   /// There is a `quantize_block(values, importance, bytes)`, which reads `values[i]` and writes one block. Unless it is
   /// null, `importance[i]` weighs the value's squared error.

@@ -7,8 +7,8 @@ namespace ferrule::formats {
 
 template <QuantType kId, int kBytes>
 struct Iq2Block : Format<kId, 256, kBytes> {
-  static constexpr bool kSignedCodes = true;
-  using Iq2Levels = Levels<0, 8, 25, 43, 0, -8, -25, -43>;
+  static constexpr int kCodeBias = 64;
+  using Iq2Levels = Levels<kCodeBias, 8, 25, 43, 0, -8, -25, -43>;
 
   template <class Block>
   static FERRULE_INLINE Scaling<Block> scaled(const Block& block, const typename Block::Word& scale) {

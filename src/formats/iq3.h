@@ -7,8 +7,8 @@ namespace ferrule::formats {
 
 /// fp16 unit of scales | 64 bytes of point numbers | 8 x (4 x 7 sign bits, scale)
 struct IQ3_XXS : Format<QuantType::kIQ3_XXS, 256, 98> {
-  static constexpr bool kSignedCodes = true;
-  using Choices = Levels<0, 4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62>;
+  static constexpr int kCodeBias = 64;
+  using Choices = Levels<kCodeBias, 4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62>;
 
   template <class Block>
   static FERRULE_INLINE Codes<Block> codes(const Block& block, int slice) {

@@ -29,7 +29,7 @@ struct NibbleBlock : Format<kId, 32, (kOffset ? 4 : 2) + kBits * 4> {
       codes[i + 4] = (nibbles[i] >> 4) & kLowNibbles;
     }
     if constexpr (kBits == 5) {
-      const auto fifth_bits = block.word(kFifthBitsAt) >> (4 * block.first_word());
+      const auto fifth_bits = block.value_bits(kFifthBitsAt);
       FERRULE_UNROLL
       for (int i = 0; i < kSliceWords; ++i) codes[i] |= spread_bits<4>(fifth_bits >> (4 * i));
     }

@@ -19,7 +19,6 @@ struct ScalarWords {
   using Word = uint32_t;
   using Float = float;
 
-  static FERRULE_INLINE int first_word() { return 0; }
   static FERRULE_INLINE float low_half(uint32_t word) { return ferrule::to_float(Half{static_cast<uint16_t>(word)}); }
   static FERRULE_INLINE float to_float(uint32_t word) { return static_cast<float>(static_cast<int32_t>(word)); }
   static FERRULE_INLINE uint32_t lookup(const uint32_t* table, uint32_t index) { return table[index]; }
@@ -59,6 +58,7 @@ struct ScalarBlock : ScalarWords {
 
   FERRULE_INLINE uint32_t word(int at) const { return load_unaligned<uint32_t>(bytes + at); }
   FERRULE_INLINE Array<uint32_t, 4> words(int at, int shift) const { return shifted_words(*this, at, shift); }
+  FERRULE_INLINE uint32_t value_bits(int at) const { return word(at); }
   FERRULE_INLINE uint32_t byte(int at) const { return bytes[at]; }
   FERRULE_INLINE float half(int at) const { return low_half(load_unaligned<uint16_t>(bytes + at)); }
 };

@@ -38,12 +38,20 @@ struct UnaryActivation {
 
 using Arguments = std::variant<std::monostate, MultiplyAdd, RmsNorm, UnaryActivation>;
 
+/// What a context says about the choice of kernels.
+struct KernelChoice {
+  std::string backend;
+  bool batch_invariant = false;
+
+  bool operator==(const KernelChoice&) const = default;
+};
+
 struct Op : RecordedOp {
   Arguments arguments = {};
   /// The kernels that it was lowered to. A foreign op has none.
   std::vector<Step> steps = {};
-  /// The context's `backend` at the time, which a replacement is lowered for.
-  std::string chosen_backend = {};
+  /// The context's at the time, which a replacement is lowered for.
+  KernelChoice choice = {};
   Device device = {};
   const GraphApi* graphs = nullptr;
 };

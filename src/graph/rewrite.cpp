@@ -39,10 +39,11 @@ bool is_same_or_apart(const TensorView& out, const TensorView& in) {
 
 namespace {
 
-std::optional<Op> record_one(Context context, const std::string& backend,
+std::optional<Op> record_one(Context context, const KernelChoice& choice,
                              const std::function<Status(const Context&)>& call) {
   Recording recording;
-  context.backend = backend;
+  context.backend = choice.backend;
+  context.batch_invariant = choice.batch_invariant;
   context.recording = &recording;
   context.workspace_query = nullptr;
   if (!call(context) || recording.size() != 1) return std::nullopt;
@@ -53,14 +54,14 @@ std::optional<Op> record_one(Context context, const std::string& backend,
 
 std::optional<Op> lower_fused(const Context& context, const Op& first, const Op& second,
                               const std::function<Status(const Context&)>& call) {
-  if (first.chosen_backend != second.chosen_backend) return std::nullopt;
-  std::optional<Op> fused = record_one(context, first.chosen_backend, call);
+  if (first.choice != second.choice) return std::nullopt;
+  std::optional<Op> fused = record_one(context, first.choice, call);
   if (fused) fused->kernels = text("fused ", first.name, " + ", second.name, ": ", fused->kernels);
   return fused;
 }
 
 std::optional<Op> with_kernel(const Context& context, Op op, const std::function<Status(const Context&)>& call) {
-  std::optional<Op> lowered = record_one(context, op.chosen_backend, call);
+  std::optional<Op> lowered = record_one(context, op.choice, call);
   if (!lowered) return std::nullopt;
   op.kernels = std::move(lowered->kernels);
   op.steps = std::move(lowered->steps);

@@ -88,6 +88,15 @@ struct AttentionArgs {
   float softcap;    // Or 0.
   Rows sinks = {};  // One row, with a logit for each head, or none.
 
+  /// Up to this many tokens of a sequence get the bits that each would get alone, if the call is batch-invariant.
+  static constexpr int kFewTokens = 8;
+
+  /// The tokens that a kernel counts on when it divides the keys among its workers.
+  int64_t planned_tokens(bool is_batch_invariant) const {
+    if (!is_batch_invariant) return tokens;
+    return sequence_tokens <= kFewTokens ? 1 : sequence_tokens;
+  }
+
   /// The sink's logit for a row of `out`.
   FERRULE_INLINE float sink(int64_t row) const {
     return load_float(sinks.data, sinks.dtype, row - divide(row, sinks.width) * sinks.width);
@@ -128,6 +137,7 @@ struct KeySplit {
   static constexpr int kStep = 64;
   int parts;
   int width;
+  int least_keys = kStep;  // In a part.
   float* partials = nullptr;
 
   size_t bytes(int64_t rows) const { return parts == 1 ? 0 : rows * parts * (width + 2) * sizeof(float); }
@@ -136,7 +146,7 @@ struct KeySplit {
   FERRULE_INLINE float* partial(int64_t row, int part) const { return partials + (row * parts + part) * (width + 2); }
 
   FERRULE_INLINE int part_size(KeyRange range) const {
-    return round_up(max_of(ceil_div(range.end - range.begin, parts), 1), kStep);
+    return round_up(max_of(ceil_div(range.end - range.begin, parts), least_keys), kStep);
   }
   /// The first part is used even if it is empty.
   FERRULE_INLINE int used(KeyRange range) const {

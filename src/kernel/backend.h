@@ -10,7 +10,7 @@
 namespace ferrule {
 
 /// Raise this with any change to this file or to an argument struct: the loader refuses a module of another version.
-inline constexpr int kModuleVersion = 8;
+inline constexpr int kModuleVersion = 9;
 
 inline constexpr size_t kScratchAlignment = 256;
 
@@ -25,6 +25,7 @@ struct Queue {
   uint8_t* scratch = nullptr;       // The `scratch_bytes` that the kernel asked for, with any contents.
   bool host_tensors = false;        // A GPU back end was asked to run CPU tensors.
   size_t scratch_limit = SIZE_MAX;  // The most that the caller can give.
+  bool is_batch_invariant = false;  // See `Context`.
 };
 
 struct Kernel {

@@ -57,7 +57,7 @@ Status gated_rms_norm(const Context& context, const TensorView& out, const Tenso
 
   const Rows gate_rows = call.input(in_groups(*gate, groups));
   const bool chooses_split = options.route == Route::kAuto && kPrefersSplit && options.norm_before_gate &&
-                             groups == 1 && x.rank() == 2 && x.size(0) >= kLeastSplitRows;
+                             groups == 1 && x.rank() == 2 && x.size(0) >= kLeastSplitRows && !context.batch_invariant;
   if (options.route == Route::kSplit || chooses_split) return run_split(call, args, gate_rows, options.activation);
   args.gate = gate_rows;
   args.activation = options.activation;

@@ -137,7 +137,7 @@ void Call::record(Step main) {
   op.name = op_;
   op.backend = target_.name;
   op.kernels = kernel_names(main);
-  op.chosen_backend = context_.backend;
+  op.choice = {std::string(context_.backend), context_.batch_invariant};
   op.graphs = target_.backend->graphs;
   op.steps = std::move(before_);
   op.steps.push_back(std::move(main));

@@ -130,6 +130,7 @@ Status find_target(const Context& context, Device device, Target& target) {
   target.name = family->name;
   target.queue = {device.index, context.stream, context.threads != nullptr ? context.threads : &openmp_threads(),
                   nullptr, device.type != family->device_type};
+  target.queue.is_batch_invariant = context.batch_invariant;
   std::string problem;
   target.backend = find_variant(family->load(), variant, target.queue, problem);
   if (target.backend != nullptr) return {};

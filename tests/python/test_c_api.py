@@ -150,7 +150,7 @@ SHAPE = (ctypes.c_int64 * 3)(2**40, 2**40, 4)
         ("rms_norm", {"out": ONE, "x": torch.ones(8)[::2]}, "workspace must have"),
         ("gated_rms_norm", {"out": ONE, "x": ONE, "activation": 256}, "activation must be from 0 to 1, got 256"),
         ("causal_conv1d", {"x": ONE, "parts": 4}, "x must have 1 to 3 parts, got 4"),
-        ("rms_norm", {"out": ONE, "x": ONE, "context": {"next": 8}}, "next must be NULL"),
+        ("rms_norm", {"out": ONE, "x": ONE, "context": {"next": TYPES["ferrule_option"](name=9)}}, "unknown option 9"),
         ("packed_layout", {"weight": {"data": ONE, "type": 999}}, "type must be a supported GGUF type, got 999"),
         ("describe_quant_type", {"type": 4}, "type must be a GGUF type, got 4"),
         ("check_backend", {"name": b"tpu"}, "2, tpu cannot run: there is no such back end"),
@@ -163,6 +163,15 @@ def test_a_failure_is_a_code_and_a_message_for_its_thread(function, named, messa
         call(function, **named)
     with ThreadPoolExecutor(1) as other:
         assert other.submit(library.ferrule_last_error).result() == b""
+
+
+def test_an_option_in_the_chain_makes_a_product_batch_invariant():
+    x, weight, out = torch.randn(64, 500), torch.randn(20, 500), torch.empty(64, 20)
+    workspace, option = torch.empty(1 << 20, dtype=torch.uint8), TYPES["ferrule_option"](name=1, value=1)
+    context = {"workspace": workspace.data_ptr(), "workspace_bytes": len(workspace)}
+    for more, is_alike in (({}, False), ({"next": option}, True)):
+        call("linear", context=context | more, out=out, x=x, weight=weight)
+        assert torch.equal(out[:1], ferrule.linear(x[:1], weight)) == is_alike
 
 
 @pytest.mark.parametrize(

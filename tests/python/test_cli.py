@@ -121,6 +121,8 @@ def test_bench(capsys, device):
     rows = run_json(capsys, "bench", "matmul", "--types", "q4_k", "--batch", "2", *options)["results"]
     assert (rows[0]["op"], rows[0]["shape"]) == ("quantized_matmul Q4_K", "2 x 32 x 256")
     assert rows[0]["ratio"] == min(rows[0]["peer_seconds"].values()) / rows[0]["seconds"]
+    rows = run_json(capsys, "bench", "matmul", "--types", "q4_k", "--batch-invariant", *options)["results"]
+    assert list(rows[0]["peer_seconds"]) == ["default"]
     assert main(["bench", "norm", "--no-peers", *options]) == 0
     assert "add_rms_norm_ 32 x 256" in " ".join(capsys.readouterr().out.split())
     assert list(run_json(capsys, "bench", "route", *options)["results"][0]["peer_seconds"]) == ["split"]

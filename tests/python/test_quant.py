@@ -112,6 +112,26 @@ def test_matmul_on_random_blocks(target, qtype):
         )
 
 
+@pytest.mark.parametrize("qtype", ["q4_k", "q6_k"])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "width"),
+    [(9, 4100, 4352), (33, 14336, 1024), (100, 1000, 8192), (300, 4096, 2304), (1500, 4099, 768), (4000, 4000, 32768)],
+)
+def test_every_tiling_of_a_gpu(cuda, qtype, tokens, rows, width):
+    """The last size takes two chunks of both operands through the workspace."""
+    weight = ferrule.quantize(torch.randn(rows, width, device=cuda), qtype)
+    x = torch.randn(tokens, width, device=cuda).bfloat16()
+    expected = x.float() @ ferrule.dequantize(weight, qtype).T
+    with ferrule.trace() as calls:
+        y = ferrule.quantized_matmul(x, weight, qtype)
+    is_rotated = "rotated" in calls[0].kernel
+    assert not is_rotated or (qtype == "q4_k" and tokens >= 768)
+    assert (y - expected).norm() / expected.norm() < (0.015 if is_rotated else 0.006)
+    for axis in (0, 1):  # A wrong tile would hide in the whole norm.
+        assert ((y - expected).norm(dim=axis) / expected.norm(dim=axis)).max() < 0.025
+    assert torch.equal(y, ferrule.quantized_matmul(x, weight, qtype))
+
+
 def test_parts_of_a_fused_layer_differ_in_type(target):
     parts = {"q8_0": 1, "q4_0": 2, "q6_k": 3, "f16": 4}
     out = torch.empty(5, 128, device=target)

@@ -8,7 +8,7 @@ import torch
 
 import ferrule
 from ferrule.bench.kernels import call, deltanet, fp8, matmul, mla, moe, norm, plot, route
-from ferrule.bench.kernels.timing import Plan, Result, measure
+from ferrule.bench.kernels.timing import Plan, Result, batch_invariant_case, measure
 from ferrule.cli.arguments import add_device_and_backend, check_plot, positive
 from ferrule.cli.machine import describe_hardware, describe_machine
 from ferrule.cli.terminal import ProgressLine, one_line, table
@@ -55,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="default: %(default)s")
     parser.add_argument("--no-peers", action="store_true", help="time only Ferrule and the ceiling")
+    parser.add_argument("--batch-invariant", action="store_true", help="time the ops in that mode, beside the default")
     parser.add_argument("--ggml", metavar="FOLDER", help="where libggml is (default: in the llama_cpp package)")
     parser.add_argument(
         "--plot", metavar="FILE", help="draw the speed of matmul or moe against the batch; needs matplotlib"
@@ -89,7 +90,8 @@ def run(options: argparse.Namespace) -> int:
     check_plot(options.plot)
     device = choose_device(options.device or ("cpu" if options.backend else None))
     types = [ferrule.QuantType(type_id("--types", name)) for name in options.types or ()]
-    plan = Plan(device, options.shape or [], types, options.batch or [], not options.no_peers, options.ggml)
+    with_peers = not (options.no_peers or options.batch_invariant)
+    plan = Plan(device, options.shape or [], types, options.batch or [], with_peers, options.ggml)
     results: dict[str, list[Result]] = {}
     with (
         torch.no_grad(),
@@ -100,7 +102,9 @@ def run(options: argparse.Namespace) -> int:
             cases = _FAMILIES[family].cases(plan)
             for done, make_case in enumerate(cases):
                 progress(f"timing {family}", done + 1, len(cases))
-                results.setdefault(family, []).append(measure(make_case(), options.rounds, device))
+                case = batch_invariant_case(make_case) if options.batch_invariant else make_case()
+                results.setdefault(family, []).append(measure(case, options.rounds, device))
+                del case  # Before the next one takes its memory.
 
     if options.json:
         rows = [result.as_json() for family in results.values() for result in family]

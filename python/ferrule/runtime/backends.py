@@ -24,6 +24,7 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.backend = ""
         self.is_recording = False
+        self.is_batch_invariant = False
 
 
 _state = _ThreadState()
@@ -94,6 +95,36 @@ def use_backend(name: str) -> AbstractContextManager[None]:
 def chosen_backend() -> str:
     """The name given to the innermost `use_backend`, or an empty one."""
     return _state.backend
+
+
+def _set_batch_invariant(is_on: bool) -> None:
+    _state.is_batch_invariant = is_on
+    functions.ferrule_py_set_batch_invariant(int(is_on))
+
+
+class _BatchInvariant(Scope[None]):
+    def __init__(self, is_on: bool) -> None:
+        self._is_on = is_on
+
+    def save(self) -> None:
+        if not isinstance(self._is_on, bool):
+            raise TypeError(f"batch_invariant: enabled must be a bool, got {type(self._is_on).__name__}")
+        self._previous = _state.is_batch_invariant
+
+    def enter(self) -> None:
+        _set_batch_invariant(self._is_on)
+
+    def restore(self) -> None:
+        _set_batch_invariant(self._previous)
+
+
+def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
+    """Within it, the bits that an op gives for a token do not depend on the rest of the batch."""
+    return _BatchInvariant(enabled)
+
+
+def is_batch_invariant() -> bool:
+    return _state.is_batch_invariant
 
 
 def runs_on_cpu_backend() -> bool:

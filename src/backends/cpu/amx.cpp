@@ -1,22 +1,22 @@
 // First, since it silences a false warning of GCC 12 in <immintrin.h>.
 #include "backends/cpu/simd/avx512.h"
 // The kernels.
-#include "backends/cpu/gemm/amx_gemm.h"
+
+#include "backends/cpu/gemm/amx_bf16_gemm.h"
+#include "backends/cpu/gemm/amx_int8_gemm.h"
 #include "backends/cpu/instruction_sets.h"
 #include "formats/all.h"
 
 namespace ferrule::cpu {
 
 Kernel choose_amx(int args_kind, const void* args, const Queue& queue) {
-  // Below this many tokens for a matrix, dequantising it to bf16 costs more than the AMX tiles save.
-  constexpr int64_t kLeastBatch = 128;
-  const auto* product = args_kind == kArgsKind<MatmulArgs> ? static_cast<const MatmulArgs*>(args) : nullptr;
-  if (product == nullptr || formats::is_float_type(product->weight.type) ||
-      product->out.count < kLeastBatch * product->experts) {
-    return choose_avx512(args_kind, args, queue);
-  }
+  const MatmulArgs* product = quantized_product(args_kind, args, 12);
+  if (product == nullptr) return choose_avx512(args_kind, args, queue);
+  // In bf16 the sums stay in their tiles, which for this many tokens makes up for dequantising. Its bits differ.
+  const bool prefers_bf16 = !queue.is_batch_invariant && quantized_product(args_kind, args, 128) != nullptr;
   return formats::visit_format(product->weight.type, [&]<class Format>(Format) {
-    return gemm_kernel<AmxMatmul<Format>>("amx_matmul", *product);
+    if (prefers_bf16) return gemm_kernel<AmxBf16Matmul<Format>>("amx_bf16_matmul", *product);
+    return gemm_kernel<AmxInt8Matmul<Format>>("amx_int8_matmul", *product);
   });
 }
 

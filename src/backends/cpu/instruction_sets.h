@@ -6,9 +6,11 @@
 namespace ferrule::cpu {
 
 Kernel choose_portable(int args_kind, const void* args, const Queue& queue);
+Kernel choose_i8mm(int args_kind, const void* args, const Queue& queue);
 Kernel choose_neon(int args_kind, const void* args, const Queue& queue);
 Kernel choose_amx(int args_kind, const void* args, const Queue& queue);
 Kernel choose_avx512(int args_kind, const void* args, const Queue& queue);
+Kernel choose_avx512bw(int args_kind, const void* args, const Queue& queue);
 Kernel choose_avx2(int args_kind, const void* args, const Queue& queue);
 
 }  // namespace ferrule::cpu

@@ -7,9 +7,7 @@
 #include "backends/cpu/attention/rope.h"
 #include "backends/cpu/deltanet/conv.h"
 #include "backends/cpu/deltanet/delta_rule.h"
-#include "backends/cpu/gemm/float_gemm.h"
-#include "backends/cpu/gemm/fused_driver.h"
-#include "backends/cpu/gemm/int8_gemm.h"
+#include "backends/cpu/gemm/kernels.h"
 #include "backends/cpu/memory.h"
 #include "backends/cpu/mla/mla.h"
 #include "backends/cpu/moe/moe.h"
@@ -83,12 +81,12 @@ struct Kernels {
     return visit_float_type(args.cos.dtype, []<class T>(T) { return make_kernel<cos_sin<Simd, T>>("cos_sin"); });
   }
 
-  static Kernel choose(const AttentionArgs& args, const Queue& /*queue*/) {
+  static Kernel choose(const AttentionArgs& args, const Queue& queue) {
     return visit_float_type(args.q.dtype, [&]<class T>(T) {
-      if (PrefillAttention<Simd, T>::suits(args))
+      if (PrefillAttention<Simd, T>::suits(args, queue))
         return make_kernel<PrefillAttention<Simd, T>::run>("prefill_attention");
       using Decode = DecodeAttention<Simd, T>;
-      return make_kernel<Decode::run>("decode_attention", Decode::split_of(args).bytes(args.out.count));
+      return make_kernel<Decode::run>("decode_attention", Decode::split_of(args, queue).bytes(args.out.count));
     });
   }
 
@@ -148,37 +146,11 @@ struct Kernels {
     return make_kernel<append_on_host>("append_tokens");
   }
 
-  static Kernel choose(const MatmulArgs& args, const Queue& /*queue*/) {
-    const char* name = args.x.count == 1 ? "matvec" : "matmul";
-    return make_kernel<multiply>(formats::is_float_type(args.weight.type) ? "float_matmul" : name,
-                                 gemm_scratch_bytes(*gemm_steps(args.weight.type), args));
+  template <class Args>
+    requires std::is_same_v<Args, MatmulArgs> || std::is_same_v<Args, FusedMatmulArgs>
+  static Kernel choose(const Args& args, const Queue& queue) {
+    return GemmKernels<Simd, choose_kernel<Kernels>>::choose(args, queue);
   }
-
-  static Kernel choose(const FusedMatmulArgs& args, const Queue& /*queue*/) {
-    if (args.has_rope() && args.rope.q.width % kPanelRows != 0) return {};
-    return make_kernel<multiply_fused>(args.first().x.count == 1 ? "fused_matvec" : "fused_matmul",
-                                       fused_scratch_bytes(kFusedSteps, args));
-  }
-
- private:
-  static const GemmSteps* gemm_steps(QuantType type) {
-    if (formats::is_float_type(type))
-      return visit_float_type(formats::float_dtype(type), []<class W>(W) { return &kStepsOf<FloatMatmul<Simd, W>>; });
-    return formats::visit_format(type, []<class Format>(Format) { return &kStepsOf<Matmul<Simd, Format>>; });
-  }
-
-  static void rotate(const RopeArgs& args, int64_t first_head, int64_t end_head) {
-    on_float_type(args.q.dtype,
-                  [&]<class T>(T) { rotate_heads<Simd, T>(args, 0, args.cos.count, first_head, end_head); });
-  }
-
-  static void multiply(const MatmulArgs& args, const Queue& queue) {
-    run_gemm(*gemm_steps(args.weight.type), args, queue);
-  }
-
-  static void multiply_fused(const FusedMatmulArgs& args, const Queue& queue) { run_fused(kFusedSteps, args, queue); }
-
-  static constexpr FusedSteps kFusedSteps{gemm_steps, choose_kernel<Kernels>, rotate};
 };
 
 }  // namespace ferrule::cpu

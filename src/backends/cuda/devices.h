@@ -27,6 +27,12 @@ ErrorText problem(const Queue& queue);
 /// `problem` must have accepted the device.
 const DeviceFacts& facts(int device);
 
+inline constexpr int kMaxCluster = 8;
+
+/// The blocks that run at once in thread block clusters of this size, with at most `blocks_per_sm` on an SM. A cluster
+/// must fit one group of SMs, and the groups differ in size.
+int cluster_places(const Queue& queue, int cluster, int blocks_per_sm);
+
 const DeviceApi& device_api();
 
 /// Throws unless the call succeeded.

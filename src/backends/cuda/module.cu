@@ -9,7 +9,7 @@
 namespace ferrule::cuda {
 namespace {
 
-using SharedKernels = simt::Kernels<Simt, MatrixKernels>;
+using SharedKernels = simt::Kernels<Simt, MatrixKernels<true>>;
 
 struct Kernels : SharedKernels {
   using SharedKernels::choose;
@@ -22,10 +22,13 @@ struct Kernels : SharedKernels {
   static Kernel choose(const ConvArgs& args, const Queue& /*queue*/) { return causal_conv(args); }
 };
 
-/// Ampere's kernels for latent attention and the delta rule on any GPU, so that tests on Hopper reach them too. The
-/// GEMMs are the device's own in both variants, since their mainloop is fixed when they are compiled.
+/// Ampere's kernels on any GPU, so that tests on Hopper reach them too.
 struct Sm80Kernels : Kernels {
   using Kernels::choose;
+
+  static Kernel choose(const MatmulArgs& args, const Queue& queue) {
+    return simt::Kernels<Simt, MatrixKernels<false>>::choose(args, queue);
+  }
 
   static Kernel choose(const MlaDecodeArgs& args, const Queue& queue) {
     const Kernel kernel = mma_flash_without_tma(args, queue);

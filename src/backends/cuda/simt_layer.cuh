@@ -164,8 +164,9 @@ struct Simt {
 
   static simt::Limits limits(const Queue& queue) { return facts(queue.device).limits; }
 
+  /// On Hopper, each run of `cluster` blocks is a thread block cluster.
   template <class Body>
-  static void launch(const Queue& queue, const simt::Grid& grid, const Body& body);
+  static void launch(const Queue& queue, const simt::Grid& grid, const Body& body, int cluster = 1);
 };
 
 /// Tells the compiler that the value is the same in all lanes, so that it can use a uniform register.
@@ -238,21 +239,26 @@ void allow_all_shared_memory(int device) {
 }
 
 template <class Body>
-void Simt::launch(const Queue& queue, const simt::Grid& grid, const Body& body) {
+void Simt::launch(const Queue& queue, const simt::Grid& grid, const Body& body, int cluster) {
   constexpr int kDefaultSharedBytes = 48 << 10;
   constexpr int64_t kMaxGroups = INT32_MAX;
   const DeviceScope scope(queue.device);
   if (grid.local_bytes > kDefaultSharedBytes) allow_all_shared_memory<Body>(queue.device);
 
-  cudaLaunchAttribute dependent_launch{};
-  dependent_launch.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent_launch.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{};
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.local_bytes;
   config.stream = static_cast<cudaStream_t>(queue.stream);
-  config.attrs = &dependent_launch;
-  config.numAttrs = kDependentLaunch<Body> && facts(queue.device).is_hopper_or_later ? 1 : 0;
+  config.attrs = attributes;
+  if (kDependentLaunch<Body> && facts(queue.device).is_hopper_or_later) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
+  }
   for (int64_t first = 0; first < grid.groups; first += kMaxGroups) {
     config.gridDim = dim3(static_cast<unsigned>(min_of(grid.groups - first, kMaxGroups)));
     check(cudaLaunchKernelEx(&config, entry_of<Body>(), body, first));

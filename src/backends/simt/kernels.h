@@ -23,8 +23,9 @@
 namespace ferrule::simt {
 
 /// `MatrixKernels::choose(args, queue)` gives the back end's delta rule, and its matmul unless it
-/// `prefers_matvec(args)`. `MatrixKernels::flash(args, queue)` gives its kernel for latent attention, or an empty one.
-/// `MatrixKernels::fused(args, queue)` is `fused_matvec`, which a back end may build in a file of its own.
+/// `prefers_matvec(args, queue)` or has none. `MatrixKernels::flash(args, queue)` gives its kernel for latent
+/// attention, or an empty one. `MatrixKernels::fused(args, queue)` is `fused_matvec`, which a back end may build in a
+/// file of its own.
 template <class Simt, class MatrixKernels>
 struct Kernels {
   /// Callers may count on it: up to here a product runs with no workspace, if more slowly.
@@ -132,22 +133,22 @@ struct Kernels {
   /// Only where each product would be a GEMV by itself.
   static Kernel choose(const FusedMatmulArgs& args, const Queue& queue) {
     for (int part = 0; part < args.part_count; ++part) {
-      if (!MatrixKernels::prefers_matvec(args.parts[part].product)) return {};
+      const MatmulArgs& product = args.parts[part].product;
+      // A fused product with float weights has another order of sums.
+      if (queue.is_batch_invariant && formats::is_float_type(product.weight.type)) return {};
+      if (!MatrixKernels::prefers_matvec(product, queue)) return {};
     }
     return MatrixKernels::fused(args, queue);
   }
 
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {
-    // Matrix units take bf16.
-    if (!args.may_round && (args.x.dtype != DType::kBFloat16 || args.weight.type != QuantType::kBF16))
-      return float_matvec<Simt>(args);
     const bool can_sort = args.experts > 0 && args.experts <= Routes::kMaxExperts;
-    const bool can_index = args.x.width <= kMaxIndexedWidth;
+    const bool can_index = args.x.width <= kMaxIndexedWidth || formats::is_float_type(args.weight.type);
     if (!can_sort && !can_index) return {};
-    if (!can_index || (can_sort && !MatrixKernels::prefers_matvec(args))) {
+    if (!can_index || (can_sort && !MatrixKernels::prefers_matvec(args, queue))) {
       const Kernel kernel = MatrixKernels::choose(args, queue);
-      if (!can_index || args.out.count > kTokensWithoutWorkspace || kernel.scratch_bytes <= queue.scratch_limit)
-        return kernel;
+      const bool may_switch = can_index && args.out.count <= kTokensWithoutWorkspace && !queue.is_batch_invariant;
+      if (kernel.run != nullptr && (!may_switch || kernel.scratch_bytes <= queue.scratch_limit)) return kernel;
     }
     if (formats::is_float_type(args.weight.type)) return float_matvec<Simt>(args);
     return formats::visit_format(args.weight.type,

@@ -12,10 +12,14 @@ namespace ferrule::intel {
 template <int kLanes>
 struct MatrixKernels {
   /// Up to this many tokens, a GEMV that reads the matrix again for each costs less than dequantising it to memory.
-  static bool prefers_matvec(const MatmulArgs& args) { return args.out.count <= 8 * args.experts; }
+  static bool prefers_matvec(const MatmulArgs& args, const Queue& queue) {
+    return queue.is_batch_invariant || args.out.count <= 8 * args.experts;
+  }
 
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {
     using Matmul = simt::Matmul<Simt<kLanes>>;
+    // The tiles take bf16.
+    if (!args.may_round && (args.x.dtype != DType::kBFloat16 || args.weight.type != QuantType::kBF16)) return {};
     const int columns = xmx_verdict(queue).columns;
     if (columns == 16) return Matmul::template kernel<xmx_gemm<16>>("xmx_matmul", args);
     if (columns == 8) return Matmul::template kernel<xmx_gemm<8>>("xmx_matmul", args);

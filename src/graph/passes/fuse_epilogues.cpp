@@ -23,7 +23,7 @@ std::optional<Producer> find_producer(const Ops& ops, size_t position, std::init
   std::set<size_t> positions;
   for (const Rows& operand : operands) {
     const std::optional<size_t> writer = last_writer(ops, position, memory_of(operand));
-    if (!writer || ops[*writer].chosen_backend != ops[position].chosen_backend) return std::nullopt;
+    if (!writer || ops[*writer].choice != ops[position].choice) return std::nullopt;
     positions.insert(*writer);
   }
   const size_t first = *positions.begin();

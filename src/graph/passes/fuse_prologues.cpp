@@ -24,7 +24,7 @@ bool reads_no_other_result(const FusedMatmulArgs& args, const Op& prologue, bool
 
 void fuse(Ops& ops, size_t from, size_t position, const FusedMatmulArgs& args, bool takes_x, const Context& context) {
   const Op& prologue = ops[from];
-  if (prologue.chosen_backend != ops[position].chosen_backend || !is_out_of_place(prologue)) return;
+  if (prologue.choice != ops[position].choice || !is_out_of_place(prologue)) return;
   if (!only_reads_results(prologue, ops[position]) || !reads_no_other_result(args, prologue, takes_x)) return;
   if (!can_pass(prologue, std::span(ops).subspan(from + 1, position - from - 1))) return;
   if (std::optional<Op> fused = with_args(context, merged(prologue, ops[position]), args)) {

@@ -13,7 +13,7 @@ void fuse_sibling_products(Ops& ops, const Context& context) {
       const size_t first = position - back;
       if (!are_independent(ops[first], ops[position])) break;
       std::optional<FusedMatmulArgs> args = product_of(ops[first]);
-      if (!args || ops[first].chosen_backend != ops[position].chosen_backend || !join_parts(*args, *sibling)) continue;
+      if (!args || ops[first].choice != ops[position].choice || !join_parts(*args, *sibling)) continue;
       std::optional<Op> fused = with_args(context, merged(ops[first], ops[position]), *args);
       if (!fused) continue;
       ops[first] = std::move(*fused);

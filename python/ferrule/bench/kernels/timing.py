@@ -3,11 +3,12 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 
+from ferrule.runtime.backends import batch_invariant
 from ferrule.runtime.quant_type import QuantType
 
 Timer = Callable[[], float]
@@ -118,6 +119,18 @@ def timer(call: Callable[[int], object], copies: int, device: torch.device) -> T
 
 def accelerator_wait(device: torch.device) -> Callable[[], None]:
     return (lambda: None) if device.type == "cpu" else (lambda: torch.accelerator.synchronize(device))
+
+
+def batch_invariant_case(make_case: Callable[[], Case]) -> Case:
+    """Its peer is the same op by default. A GPU's kernels are chosen as the case is made, and a CPU's as it runs."""
+    with batch_invariant():
+        case = make_case()
+
+    def run_round() -> float:
+        with batch_invariant():
+            return case.ours()
+
+    return replace(case, ours=run_round, peers={"default": make_case().ours})
 
 
 def measure(case: Case, rounds: int, device: torch.device) -> Result:

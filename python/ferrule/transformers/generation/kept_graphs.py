@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ferrule.runtime.backends import chosen_backend
+from ferrule.runtime.backends import chosen_backend, is_batch_invariant
 from ferrule.transformers.generation.decode_graph import DecodeGraph
 from ferrule.transformers.generation.snapshot import Snapshot
 from ferrule.transformers.modules.mtp import mtp_block_of
@@ -20,7 +20,8 @@ def _surroundings(device: torch.device) -> tuple[Any, ...]:
     """What the choice of kernels and the use of the buffers depend on."""
     stream = torch.accelerator.current_stream(device) if device.type != "cpu" else None
     precision = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    return device, stream, precision, chosen_backend(), torch.get_num_threads(), torch.is_inference_mode_enabled()
+    kernels = chosen_backend(), is_batch_invariant()
+    return device, stream, precision, kernels, torch.get_num_threads(), torch.is_inference_mode_enabled()
 
 
 class ModelState:

@@ -12,6 +12,7 @@ from ferrule.ops.elementwise import multiply_add
 from ferrule.ops.linear import linear
 from ferrule.ops.packed import join, whole_of
 from ferrule.ops.quant import quantized_matmul
+from ferrule.runtime.backends import is_batch_invariant
 from ferrule.transformers.modules.quantized import QuantizedLinear
 from ferrule.transformers.modules.replacement import is_watched, suits_kernels, vendor_wins_prefill
 
@@ -34,7 +35,8 @@ def apply_linear(layer: Any, x: Tensor) -> Tensor:
 def _is_ours(x: Tensor) -> bool:
     tokens, on_cpu = x.shape[:-1].numel(), x.device.type == "cpu"
     # A large batch's decode step can be replayed only if its products are Ferrule's.
-    if tokens <= FEW_TOKENS or (x.dim() == 3 and x.shape[1] == 1 and (on_cpu or x.dtype == torch.bfloat16)):
+    is_step = x.dim() == 3 and x.shape[1] == 1 and (on_cpu or x.dtype == torch.bfloat16)
+    if tokens <= FEW_TOKENS or is_step or is_batch_invariant():
         return True
     return not vendor_wins_prefill(x) and (x.dtype != torch.float32 or tokens <= _FLOAT32_TOKENS)
 

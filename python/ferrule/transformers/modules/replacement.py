@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import activations
 
-from ferrule.runtime.backends import has_kernels
+from ferrule.runtime.backends import has_kernels, is_batch_invariant
 from ferrule.runtime.quant_type import FLOAT_TYPES
 from ferrule.runtime.torch_internals import constant_when_compiling
 from ferrule.transformers.recognise.code import Binding, Code, all_hold, bindings_of, code_of
@@ -177,5 +177,10 @@ _CPU_MULTIPLIES_BF16 = torch.cpu._is_avx512_bf16_supported()
 
 
 def vendor_wins_prefill(x: Tensor) -> bool:
-    """PyTorch has matrix units for many tokens of this kind, and Ferrule's float kernels use none."""
+    """PyTorch has matrix units for many tokens of this kind, and Ferrule's float kernels use none.
+
+    Its choice of kernel depends on the batch.
+    """
+    if is_batch_invariant():
+        return False
     return x.device.type != "cpu" or (_CPU_MULTIPLIES_BF16 and x.dtype == torch.bfloat16)

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from ferrule.ops.linear import linear
 from ferrule.ops.moe import moe_route
+from ferrule.runtime.backends import is_batch_invariant
 from ferrule.runtime.quant_type import FLOAT_TYPES
 from ferrule.transformers.modules.projections import apply_linear
 from ferrule.transformers.modules.replacement import Replacement, original_class_of, suits_kernels
@@ -245,6 +246,6 @@ class FusedRouter(Replacement[_Form]):
         if form.calls_child:
             return apply_linear(owner, x)
         weight, bias = getattr(owner, form.weight), None if form.bias is None else getattr(self, form.bias)
-        if len(x) <= _ROUTED_TOKENS or x.dtype != torch.float32:
+        if len(x) <= _ROUTED_TOKENS or x.dtype != torch.float32 or is_batch_invariant():
             return linear(x, weight, bias)
         return functional.linear(x, weight.float(), None if bias is None else bias.float())

@@ -14,14 +14,15 @@ template <class Simd, class T>
 class DecodeAttention {
  public:
   /// Enough pieces of work for many threads. The split ignores the number of threads, so the bits do too.
-  static KeySplit split_of(const AttentionArgs& args) {
+  static KeySplit split_of(const AttentionArgs& args, const Queue& queue) {
     constexpr int64_t kWantedPieces = 24;
-    return {static_cast<int>(ceil_div(kWantedPieces, args.tokens * args.key_heads)), static_cast<int>(args.q.width)};
+    return {static_cast<int>(ceil_div(kWantedPieces, args.planned_tokens(queue.is_batch_invariant) * args.key_heads)),
+            static_cast<int>(args.q.width)};
   }
 
   static void run(const AttentionArgs& args, const Queue& queue) {
     check_lengths(args);
-    KeySplit split = split_of(args);
+    KeySplit split = split_of(args, queue);
     split.partials = reinterpret_cast<float*>(queue.scratch);
     int longest = 0;
     for (int64_t token = 0; token < args.tokens; ++token)
@@ -36,7 +37,10 @@ class DecodeAttention {
         if (place.part < split.used(args.visible(place.token))) attend<kMaxHeads>(args, split, place, 0);
       }
     });
-    for (int64_t row = 0; split.parts > 1 && row < args.out.count; ++row) merge(args, split, row);
+    if (split.parts == 1) return;
+    parallel_for(queue, args.out.count, parts * args.q.width * 4, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) merge(args, split, row);
+    });
   }
 
  private:

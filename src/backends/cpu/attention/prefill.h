@@ -11,8 +11,9 @@ template <class Simd, class T>
 class PrefillAttention {
  public:
   /// With fewer queries, the empty lanes cost more than the decode kernel's sums across lanes.
-  static bool suits(const AttentionArgs& args) {
-    return args.sequence_tokens > 1 && 2 * args.sequence_tokens * args.group >= kWidth;
+  static bool suits(const AttentionArgs& args, const Queue& queue) {
+    return args.sequence_tokens > (queue.is_batch_invariant ? AttentionArgs::kFewTokens : 1) &&
+           2 * args.sequence_tokens * args.group >= kWidth;
   }
 
   static void run(const AttentionArgs& args, const Queue& queue) {

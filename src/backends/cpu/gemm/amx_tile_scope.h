@@ -8,13 +8,17 @@
 
 namespace ferrule::cpu {
 
-/// For its lifetime, configures the thread's eight AMX tiles as 16 rows by 64 bytes. Then it restores the previous
-/// configuration: ggml sets its own once for each thread, and dies of an illegal instruction if that is gone.
+/// For its lifetime, configures the thread's AMX tiles for products with K = `depth`: 0 to 3 for sums, 4 and 5 for
+/// tokens, and 6 and 7 for weights. Then it restores the previous configuration: ggml sets its own once for each
+/// thread, and dies of an illegal instruction if that is gone.
 class TileScope {
  public:
-  FERRULE_INLINE TileScope() {
+  FERRULE_INLINE explicit TileScope(uint8_t depth) {
     asm volatile("sttilecfg %0" : "=m"(previous_) : : "memory");
-    load({.palette = 1, .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64}, .rows = {16, 16, 16, 16, 16, 16, 16, 16}});
+    const uint8_t words = depth / 4;
+    load({.palette = 1,
+          .row_bytes = {64, 64, 64, 64, depth, depth, 64, 64},
+          .rows = {16, 16, 16, 16, 16, 16, words, words}});
   }
 
   FERRULE_INLINE ~TileScope() {

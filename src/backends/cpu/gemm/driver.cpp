@@ -1,6 +1,9 @@
 #include "backends/cpu/gemm/driver.h"
 
+#include <algorithm>
+
 #include "backends/cpu/gemm/expert_shares.h"
+#include "formats/all.h"
 #include "kernel/host.h"
 
 namespace ferrule::cpu {
@@ -18,14 +21,30 @@ struct Pass {
     const size_t token_bytes = gemm.prepared_bytes(2, args.x.width) - gemm.prepared_bytes(1, args.x.width) +
                                args.pairs_per_token * (sizeof(Pairing) + sizeof(Share));
     const auto fitting = static_cast<int64_t>(max_of<size_t>(kPassBytes / token_bytes, 1));
-    const int64_t most = args.has_experts ? fitting : min_of(fitting, kMaxBatch);
+    const int64_t most = args.has_experts ? fitting : min_of(fitting, gemm.batch_tokens);
     tokens = ceil_div(args.x.count, ceil_div(args.x.count, most));
     shares_at = round_up(gemm.prepared_bytes(tokens, args.x.width), kCacheLine);
     bytes = shares_at + ExpertShares::bytes(args, tokens);
   }
 };
 
+/// The panels that a thread takes at least. It reads all of a share's tokens for them, and if those overflow L2, that
+/// takes longer than multiplying one panel.
+int64_t least_panels(const GemmSteps& gemm, const MatmulArgs& args, const ExpertShares& routed, const Queue& queue) {
+  if (gemm.prepared_bytes(routed.pair_count / std::ssize(routed.shares), args.x.width) <= kL2Bytes) return 1;
+  const int64_t panels = std::ssize(routed.shares) * ceil_div(args.out.width, kPanelRows);
+  return std::clamp<int64_t>(panels / (2 * queue.threads->count()), 1, kRowChunkPanels);
+}
+
 }  // namespace
+
+const MatmulArgs* quantized_product(int args_kind, const void* args, int64_t least_tokens) {
+  if (args_kind != kArgsKind<MatmulArgs>) return nullptr;
+  const auto* product = static_cast<const MatmulArgs*>(args);
+  return !formats::is_float_type(product->weight.type) && product->out.count >= least_tokens * product->experts
+             ? product
+             : nullptr;
+}
 
 size_t gemm_scratch_bytes(const GemmSteps& gemm, const MatmulArgs& args) { return Pass(gemm, args).bytes; }
 
@@ -39,16 +58,18 @@ void run_gemm(const GemmSteps& gemm, const MatmulArgs& args, const Queue& queue)
       for (int64_t token = begin; token < end; ++token)
         gemm.prepare(prepared, token, args.x.row(first_token + token), args.x.dtype);
     });
-    const ExpertShares routed(args, first_token, prepared.tokens, queue.scratch + pass.shares_at);
+    const ExpertShares routed(args, first_token, prepared.tokens, queue.scratch + pass.shares_at, gemm.batch_tokens);
     for (int64_t i = 0, pair = first_token * args.pairs_per_token; args.has_experts && i < routed.pair_count; ++i) {
       if (args.expert_ids[pair + i] < 0) memset(args.out.row(pair + i), 0, args.out.row_bytes());
     }
     if (routed.shares.empty()) continue;
-    routed.for_each_range(
-        queue, panels, kPanelRows * routed.row_cost(args), [&](const Share& share, int64_t begin, int64_t end) {
-          gemm.multiply({args.matrix(share.expert), args.out, prepared, routed.pairs + share.first, share.count}, begin,
-                        end);
-        });
+    const int64_t unit = least_panels(gemm, args, routed, queue);
+    routed.for_each_range(queue, ceil_div(panels, unit), unit * kPanelRows * routed.row_cost(args),
+                          [&](const Share& share, int64_t begin, int64_t end) {
+                            gemm.multiply({args.matrix(share.expert), args.out, prepared, routed.pairs + share.first,
+                                           share.count, queue.is_batch_invariant},
+                                          begin * unit, min_of(end * unit, panels));
+                          });
   }
 }
 

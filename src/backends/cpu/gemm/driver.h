@@ -33,23 +33,34 @@ struct Batch {
   Prepared prepared;
   const Pairing* pairs;
   int64_t count;
+  bool is_batch_invariant;
 };
 
 /// One chunk of K for this many tokens takes about 200 KiB, and stays in L2 while several panels use it.
 inline constexpr int64_t kMaxBatch = 256;
+inline constexpr int64_t kRowChunkPanels = 8;
+inline constexpr size_t kL2Bytes = 256 << 10;
 
 struct GemmSteps {
   size_t (*prepared_bytes)(int64_t tokens, int64_t width);
   void (*prepare)(const Prepared& prepared, int64_t token, const void* values, DType dtype);
   void (*multiply)(const Batch& batch, int64_t first_panel, int64_t end_panel);
+  int64_t batch_tokens = kMaxBatch;
 };
 
 size_t gemm_scratch_bytes(const GemmSteps& gemm, const MatmulArgs& args);
 void run_gemm(const GemmSteps& gemm, const MatmulArgs& args, const Queue& queue);
 
+/// The arguments, if they are of a GEMM with a block-quantised weight and that many tokens for each matrix. With fewer,
+/// most of a matrix unit's tile would be empty.
+const MatmulArgs* quantized_product(int args_kind, const void* args, int64_t least_tokens);
+
 /// For a class that has the members of `GemmSteps` as static functions.
 template <class Steps>
 inline constexpr GemmSteps kStepsOf{Steps::prepared_bytes, Steps::prepare, Steps::multiply};
+template <class Steps>
+  requires(Steps::kBatchTokens > 0)
+inline constexpr GemmSteps kStepsOf<Steps>{Steps::prepared_bytes, Steps::prepare, Steps::multiply, Steps::kBatchTokens};
 
 template <class Steps>
 void run_steps(const MatmulArgs& args, const Queue& queue) {

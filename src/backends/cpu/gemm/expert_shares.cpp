@@ -11,7 +11,8 @@ size_t ExpertShares::bytes(const MatmulArgs& args, int64_t tokens) {
          (min_of(args.experts, count) + count / kMaxBatch) * sizeof(Share);
 }
 
-ExpertShares::ExpertShares(const MatmulArgs& args, int64_t first_token, int64_t tokens, uint8_t* scratch)
+ExpertShares::ExpertShares(const MatmulArgs& args, int64_t first_token, int64_t tokens, uint8_t* scratch,
+                           int64_t batch_tokens)
     : pairs(reinterpret_cast<Pairing*>(scratch)), pair_count(tokens * args.pairs_per_token) {
   auto* ends = reinterpret_cast<int64_t*>(pairs + pair_count);
   auto* first_share = reinterpret_cast<Share*>(ends + args.experts);
@@ -24,7 +25,7 @@ ExpertShares::ExpertShares(const MatmulArgs& args, int64_t first_token, int64_t 
   Share* share = first_share;
   for (int64_t expert = 0, first = 0; expert < args.experts; ++expert) {
     int64_t left = std::exchange(ends[expert], first);
-    for (int64_t parts = ceil_div(left, kMaxBatch); parts > 0; --parts, ++share) {
+    for (int64_t parts = ceil_div(left, batch_tokens); parts > 0; --parts, ++share) {
       *share = {expert, first, ceil_div(left, parts)};
       first += share->count;
       left -= share->count;

@@ -21,7 +21,8 @@ struct ExpertShares {
   int64_t pair_count;
 
   static size_t bytes(const MatmulArgs& args, int64_t tokens);
-  ExpertShares(const MatmulArgs& args, int64_t first_token, int64_t tokens, uint8_t* scratch);
+  ExpertShares(const MatmulArgs& args, int64_t first_token, int64_t tokens, uint8_t* scratch,
+               int64_t batch_tokens = kMaxBatch);
 
   /// What one row of a weight costs a usual share.
   int64_t row_cost(const MatmulArgs& args) const {

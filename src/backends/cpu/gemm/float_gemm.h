@@ -1,7 +1,7 @@
 // GEMM and GEMV for F32, F16 and BF16 weights, in fp32 with no operand rounded.
 //
 // Few tokens take dot products along K, in tiles of 3 tokens by 4 rows. From 32 tokens on, chunks of the weight are
-// transposed into L1 for float_microkernel.h.
+// transposed into L1 for float_microkernel.h. That changes the order of the sums, so a batch-invariant call avoids it.
 #pragma once
 
 #include "backends/cpu/gemm/driver.h"
@@ -22,13 +22,18 @@ class FloatMatmul {
 
   static void multiply(const Batch& batch, int64_t begin, int64_t end) {
     const int64_t end_row = min_of(end * kPanelRows, batch.out.width);
-    if (batch.count >= kLeastPanelTokens) {
+    if (batch.count >= kLeastPanelTokens && !batch.is_batch_invariant) {
       for (int64_t row = begin * kPanelRows; row < end_row; row += kChunkRows)
         multiply_row_chunk(batch, row, min_of(row + kChunkRows, end_row));
       return;
     }
-    for (int64_t row = begin * kPanelRows; row < end_row; row += kRows) {
-      multiply_rows<kTokens>(batch, row, batch.pairs, batch.count);
+    // Many tokens go through a panel in groups, so that both stay in L2.
+    const int64_t group = batch.count >= kLeastPanelTokens ? kTokens : batch.count;
+    for (int64_t panel = begin * kPanelRows; panel < end_row; panel += kPanelRows) {
+      for (int64_t first = 0; first < batch.count; first += group) {
+        for (int64_t row = panel; row < min_of(panel + kPanelRows, end_row); row += kRows)
+          multiply_rows<kTokens>(batch, row, batch.pairs + first, min_of(group, batch.count - first));
+      }
     }
   }
 

@@ -93,8 +93,9 @@ class FusedRun {
       const int64_t begin = max_of<int64_t>(first_unit - first_units_[part], 0) * unit_rows_;
       const int64_t end = min_of((end_unit - first_units_[part]) * unit_rows_, product.out.width);
       if (begin >= end) continue;
-      gemms_[part]->multiply({product.matrix(share.expert), product.out, prepared_[part], pairs, share.count},
-                             begin / kPanelRows, ceil_div(end, kPanelRows));
+      gemms_[part]->multiply(
+          {product.matrix(share.expert), product.out, prepared_[part], pairs, share.count, queue_.is_batch_invariant},
+          begin / kPanelRows, ceil_div(end, kPanelRows));
       for (int64_t i = 0; i < share.count; ++i) finish(part, pairs[i].out_row, begin, end);
     }
     if (args_.has_rope()) steps_.rotate_heads(args_.rope, first_unit, end_unit);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/gemm/driver.h"
+#include "backends/cpu/simd/dot.h"
 #include "formats/format.h"
 #include "kernel/int8_activations.h"
 
@@ -14,17 +15,18 @@ using formats::kSliceWords;
 inline constexpr int kChunkSlices = 16;
 
 /// All that the integer arithmetic needs to know of a format. Formats with the same coding share their tile kernel.
-template <int kRunLength, bool kSignedCodes, bool kWithOffset>
+template <int kRunLength, CodeRange kCodeRange, bool kWithOffset>
 struct Coding {
   static constexpr int kRun = kRunLength;
   static constexpr int kRuns = kSliceSize / kRun;
   static constexpr int kRunWords = kRun / 4;
-  static constexpr bool kSigned = kSignedCodes;
+  static constexpr CodeRange kRange = kCodeRange;
   static constexpr bool kHasOffset = kWithOffset;
 };
 
 template <class Simd, class Format>
-using CodingOf = Coding<Simd::Dot::template run_length<Format>(), Format::kSignedCodes, Format::kHasOffset>;
+using CodingOf =
+    Coding<Simd::Dot::template run_length<Format>(), Simd::Dot::template range<Format>(), Format::kHasOffset>;
 
 template <class Coding>
 struct TokenSlice {
@@ -68,7 +70,7 @@ FERRULE_INLINE void round_slice(TokenSlice<Coding>& slice, const T* values, int 
     Array<uint32_t, 2> halves{};
     FERRULE_UNROLL
     for (int lane = 0; lane < Simd::kLanes; ++lane) halves[lane / 2 % 2] += sums[lane];
-    slice.seeds[run] = Simd::Dot::template seed<Coding::kSigned>(halves, code_bias);
+    slice.seeds[run] = Simd::Dot::template seed<Coding::kRange>(halves, code_bias);
     slice.code_sums[run] = static_cast<float>(static_cast<int32_t>(halves[0] + halves[1]));
   }
 }

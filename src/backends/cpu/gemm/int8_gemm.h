@@ -14,6 +14,11 @@ struct NextTile {
   int64_t pitch = 0;
   int run_bytes = 0;
   int ahead = 0;  // Where memory is read in order, the bytes this much further on are fetched instead.
+
+  FERRULE_INLINE void fetch(int run) const {
+    static_assert(kChunkSlices == kPanelRows, "each slice fetches one run");
+    for (int line = 0; line < run_bytes; line += kCacheLine) prefetch_to_l2(first, ahead + run * pitch + line);
+  }
 };
 
 template <class Simd, class Coding>
@@ -43,21 +48,19 @@ struct Tile {
   template <int kTokens>
   __attribute__((noinline)) void multiply_group(Floats* totals, const TokenSlice<Coding>* chunk, const Pairing* pairs,
                                                 const NextTile& next) const {
-    static_assert(kChunkSlices == kPanelRows, "each slice fetches one run of the next tile");
     Array<const TokenSlice<Coding>*, kTokens> tokens;
     FERRULE_UNROLL
     for (int i = 0; i < kTokens; ++i) tokens[i] = chunk + pairs[i].token * kChunkSlices;
     for (int slice = 0; slice < count; ++slice) {
-      for (int line = 0; line < next.run_bytes; line += kCacheLine)
-        prefetch_to_l2(next.first, next.ahead + slice * next.pitch + line);
+      next.fetch(slice);
       add_slice_product<kTokens>(totals, slices[slice], tokens, slice);
     }
   }
 };
 
-/// The `GemmSteps` for a block format.
-template <class Simd, class Format>
-class Matmul {
+/// The `GemmSteps` for a block format. A `PanelTile` has the members of `Tile`.
+template <class Simd, class Format, class PanelTile>
+class TiledMatmul {
  public:
   using Coding = CodingOf<Simd, Format>;
 
@@ -70,7 +73,6 @@ class Matmul {
   }
 
   static void multiply(const Batch& batch, int64_t begin, int64_t end) {
-    if (batch.count == 1) return Matvec<Simd, Format>::multiply(batch, begin, end);
     // Few tokens all stay in L2, so the panels go one at a time, which reads memory in order.
     const int64_t row_chunk = prepared_bytes(batch.count, batch.weight.width) > kL2Bytes ? kRowChunkPanels : 1;
     for (int64_t panel = begin; panel < end; panel += row_chunk)
@@ -82,8 +84,6 @@ class Matmul {
   static constexpr int kVectors = kPanelRows / Simd::kLanes;
   static constexpr int kChunkBlocks = kChunkSlices / Format::kSlices;
   static constexpr int kChunkBytes = kChunkBlocks * Format::kBlockBytes;
-  static constexpr int64_t kRowChunkPanels = 4;
-  static constexpr size_t kL2Bytes = 256 << 10;
 
   static void multiply_row_chunk(const Batch& batch, int64_t first_panel, int64_t panels) {
     const int64_t tokens = batch.count;
@@ -91,7 +91,7 @@ class Matmul {
     Floats totals[kRowChunkPanels * kMaxBatch * kVectors];
     memset(static_cast<void*>(totals), 0, panels * tokens * kVectors * sizeof(Floats));
 
-    Tile<Simd, Coding> tile;
+    PanelTile tile;
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       for (int64_t i = 0; i < panels; ++i) {
         dequantize(tile, batch.weight, first_panel + i, chunk);
@@ -121,7 +121,7 @@ class Matmul {
     return {first_row + chunk * kPanelRows * kChunkBytes, kChunkBytes, kChunkBytes};
   }
 
-  static void dequantize(Tile<Simd, Coding>& tile, const WeightRows& weight, int64_t panel, int64_t chunk) {
+  static void dequantize(PanelTile& tile, const WeightRows& weight, int64_t panel, int64_t chunk) {
     alignas(kCacheLine) uint8_t buffer[kPanelRows * kChunkBytes];
     const int64_t blocks = min_of<int64_t>(kChunkBlocks, weight.width / Format::kBlockSize - chunk * kChunkBlocks);
     const uint8_t* bytes = Panel<Simd, Format>(weight, panel * kPanelRows).blocks(chunk * kChunkBlocks, blocks, buffer);
@@ -135,6 +135,13 @@ class Matmul {
         }
       }
     }
+  }
+};
+
+template <class Simd, class Format>
+struct Matmul : TiledMatmul<Simd, Format, Tile<Simd, CodingOf<Simd, Format>>> {
+  static void multiply(const Batch& batch, int64_t begin, int64_t end) {
+    (batch.count == 1 ? Matvec<Simd, Format>::multiply : Matmul::TiledMatmul::multiply)(batch, begin, end);
   }
 };
 

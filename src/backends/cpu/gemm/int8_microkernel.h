@@ -28,6 +28,16 @@ struct WeightSlice {
         offsets[run][vector] = Simd::fma(scaling.scale, Simd::splat(float{kCentreOf<Format>}), scaling.offset);
     }
   }
+
+  /// Scales a run's dot products. Every kernel ends with this, and so gives the same bits.
+  FERRULE_INLINE void add_run(typename Simd::Floats& total, typename Simd::Ints dots, const TokenSlice<Coding>& token,
+                              int run, int vector) const {
+    auto product = Simd::to_floats(dots) * scales[run][vector];
+    if constexpr (Coding::kHasOffset)
+      product = Simd::fma(offsets[run][vector], Simd::splat(token.code_sums[run]), product);
+    // The token's scale comes last: it may be huge, and then only a huge result overflows.
+    total = Simd::fma(product, Simd::splat(token.scale), total);
+  }
 };
 
 /// totals[token][vector] += weights . tokens[token][index]
@@ -35,7 +45,7 @@ template <int kTokens, class Simd, class Coding, int kVectors>
 FERRULE_INLINE void add_slice_product(typename Simd::Floats* totals, const WeightSlice<Simd, Coding, kVectors>& weights,
                                       const Array<const TokenSlice<Coding>*, kTokens>& tokens, int index) {
   using Dot = typename Simd::Dot;
-  constexpr bool kSigned = Coding::kSigned;
+  constexpr CodeRange kRange = Coding::kRange;
   FERRULE_UNROLL
   for (int run = 0; run < Coding::kRuns; ++run) {
     typename Simd::Words sums[kTokens][kVectors];
@@ -48,25 +58,15 @@ FERRULE_INLINE void add_slice_product(typename Simd::Floats* totals, const Weigh
         FERRULE_UNROLL
         for (int vector = 0; vector < kVectors; ++vector) {
           auto& sum = sums[token][vector];
-          if (i == run * Coding::kRunWords) sum = Dot::template start<kSigned>(slice.seeds[run]);
-          sum = Dot::template add<kSigned>(sum, weights.codes[i][vector], codes);
+          if (i == run * Coding::kRunWords) sum = Dot::template start<kRange>(slice.seeds[run]);
+          sum = Dot::template add<kRange>(sum, weights.codes[i][vector], codes);
         }
       }
     }
     FERRULE_UNROLL
-    for (int token = 0; token < kTokens; ++token) {
-      const TokenSlice<Coding>& slice = tokens[token][index];
-      FERRULE_UNROLL
-      for (int vector = 0; vector < kVectors; ++vector) {
-        // The token's scale comes last: it may be huge, and then only a huge result overflows.
-        auto product =
-            Simd::to_floats(Dot::template finish<kSigned>(sums[token][vector])) * weights.scales[run][vector];
-        if constexpr (Coding::kHasOffset) {
-          product = Simd::fma(weights.offsets[run][vector], Simd::splat(slice.code_sums[run]), product);
-        }
-        auto& total = totals[token * kVectors + vector];
-        total = Simd::fma(product, Simd::splat(slice.scale), total);
-      }
+    for (int i = 0; i < kTokens * kVectors; ++i) {
+      weights.add_run(totals[i], Dot::template finish<kRange>(sums[i / kVectors][i % kVectors]),
+                      tokens[i / kVectors][index], run, i % kVectors);
     }
   }
 }

@@ -89,6 +89,7 @@ struct PanelBlock {
   FERRULE_INLINE Float half(int at) const {
     return Simd::load(reinterpret_cast<const Half*>(bytes + at * kPanelRows) + first_lane);
   }
+  FERRULE_INLINE Word value_bits(int at) const { return word(at); }
   FERRULE_INLINE Word byte(int at) const { return Simd::load_bytes(bytes + at * kPanelRows + first_lane); }
 
   template <class Levels>
@@ -103,7 +104,6 @@ struct PanelBlock {
             Simd::pick_bytes(levels, (nibbles >> 4) & formats::kLowNibbles)};
   }
 
-  static FERRULE_INLINE int first_word() { return 0; }
   static FERRULE_INLINE Float low_half(Word word) { return Simd::low_half(word); }
   static FERRULE_INLINE Float to_float(Word word) { return Simd::to_floats(bit_cast<typename Simd::Ints>(word)); }
   static FERRULE_INLINE Word lookup(const uint32_t* table, Word index) { return Simd::lookup(table, index); }

@@ -15,14 +15,16 @@ class MlaDecode {
   explicit MlaDecode(const MlaDecodeArgs& args)
       : args_(args), rows_(Block::most_rows(args)), blocks_(ceil_div(args.sequence_rows(), rows_)) {}
 
-  /// Sequences that are cut have at most twice kPieces parts in all.
+  /// A pass has at most twice kPieces parts.
   size_t scratch_bytes() const {
     return size_t{2} * kPieces * args_.sequence_rows() * (args_.out.width + 1) * sizeof(float);
   }
 
   static void run(const MlaDecodeArgs& args, const Queue& queue) {
     check_indices(args.keys);
-    MlaDecode(args).run_parts(queue);
+    int64_t total = 0;
+    for (int64_t sequence = 0; sequence < args.keys.sequences; ++sequence) total += args.keys.length(sequence);
+    for (int64_t first = 0; first < args.keys.sequences;) first = MlaDecode(args).run_parts(queue, first, total);
   }
 
  private:
@@ -35,40 +37,51 @@ class MlaDecode {
     KeyRange keys;
   };
 
-  void run_parts(const Queue& queue) const {
-    int64_t total = 0;
-    for (int64_t sequence = 0; sequence < args_.keys.sequences; ++sequence) total += args_.keys.length(sequence);
-    const int64_t most_keys = max_of<int64_t>(ceil_div(total, kPieces), kLeastKeys);
+  int count_parts(const Queue& queue, int64_t sequence, int64_t total) const {
+    const int64_t length = args_.keys.length(sequence);
+    const int64_t most_keys = max_of<int64_t>(ceil_div(queue.is_batch_invariant ? length : total, kPieces), kLeastKeys);
+    return static_cast<int>(ceil_div(length, most_keys));
+  }
+
+  /// One pass, over as many sequences as the scratch has room for. Returns the next one.
+  int64_t run_parts(const Queue& queue, int64_t first_sequence, int64_t total) const {
     Part parts[2 * kPieces];
     int part_count = 0;
-    for (int64_t sequence = 0; sequence < args_.keys.sequences; ++sequence) {
-      const int64_t length = args_.keys.length(sequence);
-      for (int64_t i = 0, count = ceil_div(length, most_keys); count > 1 && i < count; ++i)
-        parts[part_count++] = {sequence,
+    int64_t end_sequence = first_sequence;
+    int64_t keys = 0;
+    for (; end_sequence < args_.keys.sequences; ++end_sequence) {
+      const int64_t length = args_.keys.length(end_sequence);
+      const int count = count_parts(queue, end_sequence, total);
+      if (count > 1 && part_count + count > 2 * kPieces) break;
+      keys += length;
+      for (int i = 0; count > 1 && i < count; ++i)
+        parts[part_count++] = {end_sequence,
                                {static_cast<int>(length * i / count), static_cast<int>(length * (i + 1) / count)}};
     }
     const int64_t part_rows = int64_t{part_count} * args_.sequence_rows();
     const Rows outs = Rows::dense(queue.scratch, DType::kFloat32, part_rows, args_.out.width);
     const Rows lses = Rows::dense(outs.row(part_rows), DType::kFloat32, part_rows, 1);
 
-    const int64_t pieces = part_count + args_.keys.sequences;
-    parallel_for(queue, pieces * blocks_, (total / pieces + 8) * args_.q.width * 16, [&](int64_t begin, int64_t end) {
+    const int64_t pieces = part_count + end_sequence - first_sequence;
+    parallel_for(queue, pieces * blocks_, (keys / pieces + 8) * args_.q.width * 16, [&](int64_t begin, int64_t end) {
       for (int64_t index = begin; index < end; ++index) {
         const int64_t piece = index / blocks_;
         const auto first = static_cast<int>(index % blocks_) * rows_;
-        QueryBlock block = args_.block(piece < part_count ? parts[piece].sequence : piece - part_count, first, rows_);
+        const int64_t sequence = piece < part_count ? parts[piece].sequence : first_sequence + piece - part_count;
+        QueryBlock block = args_.block(sequence, first, rows_);
         if (piece < part_count) {
           block.keys = parts[piece].keys;
           Block(args_, block).store(outs, lses, piece * args_.sequence_rows() + first);
-        } else if (block.keys.end <= most_keys) {
+        } else if (count_parts(queue, sequence, total) <= 1) {
           Block(args_, block).store(args_.out, args_.lse, block.first_row);
         }
       }
     });
     for (int first = 0, count = 0; first < part_count; first += count) {
-      count = static_cast<int>(ceil_div<int64_t>(args_.keys.length(parts[first].sequence), most_keys));
+      count = count_parts(queue, parts[first].sequence, total);
       merge_parts(queue, parts[first].sequence, outs, lses, first, count);
     }
+    return end_sequence;
   }
 
   void merge_parts(const Queue& queue, int64_t sequence, const Rows& outs, const Rows& lses, int first,

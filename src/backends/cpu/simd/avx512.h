@@ -1,4 +1,4 @@
-// AVX-512 with VNNI.
+// AVX-512 F, BW, DQ and VL, and the same with VNNI.
 #pragma once
 
 // GCC 12 takes the undefined operands in its own header for uninitialised ones.
@@ -10,12 +10,13 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
+#include "backends/cpu/simd/pair_dot.h"
 #include "backends/cpu/simd/quad_dot.h"
 
 namespace ferrule::cpu {
 
 struct Avx512 : Vectors<16> {
-  using Dot = QuadDot<Avx512, true>;
+  using Dot = PairDot<Avx512>;
   static constexpr int kTileTokens = 8;
 
   static FERRULE_INLINE Floats load(const float* values) { return _mm512_loadu_ps(values); }
@@ -101,11 +102,25 @@ struct Avx512 : Vectors<16> {
             bit_cast<Words>(_mm512_unpackhi_epi64(high01, high23))};
   }
 
-  static FERRULE_INLINE Words add_quads(Words sum, Words weights, Words token) {
-    return bit_cast<Words>(_mm512_dpbusd_epi32(raw(sum), raw(weights), raw(token)));
+  static FERRULE_INLINE Shorts unsigned_pairs(Words weights, Words token) {
+    return bit_cast<Shorts>(_mm512_maddubs_epi16(raw(weights), raw(token)));
+  }
+  /// The instruction wants one side unsigned, so the weights' signs move to the token, whose codes are never -128.
+  static FERRULE_INLINE Shorts signed_pairs(Words weights, Words token) {
+    const __m512i flipped = _mm512_mask_sub_epi8(raw(token), _mm512_movepi8_mask(raw(weights)), __m512i{}, raw(token));
+    return bit_cast<Shorts>(_mm512_maddubs_epi16(_mm512_abs_epi8(raw(weights)), flipped));
+  }
+  static FERRULE_INLINE Ints add_halves(Shorts halves) {
+    return bit_cast<Ints>(_mm512_madd_epi16(raw(halves), _mm512_set1_epi16(1)));
   }
 
- private:
+  /// Stops the compiler from regrouping a chain of integer additions, which would spill their terms.
+  static FERRULE_INLINE Words in_order(Words sum) {
+    asm("" : "+v"(sum));
+    return sum;
+  }
+
+ protected:
   template <class Vector>
   static FERRULE_INLINE __m512i raw(Vector vector) {
     return bit_cast<__m512i>(vector);
@@ -113,5 +128,15 @@ struct Avx512 : Vectors<16> {
 
   static FERRULE_INLINE __m256i halves(Floats values) { return _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
 };
+
+#ifdef __AVX512VNNI__
+struct Avx512Vnni : Avx512 {
+  using Dot = QuadDot<Avx512Vnni, true>;
+
+  static FERRULE_INLINE Words add_quads(Words sum, Words weights, Words token) {
+    return bit_cast<Words>(_mm512_dpbusd_epi32(raw(sum), raw(weights), raw(token)));
+  }
+};
+#endif
 
 }  // namespace ferrule::cpu

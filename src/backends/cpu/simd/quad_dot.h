@@ -11,26 +11,32 @@ struct QuadDot {
   using Words = typename Simd::Words;
 
   template <class Format>
+  static constexpr CodeRange range() {
+    return Format::kSignedCodes ? CodeRange::kSigned : CodeRange::kWide;
+  }
+
+  template <class Format>
   static constexpr int run_length() {
     return Format::kGroupSize;
   }
 
-  template <bool kSigned>
+  template <CodeRange kRange>
   static FERRULE_INLINE uint32_t seed(Array<uint32_t, 2> halves, uint32_t bias) {
-    return -(kSigned && kUnsignedWeights ? 128 : bias) * (halves[0] + halves[1]);
+    return -(kRange == CodeRange::kSigned && kUnsignedWeights ? 128 : bias) * (halves[0] + halves[1]);
   }
 
-  template <bool kSigned>
+  template <CodeRange kRange>
   static FERRULE_INLINE Words start(uint32_t seed) {
-    return kSigned && !kUnsignedWeights ? Words{} : Simd::splat(seed);
+    return kRange == CodeRange::kSigned && !kUnsignedWeights ? Words{} : Simd::splat(seed);
   }
 
-  template <bool kSigned>
+  template <CodeRange kRange>
   static FERRULE_INLINE Words add(Words sum, Words weights, Words token) {
-    return Simd::add_quads(sum, kSigned && kUnsignedWeights ? weights ^ 0x80808080U : weights, token);
+    return Simd::add_quads(sum, kRange == CodeRange::kSigned && kUnsignedWeights ? weights ^ 0x80808080U : weights,
+                           token);
   }
 
-  template <bool kSigned>
+  template <CodeRange kRange>
   static FERRULE_INLINE typename Simd::Ints finish(Words sum) {
     return bit_cast<typename Simd::Ints>(sum);
   }

@@ -34,9 +34,7 @@ struct GroupedAttention : simt::AttentionWork {
   };
 
   static KeySplit split_for(const AttentionArgs& args, const Queue& queue) {
-    simt::Limits limits = Simt::limits(queue);
-    limits.cores *= 2;
-    return split_of(args, kHeads, limits);
+    return split_of<Simt>(args, kHeads, 2, queue);
   }
 
   static Kernel kernel(const AttentionArgs& args, const Queue& queue) {

@@ -58,7 +58,7 @@ struct WgmmaScan : simt::DeltaChunks {
 
   static bool suits(const DeltaRuleArgs& args, const Queue& queue) {
     const int key_heads = args.heads / args.heads_a_key;
-    return suit(args) && args.q.dtype == DType::kBFloat16 && args.key_size() == kMaxKeySize &&
+    return suit(args, queue) && args.q.dtype == DType::kBFloat16 && args.key_size() == kMaxKeySize &&
            args.value_size() % kRows == 0 && args.out.aligned_to(16) && args.state.aligned_to(16) &&
            DeltaChunks{args, nullptr}.count() * kTokens <= INT32_MAX && has_wgmma_code(queue) &&
            map_heads(args.k, key_heads, kTokens, queue) && map_heads(args.q, key_heads, kTokens, queue) &&

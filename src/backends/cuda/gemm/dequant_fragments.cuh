@@ -6,12 +6,10 @@
 
 namespace ferrule::cuda {
 
-/// The start of shared memory. The ring of tokens follows, and then each warp's ring of weights.
+/// The start of shared memory. Each warp's ring of weights follows.
 template <int kTokens>
 struct alignas(128) DequantGemmHeader {
   uint8_t* targets[kTokens];  // Each token's row of results, or null.
-  Mbarrier full[kMaxTokenStages];
-  uint32_t releases[kMaxTokenStages];
 };
 
 /// A thread's fragments of the A operand, for the 8 MMAs of a step.

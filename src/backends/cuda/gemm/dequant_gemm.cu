@@ -75,7 +75,6 @@ struct DequantGemmPlan {
   DequantGemmKernel kernel;
   TileLaunches launches;
   int warps;
-  int token_stages = 0;
   int64_t row_tiles;
   int splits = 1;
   Rows sums;  // The partial sums of split-K. They have no address yet.
@@ -87,15 +86,7 @@ struct DequantGemmPlan {
     // Blocks of 16 warps halve the traffic in tokens. Two blocks of 8 warps can share an SM.
     warps = args.out.width > 8 * kTileRows ? 16 : 8;
     if (local_bytes() > device.limits.local_bytes) warps = 8;
-    int blocks_per_sm = warps == 8 ? 2 : 1;
-    const auto fitting_stages = [&] {
-      return ((device.limits.local_bytes + kReservedBytes) / blocks_per_sm - kReservedBytes - local_bytes()) /
-             stage_bytes();
-    };
-    if (device.has_wgmma) {
-      if (fitting_stages() < 2) blocks_per_sm = 1;
-      token_stages = min_of(fitting_stages(), kMaxTokenStages);
-    }
+    const int blocks_per_sm = warps == 8 ? 2 : 1;
     row_tiles = ceil_div(args.out.width, warps * kTileRows);
     if (!args.has_experts) choose_split_k(row_tiles * launches.tiles(), int64_t{device.limits.cores} * blocks_per_sm);
     if (splits > 1)
@@ -105,9 +96,7 @@ struct DequantGemmPlan {
   int stage_bytes() const { return tile_size / 8 * kOctetBytes; }
   int split_steps(int count) const { return round_up(ceil_div(launches.steps(), count), kSplitValues / kStepValues); }
 
-  int local_bytes() const {
-    return kernel.header_bytes + token_stages * stage_bytes() + warps * kernel.warp_ring_bytes;
-  }
+  int local_bytes() const { return kernel.header_bytes + warps * kernel.warp_ring_bytes; }
 
  private:
   /// Chooses split-K where it fills the GPU better. Each split costs a few steps, for its prologue and its partial
@@ -134,8 +123,8 @@ void run_dequant_gemm(const MatmulArgs& args, const Queue& queue) {
   plan.launches.for_each<Simt>(queue, [&](const TileWork& work) {
     PrepareTokens<ArrangedTokens>::launch({}, args, work, queue);
     plan.kernel.launch(
-        {source, work, Divisor::of(plan.row_tiles), Divisor::of(plan.splits), plan.split_steps(plan.splits),
-         plan.token_stages, out, out.width % 2 == 0 && out.aligned_to(2 * size_of(out.dtype))},
+        {source, work, Divisor::of(plan.row_tiles), Divisor::of(plan.splits), plan.split_steps(plan.splits), out,
+         out.width % 2 == 0 && out.aligned_to(2 * size_of(out.dtype))},
         {work.tiles * plan.splits * plan.row_tiles, plan.warps * Simt::kLanes, plan.local_bytes()}, queue);
   });
   if (!sums.exists()) return;

@@ -1,17 +1,15 @@
-// The dequantising GEMM: block-quantised weights times a tile of tokens, on bf16 tensor cores.
+// The dequantising GEMM: block-quantised weights times a tile of tokens, with `mma` in bf16. It serves every GPU
+// but Hopper.
 //
 // Tile: 64 or 128 tokens by 16 weight rows for each of 8 or 16 warps, with K in steps of 128, and split-K across
 // blocks. The weight is the A operand. dequant_gemm_layout.h gives the order of the values.
 //
-// Pipeline: each warp streams its own rows through two stages of shared memory, dequantises a step in registers, and
-// hands the fragments to the mainloop of its architecture. The epilogue writes from registers.
+// Pipeline: each warp streams its own rows through two stages of shared memory, and dequantises a step in registers.
+// It reads the tokens from global memory through L1. The epilogue writes from registers.
 #pragma once
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#include "backends/cuda/gemm/dequant_mainloop_sm90.cuh"
-#else
-#include "backends/cuda/gemm/dequant_mainloop_sm80.cuh"
-#endif
+#include "backends/cuda/gemm/dequant_fragments.cuh"
+#include "backends/cuda/primitives/mma.cuh"
 #include "formats/all.h"
 
 namespace ferrule::cuda {
@@ -48,22 +46,18 @@ struct DequantGemm {
     const int end_step = tile.expert < 0 ? first_step : min_of(first_step + args.split_steps, work.steps);
 
     auto& header = *reinterpret_cast<DequantGemmHeader<kTokens>*>(Simt::local());
-    const uint8_t* tokens =
-        work.prepared + (int64_t{tile_index} * work.steps + first_step) * Mainloop<kTokens>::kStageBytes;
-    Mainloop<kTokens> mainloop(args, header, tokens, tile.count, end_step - first_step);
     if (const int place = Simt::thread(); place < kTokens) {
       header.targets[place] =
           place < tile.count ? args.out.row(split * work.routes.pairs + work.routes.pair(tile.first + place)) : nullptr;
     }
     Simt::barrier();
 
-    uint8_t* rings = Simt::local() + sizeof(header) + args.token_stages * Mainloop<kTokens>::kStageBytes;
+    uint8_t* rings = Simt::local() + sizeof(header);
     const Ring ring(work, args.source, reinterpret_cast<typename Ring::Buffers*>(rings)[warp], tile.expert, first_row,
-                    end_step);
+                    end_step / kChunkSteps);
     const int first_chunk = first_step / kChunkSteps;
 
     Simt::await_earlier_kernels();
-    mainloop.start();
     FERRULE_NO_UNROLL
     for (int stage = 0; stage < kStages; ++stage) ring.start(simt, stage, first_chunk + stage);
 
@@ -82,10 +76,25 @@ struct DequantGemm {
           Simt::sub_group_barrier();
           ring.start(simt, stage, chunk + kStages);
         }
-        mainloop.multiply(sums, fragments, chunk * kChunkSteps + step - first_step);
+        multiply(sums, fragments, int64_t{tile_index} * work.steps + chunk * kChunkSteps + step, tile.count);
       }
     }
     store(sums, header, first_row);
+  }
+
+  /// `step` counts through all tiles.
+  FERRULE_INLINE void multiply(Accumulators& sums, const Fragments& fragments, int64_t step, int tokens) const {
+    FERRULE_UNROLL
+    for (int octet = 0; octet < kTokens / 8; ++octet) {
+      if (8 * octet >= tokens) break;
+      const auto* words =
+          reinterpret_cast<const uint32_t*>(args.work.prepared + (step * (kTokens / 8) + octet) * kOctetBytes) +
+          Simt::lane();
+      FERRULE_UNROLL
+      for (int i = 0; i < formats::kSliceWords; ++i)
+        mma<BFloat16>(&sums[4 * octet], fragments[i], words[2 * i * kMatrixBytes / 4],
+                      words[(2 * i + 1) * kMatrixBytes / 4]);
+    }
   }
 
   /// The epilogue. A thread holds rows `lane / 4` and 8 more, for two of every 8 tokens. It trades one row with another

@@ -13,7 +13,6 @@ namespace ferrule::cuda {
 
 inline constexpr int kMatrixBytes = 128;
 inline constexpr int kOctetBytes = 8 * kStepValues * 2;  // Of 8 tokens, in a step.
-inline constexpr int kMaxTokenStages = 4;
 
 struct DequantGemmArgs {
   WeightSource source;
@@ -21,7 +20,6 @@ struct DequantGemmArgs {
   Divisor row_tiles;
   Divisor splits;
   int split_steps;
-  int token_stages;  // Zero where tokens are read from global memory.
 
   /// With split-K, dense fp32 partial sums: those of all pairs for the first split, and so on.
   Rows out;

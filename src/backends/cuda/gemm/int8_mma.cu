@@ -65,8 +65,8 @@ struct Int8MmaPlan {
   Int8MmaKernel kernel;
   TileLaunches launches;
 
-  explicit Int8MmaPlan(const MatmulArgs& args)
-      : tile_size(busy_share(args) <= 8 ? 8 : 16),
+  Int8MmaPlan(const MatmulArgs& args, const Queue& queue)
+      : tile_size(busy_share(args) <= 8 && !queue.is_batch_invariant ? 8 : 16),
         kernel((tile_size == 8 ? int8_mma_kernel<8> : int8_mma_kernel<16>)(args.weight.type)),
         launches(args, tile_size, tile_size / 8 * int8_octet_bytes(kernel.group_size)) {}
 
@@ -92,22 +92,23 @@ struct Int8MmaPlan {
 };
 
 void run_int8_mma_gemm(const MatmulArgs& args, const Queue& queue) {
-  const Int8MmaPlan plan(args);
+  const Int8MmaPlan plan(args, queue);
   const Int8MmaKernel& kernel = plan.kernel;
   const auto source = WeightSource::of(args, kernel.stage_pitch, kInt8MmaRows, queue);
   const int64_t row_groups = ceil_div(args.out.width, kInt8MmaRows);
   plan.launches.for_each<Simt>(queue, [&](const TileWork& work) {
     PrepareTokens<Int8Tokens>::launch({kernel.group_size, kernel.term_base, kernel.term_factor}, args, work, queue);
-
-    kernel.launch({source, work, Divisor::of(row_groups), args.out},
-                  plan.grid(work.tiles * row_groups, Simt::limits(queue)), queue);
+    // The number of warps sets the order of the sums.
+    simt::Grid grid = plan.grid((queue.is_batch_invariant ? 1 : work.tiles) * row_groups, Simt::limits(queue));
+    grid.groups = work.tiles * row_groups;
+    kernel.launch({source, work, Divisor::of(row_groups), args.out}, grid, queue);
   });
 }
 
 }  // namespace
 
-Kernel int8_mma_gemm(const MatmulArgs& args, const Queue& /*queue*/) {
-  return make_kernel<run_int8_mma_gemm>("narrow_matmul", Int8MmaPlan(args).launches.scratch_bytes());
+Kernel int8_mma_gemm(const MatmulArgs& args, const Queue& queue) {
+  return make_kernel<run_int8_mma_gemm>("narrow_matmul", Int8MmaPlan(args, queue).launches.scratch_bytes());
 }
 
 }  // namespace ferrule::cuda

@@ -4,8 +4,7 @@
 // one slice of 16 rows, of which a thread supplies two words. Most formats can unpack just those words. In the others a
 // thread unpacks a whole slice, and the codes change threads through shared memory, as the scales always do.
 //
-// Pipeline: a warp has one stage, for weights and tokens alike, and other warps hide its wait. More stages, or a
-// prefetch to L2, are slower.
+// Pipeline: a warp has one stage, for weights and tokens alike, and other warps hide its wait. More stages are slower.
 #pragma once
 
 #include "backends/cuda/gemm/int8_mma_layout.h"
@@ -44,6 +43,7 @@ struct Int8MmaGemm {
   // With 24 warps on an SM a thread has 80 registers, which is enough only for the simplest steps.
   static constexpr int kMaxThreads = Format::kSplitsByWords && kSliceGroups * kOctets == 1 ? 768 : 512;
   static constexpr bool kDependentLaunch = true;
+  static constexpr int kEarlyWarps = 2;  // They prefetch their first chunk while the tokens are prepared.
   using Ring = WeightRing<Format, 1, kInt8MmaRows>;
   static constexpr int kChunkSteps = Ring::kChunk / kStepValues;
   static constexpr int kChunkTokenBytes = kChunkSteps * kOctets * kOctetBytes;
@@ -79,9 +79,9 @@ struct Int8MmaGemm {
     const int warps = Simt::threads() / Simt::kLanes;
     const int steps = tile.expert < 0 ? 0 : work.steps;
     Buffers& buffers = reinterpret_cast<Buffers*>(Simt::local())[warp];
-    const Ring ring(work, args.source, buffers.weights, tile.expert, first_row, steps);
+    const Ring ring(work, args.source, buffers.weights, tile.expert, first_row, steps / kChunkSteps);
     const uint8_t* tokens = work.prepared + int64_t{tile_index} * work.steps * kOctets * kOctetBytes;
-
+    if (Simt::lane() == 0 && warp < kEarlyWarps) ring.prefetch(warp);
     Simt::await_earlier_kernels();
 
     Accumulators sums{};

@@ -22,7 +22,6 @@ struct Int8MmaArgs {
   WeightSource source;
   TileWork work;
   Divisor row_groups;
-
   Rows out;
 };
 

@@ -11,7 +11,13 @@ Kernel int8_mma_gemm(const MatmulArgs& args, const Queue& queue);
 /// Dequantises the weights to bf16 in registers, for more tokens. See dequant_gemm_layout.h.
 Kernel dequant_gemm(const MatmulArgs& args, const Queue& queue);
 
-/// Empty if the arguments do not suit it.
+/// The same where the device `has_wgmma_code`, for any number of tokens, and for 16-bit float weights too. See
+/// wgmma_gemm_layout.h. Empty if the arguments do not suit it, like the following.
+Kernel wgmma_gemm(const MatmulArgs& args, const Queue& queue);
+
+/// Rounds both operands to int8 after a Hadamard rotation, for many tokens on Hopper. See rotated_gemm.cu.
+Kernel rotated_gemm(const MatmulArgs& args, const Queue& queue);
+
 Kernel fused_gemv(const FusedMatmulArgs& args, const Queue& queue);
 
 }  // namespace ferrule::cuda

@@ -1,5 +1,5 @@
-// What the int8 MMA and the dequantising GEMM share. A first kernel prepares tiles of tokens in the workspace, in steps
-// of 128 values of K. A second multiplies them with weight rows, which its warps stream from memory.
+// What the GEMMs with tiles of tokens share. Where it is needed, a first kernel prepares the tiles in the workspace, in
+// steps of 128 values of K. A second multiplies them with weight rows, which its warps stream from memory.
 #pragma once
 
 #include "backends/cuda/primitives/tensor_map.h"
@@ -55,8 +55,8 @@ class TileLaunches {
         most_(routes_from(0, nullptr)) {
     constexpr int64_t kPreparedBytes = 160 << 20;
     // No launch has more blocks than a `Divisor` can take.
-    const int64_t fitting =
-        max_of<int64_t>(min_of(kPreparedBytes / tile_bytes_, Divisor::kLimit / (args.out.width + 256)), 1);
+    const int64_t fitting = max_of<int64_t>(
+        min_of(kPreparedBytes / max_of<int64_t>(tile_bytes_, 1), Divisor::kLimit / (args.out.width + 256)), 1);
     launch_tiles_ = static_cast<int>(ceil_div(most_.tile_count, ceil_div<int64_t>(most_.tile_count, fitting)));
   }
 

@@ -17,7 +17,11 @@ class WeightRing {
 
  public:
   /// The values of one row in a stage. The copying lanes move their bytes in one pass.
-  static constexpr int kChunk = bytes_of(kSplitValues) + 16 <= 16 * kCopiers ? kSplitValues : kStepValues;
+  static constexpr int kChunk = [] {
+    int values = kSplitValues;
+    while (bytes_of(values) + 16 > 16 * kCopiers) values /= 2;
+    return values;
+  }();
   static constexpr int kChunkBytes = bytes_of(kChunk);
   static constexpr int kPieces = ceil_div(kChunkBytes + 16 - Format::kAlignment, 16);
   static constexpr int kPitch = 16 * (kPieces | 1);  // An odd number of pieces puts 8 rows on different banks.
@@ -30,13 +34,13 @@ class WeightRing {
   };
 
   FERRULE_INLINE WeightRing(const TileWork& work, const WeightSource& source, Buffers& buffers, int expert,
-                            int64_t first_row, int end_step)
+                            int64_t first_row, int end_chunk)
       : work_(work),
         source_(source),
         buffers_(buffers),
         matrix_(max_of(expert, 0)),
         first_row_(first_row),
-        end_chunk_(end_step / (kChunk / kStepValues)) {
+        end_chunk_(end_chunk) {
     if (Simt::lane() < kStages) buffers.full[Simt::lane()].reset();
     Simt::sub_group_barrier();
   }
@@ -63,6 +67,12 @@ class WeightRing {
     Simt::commit_copies();
   }
 
+  /// A hint, which may come before the wait for earlier kernels.
+  FERRULE_INLINE void prefetch(int chunk) const {
+    if (source_.has_map && chunk < end_chunk_)
+      prefetch_box(source_.map, chunk * kChunkBytes & ~15, static_cast<int>(first_row_), matrix_);
+  }
+
   /// Waits for the oldest stage, once every stage has been started. `parity` is the number of its earlier uses, modulo
   /// 2.
   FERRULE_INLINE void await(int stage, int parity) const {
@@ -70,6 +80,8 @@ class WeightRing {
     Simt::await_copies<kStages - 1>();
     Simt::sub_group_barrier();
   }
+
+  FERRULE_INLINE const uint8_t* stage(int index) const { return buffers_.stages[index]; }
 
   /// The quantised block that holds a slice of the chunk, in row `8 * octet + lane / 4`.
   FERRULE_INLINE Block block(int stage, int chunk, int slice, int octet) const {

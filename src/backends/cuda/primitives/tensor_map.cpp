@@ -44,6 +44,10 @@ std::optional<TensorMap> map_weight(const MatmulArgs& args, int box_bytes, int b
                    CU_TENSOR_MAP_SWIZZLE_NONE, queue);
 }
 
+std::optional<TensorMap> map_rows(const Rows& rows, int box_rows, const Queue& queue) {
+  return map_heads(rows, 1, box_rows, queue);
+}
+
 std::optional<TensorMap> map_heads(const Rows& rows, int heads, int box_tokens, const Queue& queue) {
   const auto axis = [&](int64_t size, int64_t step) {
     return Axis{size, size > 1 ? rows.row(step) - rows.data : rows.row_bytes()};

@@ -84,4 +84,19 @@ struct Mbarrier {
 #endif
 };
 
+/// Starts a box on its way to L2.
+FERRULE_INLINE void prefetch_box([[maybe_unused]] const TensorMap& map, [[maybe_unused]] int byte,
+                                 [[maybe_unused]] int row, [[maybe_unused]] int matrix) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(byte), "r"(row),
+               "r"(matrix));
+#endif
+}
+
+FERRULE_INLINE void prefetch_map([[maybe_unused]] const TensorMap& map) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+#endif
+}
+
 }  // namespace ferrule::cuda

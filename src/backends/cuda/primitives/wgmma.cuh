@@ -30,6 +30,13 @@ class SwizzledTile {
   FERRULE_INLINE explicit SwizzledTile(const uint8_t* shared)
       : low_((shared_address(shared) & 0x3ffff) >> 4 | kAtomBytes / 16 << 16) {}
 
+  /// The tile that starts this many 16-byte pieces later.
+  FERRULE_INLINE SwizzledTile moved(int pieces) const {
+    SwizzledTile other = *this;
+    other.low_ += pieces;
+    return other;
+  }
+
   /// For a step whose K axis is 16 channels.
   FERRULE_INLINE uint64_t channels(int step) const { return at(step / 4 * kAtomBytes + step % 4 * 32); }
   /// For a step whose K axis is 16 rows.
@@ -60,6 +67,13 @@ class SwizzledTile {
 #define FERRULE_TEN(n) \
   "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
 #define FERRULE_SIXTY FERRULE_TEN() FERRULE_TEN(1) FERRULE_TEN(2) FERRULE_TEN(3) FERRULE_TEN(4) FERRULE_TEN(5)
+#define FERRULE_INTS_4(i) "+r"(sums[i]), "+r"(sums[(i) + 1]), "+r"(sums[(i) + 2]), "+r"(sums[(i) + 3])
+#define FERRULE_INTS_16(i) FERRULE_INTS_4(i), FERRULE_INTS_4((i) + 4), FERRULE_INTS_4((i) + 8), FERRULE_INTS_4((i) + 12)
+#define FERRULE_INTS_64(i) \
+  FERRULE_INTS_16(i), FERRULE_INTS_16((i) + 16), FERRULE_INTS_16((i) + 32), FERRULE_INTS_16((i) + 48)
+#define FERRULE_128                                                                             \
+  "{" FERRULE_SIXTY FERRULE_TEN(6) FERRULE_TEN(7) FERRULE_TEN(8) FERRULE_TEN(9) FERRULE_TEN(10) \
+      FERRULE_TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}, "
 #define FERRULE_WORDS(left) "r"((left)[0]), "r"((left)[1]), "r"((left)[2]), "r"((left)[3])
 #define FERRULE_WGMMA(width, operands, ...)                                                                     \
   if constexpr (std::is_same_v<T, Half>) {                                                                      \
@@ -89,6 +103,17 @@ FERRULE_INLINE void start_scores(Array<float, 64>& sums, uint64_t queries, uint6
 
 /// Dequantised rows of a weight times tokens.
 template <class T>
+FERRULE_INLINE void start_tokens(Array<float, 8>& sums, const Words4& rows, uint64_t tokens) {
+  FERRULE_WGMMA(16, "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, 1, 1, 1, 0;", FERRULE_SUMS_4(0),
+                FERRULE_SUMS_4(4) : FERRULE_WORDS(rows), "l"(tokens))
+}
+
+template <class T>
+FERRULE_INLINE void start_tokens(Array<float, 16>& sums, const Words4& rows, uint64_t tokens) {
+  start_scores<T, true>(sums, rows, tokens);
+}
+
+template <class T>
 FERRULE_INLINE void start_tokens(Array<float, 32>& sums, const Words4& rows, uint64_t tokens) {
   FERRULE_WGMMA(64, "{" FERRULE_TEN() FERRULE_TEN(1) FERRULE_TEN(2) "%30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;",
                 FERRULE_SUMS_16(0), FERRULE_SUMS_16(16) : FERRULE_WORDS(rows), "l"(tokens))
@@ -98,6 +123,19 @@ template <class T>
 FERRULE_INLINE void start_tokens(Array<float, 64>& sums, const Words4& rows, uint64_t tokens) {
   FERRULE_WGMMA(128, "{" FERRULE_SIXTY "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;",
                 FERRULE_SUMS_64(0) : FERRULE_WORDS(rows), "l"(tokens))
+}
+
+template <class T>
+FERRULE_INLINE void start_tokens(Array<float, 128>& sums, const Words4& rows, uint64_t tokens){
+    FERRULE_WGMMA(256, FERRULE_128 "{%128, %129, %130, %131}, %132, 1, 1, 1, 0;", FERRULE_SUMS_64(0),
+                  FERRULE_SUMS_64(64) : FERRULE_WORDS(rows), "l"(tokens))}
+
+/// 64 tokens times 256 rows of a weight, in int8 with K = 32.
+FERRULE_INLINE void start_codes([[maybe_unused]] Array<int32_t, 128>& sums, [[maybe_unused]] uint64_t tokens,
+                                [[maybe_unused]] uint64_t rows) {
+  FERRULE_HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n256k32.s32.s8.s8 " FERRULE_128
+                     "%128, %129, 1;" : FERRULE_INTS_64(0),
+                     FERRULE_INTS_64(64) : "l"(tokens), "l"(rows));
 }
 
 /// Probabilities times values.
@@ -113,6 +151,10 @@ FERRULE_INLINE void start_values(Array<float, 64>& sums, const Words4& probabili
                   FERRULE_SUMS_64(0) : FERRULE_WORDS(probabilities), "l"(values))}
 #undef FERRULE_WGMMA
 #undef FERRULE_WORDS
+#undef FERRULE_128
+#undef FERRULE_INTS_64
+#undef FERRULE_INTS_16
+#undef FERRULE_INTS_4
 #undef FERRULE_SIXTY
 #undef FERRULE_TEN
 #undef FERRULE_SUMS_64
@@ -130,6 +172,12 @@ template <int kCount>
 FERRULE_INLINE void pin(Array<float, kCount>& sums) {
   FERRULE_UNROLL
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int kCount>
+FERRULE_INLINE void pin(Array<int32_t, kCount>& sums) {
+  FERRULE_UNROLL
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(sums[i])::"memory");
 }
 
 template <int kCount>

@@ -21,11 +21,15 @@ struct AttentionWork {
   AttentionArgs args;
   KeySplit split;
 
-  /// Splits the keys so that there is about one work-group for each core (SM), if each takes `heads` heads.
-  static KeySplit split_of(const AttentionArgs& args, int heads, const Limits& limits) {
-    const int64_t groups = args.tokens * args.key_heads * ceil_div(args.group, heads);
-    return {static_cast<int>(min_of<int64_t>(max_of<int64_t>(limits.cores / groups, 1), kMaxParts)),
-            static_cast<int>(args.q.width)};
+  /// Splits the keys so that there are about `core_groups` work-groups for each core (SM), if each takes `heads` heads.
+  template <class Simt>
+  static KeySplit split_of(const AttentionArgs& args, int heads, int core_groups, const Queue& queue) {
+    const int64_t groups = args.planned_tokens(queue.is_batch_invariant) * args.key_heads * ceil_div(args.group, heads);
+    const int64_t wanted = int64_t{core_groups} * Simt::limits(queue).cores / groups;
+    // A large batch then has parts too, and short ones would cost it much.
+    const int least_keys = (queue.is_batch_invariant ? 4 : 1) * KeySplit::kStep;
+    return {static_cast<int>(min_of<int64_t>(max_of<int64_t>(wanted, 1), kMaxParts)), static_cast<int>(args.q.width),
+            least_keys};
   }
 
   /// What a work-group takes.
@@ -139,11 +143,11 @@ struct Attention : AttentionWork {
   int team_lanes;
 
   static Kernel kernel(const AttentionArgs& args, const Queue& queue) {
-    return make_kernel<run>("decode_attention", split_of(args, kHeads, Simt::limits(queue)).bytes(args.out.count));
+    return make_kernel<run>("decode_attention", split_of<Simt>(args, kHeads, 1, queue).bytes(args.out.count));
   }
 
   static void run(const AttentionArgs& args, const Queue& queue) {
-    AttentionWork work{args, split_of(args, kHeads, Simt::limits(queue))};
+    AttentionWork work{args, split_of<Simt>(args, kHeads, 1, queue)};
     work.split.partials = reinterpret_cast<float*>(queue.scratch);
     const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(args.q.width, kPacks * kPack))));
     const int local_floats = kHeads * (kMaxThreads * kPacks * kPack + 2 * kMaxThreads / lanes);

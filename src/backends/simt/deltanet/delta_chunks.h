@@ -34,10 +34,13 @@ struct DeltaChunks {
   DeltaRuleArgs args;
   BFloat16* solved;
 
-  static bool suit(const DeltaRuleArgs& args) {
-    return args.pool.likely_longest() >= kTokens && !args.pool.slot_a_token && args.q.dtype != DType::kFloat32 &&
-           args.key_size() % kTileSide == 0 && args.key_size() <= kMaxKeySize && args.value_size() % kStripRows == 0 &&
-           args.q.aligned_to(16) && args.k.aligned_to(16) && args.v.aligned_to(16);
+  static bool suit(const DeltaRuleArgs& args, const Queue& queue) {
+    // Beside empty sequences, one can be longer than is likely.
+    const bool may_be_long = queue.is_batch_invariant && args.pool.draft < 0;
+    return (may_be_long ? args.pool.runs.tokens : args.pool.likely_longest()) >= kTokens && !args.pool.slot_a_token &&
+           args.q.dtype != DType::kFloat32 && args.key_size() % kTileSide == 0 && args.key_size() <= kMaxKeySize &&
+           args.value_size() % kStripRows == 0 && args.q.aligned_to(16) && args.k.aligned_to(16) &&
+           args.v.aligned_to(16);
   }
 
   FERRULE_HOST_INLINE int solved_pitch() const { return args.key_size() + kTokens + kPack; }

@@ -21,7 +21,7 @@ struct DeltaRule {
 
   template <Chunks kChunks>
   static Kernel kernel(const char* name, const DeltaRuleArgs& args, const Queue& queue) {
-    if (!DeltaChunks::suit(args) || ScanChunks<Simt, void>::local_bytes(1) > Simt::limits(queue).local_bytes)
+    if (!DeltaChunks::suit(args, queue) || ScanChunks<Simt, void>::local_bytes(1) > Simt::limits(queue).local_bytes)
       return make_kernel<in_steps>("delta_steps");
     return make_kernel<in_chunks<kChunks>>(name, DeltaChunks{args, nullptr}.scratch_bytes());
   }

@@ -2,6 +2,8 @@
 // where their results go. Decode splits long sequences along the keys (split-KV), and a second kernel merges the parts.
 #pragma once
 
+#include <numeric>
+
 #include "backends/simt/norm/teams.h"
 #include "backends/simt/primitives/floats.h"
 #include "backends/simt/primitives/search.h"
@@ -67,6 +69,9 @@ struct FlashWork<MlaPrefillArgs> {
 /// In decode, the plan lays the sequences' key tiles end to end, and each worker takes an equal run of them. So a
 /// worker shares at most two sequences with other workers. Their partial results wait in its two slots for
 /// `MergeShares`.
+///
+/// In a batch-invariant call, a sequence is cut by its own length alone. Each has slots for the most parts that it can
+/// have, and the workers take turns with those.
 template <>
 struct FlashWork<MlaDecodeArgs> {
   MlaDecodeArgs args;
@@ -74,16 +79,25 @@ struct FlashWork<MlaDecodeArgs> {
   int row_blocks;  // The work-groups of a worker.
   int workers;
   float* partials;
+  int own_slots = 0;  // Of a sequence, in a batch-invariant call.
 
   static FlashWork of(const MlaDecodeArgs& args, int block_rows, int resident_groups, const Queue& queue) {
     const int row_blocks = ceil_div(args.sequence_rows(), block_rows);
-    return {args, block_rows, row_blocks, max_of(resident_groups / row_blocks, 1),
-            reinterpret_cast<float*>(queue.scratch)};
+    FlashWork work{args, block_rows, row_blocks, max_of(resident_groups / row_blocks, 1),
+                   reinterpret_cast<float*>(queue.scratch)};
+    if (!queue.is_batch_invariant) return work;
+    constexpr int kSequenceRows = 1024;  // Of partial results.
+    work.own_slots = min_of(ceil_div(kSequenceRows, max_of(args.sequence_rows(), 16)), work.workers);
+    // With a common factor, the first parts of all sequences would go to a few of the workers.
+    while (std::gcd(work.own_slots, work.workers) > 1) ++work.own_slots;
+    return work;
   }
   int64_t groups() const { return int64_t{workers} * row_blocks; }
   size_t scratch_bytes() const {
-    return workers == 1 ? 0 : size_t{2} * workers * args.sequence_rows() * pitch() * sizeof(float);
+    const size_t slots = own_slots > 0 ? args.keys.sequences * own_slots : 2 * workers;
+    return has_parts() ? slots * args.sequence_rows() * pitch() * sizeof(float) : 0;
   }
+  bool has_parts() const { return own_slots > 0 ? own_slots > 1 : workers > 1; }
   template <class Simt>
   void finish(const Queue& queue) const;
 
@@ -124,6 +138,12 @@ struct FlashWork<MlaDecodeArgs> {
                              : Tiles{args.plan[sequence] + PlanArgs::kOverhead, args.plan[sequence + 1]};
   }
 
+  /// In a batch-invariant call. A part has enough keys to outweigh its partial results.
+  FERRULE_INLINE int own_part_keys(int length) const {
+    return round_up(max_of(ceil_div(length, own_slots), 128 + 8 * min_of(args.sequence_rows(), 128)),
+                    PlanArgs::kTileKeys);
+  }
+
   template <class Simt, class Visit>
   FERRULE_INLINE void for_each_block(const Simt& simt, const Visit& visit) const {
     const int worker = static_cast<int>(simt.group()) / row_blocks;
@@ -132,15 +152,31 @@ struct FlashWork<MlaDecodeArgs> {
     const int64_t begin = worker * share.tiles;
     int64_t sequence = share.parts > 0 ? worker / share.parts : worker * share.whole;
     int64_t end = min_of(sequence + max_of<int64_t>(share.whole, 1), args.keys.sequences);
-    if (share.longest == 0) {
+    int part = 0;
+    if (own_slots > 0) {
+      sequence = worker / own_slots;
+      part = worker % own_slots;
+      end = args.keys.sequences;
+    } else if (share.longest == 0) {
       end = args.keys.sequences;
       sequence =
           last_at_most(simt, end + 1, begin, [&](int64_t each) FERRULE_INLINE_LAMBDA { return args.plan[each]; });
     }
+    const auto advance = [&]() FERRULE_INLINE_LAMBDA {
+      const int step = own_slots > 0 ? (part + workers) / own_slots : 1;
+      sequence += step;
+      part += workers - step * own_slots;
+    };
     FERRULE_NO_UNROLL
-    for (; sequence < end; ++sequence) {
+    for (; sequence < end; advance()) {
       QueryBlock block = args.block(sequence, first_row, block_rows);
-      if (share.whole == 0) {
+      if (own_slots > 0) {
+        const int length = block.keys.end;
+        const int size = own_part_keys(length);
+        if (part > 0 && int64_t{part} * size >= length) continue;
+        block.keys = {part * size, part * size + min_of(size, length - part * size)};
+        if (length > size) block.slot = static_cast<int>(sequence * own_slots + part);
+      } else if (share.whole == 0) {
         const Tiles tiles = tiles_of(sequence, share);
         const int64_t tile = begin - tiles.begin;
         const bool ends_here = tiles.end <= begin + share.tiles;
@@ -199,7 +235,8 @@ struct MergeShares {
 
   static void launch(const FlashWork<MlaDecodeArgs>& work, const Queue& queue) {
     const auto wanted = static_cast<uint64_t>(ceil_div<int64_t>(work.workers, 2 * work.args.keys.sequences));
-    const int size = min_of(static_cast<int>(std::bit_ceil(wanted)), int{kMaxTeam});
+    // The team sets the order of the sums.
+    const int size = work.own_slots > 0 ? 2 : min_of(static_cast<int>(std::bit_ceil(wanted)), int{kMaxTeam});
     const int64_t groups = ceil_div(work.args.out.count * ceil_div(work.args.out.width, kPack) * size, kMaxThreads);
     Simt::launch(queue, {groups, kMaxThreads, size > 1 ? int{sizeof(Sum)} * kMaxThreads : 0}, MergeShares{work, size});
   }
@@ -230,12 +267,16 @@ struct MergeShares {
     // The plan is read before the wait. That is safe: the previous kernel has read the plan too, and must not let this
     // one start before the plan is ready.
     const auto shares = work.shares();
-    if (shares.whole > 0) return simt.group() == 0 ? simt.await_earlier_kernels() : void();
+    const bool is_own = work.own_slots > 0;
+    if (!is_own && shares.whole > 0) return simt.group() == 0 ? simt.await_earlier_kernels() : void();
     const auto worker_of = [&](int64_t tile) FERRULE_INLINE_LAMBDA {
       return static_cast<int>(min_of<int64_t>(divide(max_of<int64_t>(tile, 0), shares.tiles), work.workers - 1));
     };
-    const int first = worker_of(work.tiles_of(sequence, shares).begin);
-    const int last = worker_of(work.tiles_of(sequence, shares).end - 1);
+    const int length = is_own ? args.keys.length(sequence) : 0;
+    const int first =
+        is_own ? static_cast<int>(sequence) * work.own_slots : worker_of(work.tiles_of(sequence, shares).begin);
+    const int last =
+        is_own ? first + (length - 1) / work.own_part_keys(length) : worker_of(work.tiles_of(sequence, shares).end - 1);
     const bool merges = last > first && channel < args.out.width;
 
     Sum sum;
@@ -248,7 +289,7 @@ struct MergeShares {
       for (int i = 0; i < kPartsAtOnce; ++i) {
         const int other = min_of(worker + i * team_size, last);
         const float* partial =
-            work.partial(2 * other + (other == first ? 1 : 0), row - sequence * args.sequence_rows());
+            work.partial(is_own ? other : 2 * other + (other == first ? 1 : 0), row - sequence * args.sequence_rows());
         values[i] = Stored<float, kPack>::load(simt, partial + channel).values();
         lses[i] = partial[work.pitch() - 1];
       }
@@ -295,7 +336,7 @@ struct MergeShares {
 
 template <class Simt>
 void FlashWork<MlaDecodeArgs>::finish(const Queue& queue) const {
-  if (workers > 1) MergeShares<Simt>::launch(*this, queue);
+  if (has_parts()) MergeShares<Simt>::launch(*this, queue);
 }
 
 /// `Body` has `work_for(args, queue)`, and `launch(work, queue)`.

@@ -77,6 +77,7 @@ struct LocalBlock : formats::ScalarWords {
       return read<4>(at, shift);
     }
   }
+  FERRULE_INLINE uint32_t value_bits(int at) const { return word(at); }
   FERRULE_INLINE uint32_t byte(int at) const { return local[start + at]; }
   FERRULE_INLINE float half(int at) const { return low_half(*reinterpret_cast<const uint16_t*>(local + start + at)); }
 
@@ -101,7 +102,7 @@ template <class Simt, class Format>
 struct WordBlock : LocalBlock<Simt, Format> {
   int own_word;
 
-  FERRULE_INLINE int first_word() const { return own_word; }
+  FERRULE_INLINE uint32_t value_bits(int at) const { return this->word(at) >> (4 * own_word); }
   FERRULE_INLINE Array<uint32_t, 4> words(int at, int shift) const {
     const LocalBlock<Simt, Format> moved{{}, this->local + 4 * own_word, this->start};
     if constexpr (Format::kAlignment < 4) return {moved.template read<1>(at, shift)[0]};

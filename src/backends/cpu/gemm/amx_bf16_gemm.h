@@ -16,9 +16,12 @@ namespace ferrule::cpu {
 /// The part that is the same for all formats.
 class AmxTiles {
  public:
+  /// A CPU with AMX has the L2 for this many, and each batch dequantises the weight anew.
+  static constexpr int64_t kBatchTokens = 2 * kMaxBatch;
+
   /// Tokens are stored by chunk of K, and then by token. A tile may read, and ignores, up to 31 rows past the last.
   static size_t prepared_bytes(int64_t tokens, int64_t width) {
-    return (tokens * round_up(width, kChunk) + kGroup * kChunk) * sizeof(BFloat16);
+    return (tokens * ceil_div(width, kChunk) + kGroup) * kPitch * sizeof(BFloat16);
   }
 
   static void prepare(const Prepared& prepared, int64_t token, const void* values, DType dtype) {
@@ -37,17 +40,17 @@ class AmxTiles {
   using Floats = Avx512::Floats;
   using Words = Avx512::Words;
   static constexpr int kSide = 16;
-  static constexpr int kGroup = 2 * kSide;  // Of tokens.
-  static constexpr int kChunk = 512;        // Of K. Two dequantised panels take 32 KiB of the 48 in L1.
+  static constexpr int kGroup = 2 * kSide;    // Of tokens.
+  static constexpr int kChunk = 512;          // Of K. Two dequantised panels take 32 KiB of the 48 in L1.
+  static constexpr int kPitch = kChunk + 32;  // One more cache line spreads the tokens over all sets.
 
   /// Dequantises a chunk of a panel, as a line for each two values.
   using Dequantize = void (*)(Words* lines, const WeightRows& weight, int64_t panel, int64_t chunk);
 
   static void multiply(const Batch& batch, int64_t first_panel, int64_t end_panel, Dequantize dequantize) {
-    constexpr int64_t kRowChunkPanels = 8;  // They share a chunk of the tokens while it is in L2.
-    Floats totals[kRowChunkPanels][kMaxBatch];
+    Floats totals[kRowChunkPanels][kBatchTokens];
     Words lines[2][kChunk / 2];
-    const TileScope tiles;
+    const TileScope tiles(64);
     for (int64_t row_chunk = first_panel; row_chunk < end_panel; row_chunk += kRowChunkPanels) {
       const int64_t panels = min_of(kRowChunkPanels, end_panel - row_chunk);
       for (int64_t chunk = 0; chunk * kChunk < batch.prepared.width; ++chunk) {
@@ -56,7 +59,9 @@ class AmxTiles {
           for (const int64_t half : {0, 1})
             dequantize(lines[half], batch.weight, row_chunk + min_of(i + half, panels - 1), chunk);
           for (int64_t first = 0; first < batch.count; first += kGroup) {
-            multiply_group(batch, chunk, first, lines[0], lines[1], totals[i] + first, totals[i + 1] + first);
+            multiply_group(batch, chunk, first, lines[0], lines[1], totals[i] + first, totals[i + 1] + first,
+                           {static_cast<int>(i * kGroup / round_up(panels, 2)),
+                            static_cast<int>((i + 2) * kGroup / round_up(panels, 2))});
           }
         }
       }
@@ -69,24 +74,26 @@ class AmxTiles {
 
  private:
   static BFloat16* row_of(const Prepared& prepared, int64_t chunk, int64_t token) {
-    return reinterpret_cast<BFloat16*>(prepared.data) + (chunk * prepared.tokens + token) * kChunk;
+    return reinterpret_cast<BFloat16*>(prepared.data) + (chunk * prepared.tokens + token) * kPitch;
   }
 
   /// The tile instructions do not tell the compiler what memory they touch.
   static FERRULE_INLINE void expose(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
 
-  /// Tiles 0 to 3 are accumulators, 4 and 5 tokens, and 6 and 7 weights.
+  /// It also prefetches the next chunk of the group's tokens from `fetched[0]` up to `fetched[1]`.
   static void multiply_group(const Batch& batch, int64_t chunk, int64_t first, const Words* left, const Words* right,
-                             Floats* left_totals, Floats* right_totals) {
+                             Floats* left_totals, Floats* right_totals, Array<int, 2> fetched) {
     const int64_t count = min_of<int64_t>(kGroup, batch.count - first);
     const int64_t depth = min_of<int64_t>(kChunk, batch.prepared.width - chunk * kChunk);
     const Pairing* pairs = batch.pairs + first;
     const BFloat16* x = row_of(batch.prepared, chunk, pairs[0].token);
     bool adjacent = true;
     for (int64_t i = 1; i < count; ++i) adjacent &= pairs[i].token == pairs[0].token + i;
-    alignas(kCacheLine) BFloat16 gathered[kGroup * kChunk];
+    alignas(kCacheLine) BFloat16 gathered[kGroup * kPitch];
     for (int64_t i = 0; !adjacent && i < count; ++i)
-      memcpy(gathered + i * kChunk, row_of(batch.prepared, chunk, pairs[i].token), depth * sizeof(BFloat16));
+      memcpy(gathered + i * kPitch, row_of(batch.prepared, chunk, pairs[i].token), depth * sizeof(BFloat16));
+    const BFloat16* next =
+        row_of(batch.prepared, (chunk + 1) * kChunk < batch.prepared.width ? chunk + 1 : 0, pairs[0].token);
     if (!adjacent) x = gathered;
 
     expose(x);
@@ -104,12 +111,14 @@ class AmxTiles {
       _tile_loadd(3, right_totals + kSide, sizeof(Floats));
     }
     for (int64_t at = 0; at < depth; at += 2 * kSide) {
-      _tile_stream_loadd(4, x + at, kChunk * sizeof(BFloat16));
+      for (int i = fetched[0]; adjacent && i < fetched[1]; ++i)
+        prefetch_to_l2(next, (i * kPitch + at) * sizeof(BFloat16));
+      _tile_stream_loadd(4, x + at, kPitch * sizeof(BFloat16));
       _tile_loadd(6, left + at / 2, sizeof(Words));
       _tile_dpbf16ps(0, 4, 6);
       _tile_loadd(7, right + at / 2, sizeof(Words));
       _tile_dpbf16ps(1, 4, 7);
-      _tile_stream_loadd(5, x + kSide * kChunk + at, kChunk * sizeof(BFloat16));
+      _tile_stream_loadd(5, x + kSide * kPitch + at, kPitch * sizeof(BFloat16));
       _tile_dpbf16ps(2, 5, 6);
       _tile_dpbf16ps(3, 5, 7);
     }
@@ -122,7 +131,7 @@ class AmxTiles {
 };
 
 template <class Format>
-class AmxMatmul : public AmxTiles {
+class AmxBf16Matmul : public AmxTiles {
  public:
   static void multiply(const Batch& batch, int64_t first_panel, int64_t end_panel) {
     AmxTiles::multiply(batch, first_panel, end_panel, dequantize);
@@ -146,19 +155,20 @@ class AmxMatmul : public AmxTiles {
 
   static FERRULE_INLINE void dequantize_slice(Words* lines, const PanelBlock<Avx512>& block, int slice) {
     constexpr int kGroups = formats::kSliceSize / Format::kGroupSize;
-    const Words side_by_side = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001U + 0x100000U;
     const auto codes = Format::codes(block, slice);
     FERRULE_UNROLL
     for (int line = 0; line < formats::kSliceSize / 2; ++line) {
       const auto scaling = Format::scaling(block, slice * kGroups + 2 * line / Format::kGroupSize);
-      const Floats offset = Format::kHasOffset ? scaling.offset : scaling.scale * -float{Format::kCodeBias};
+      const Floats offset =
+          Format::kHasOffset ? scaling.offset : scaling.scale * -float{Format::kSignedCodes ? 128 : Format::kCodeBias};
       const auto value = [&](int byte) FERRULE_INLINE_LAMBDA {
-        const auto code = Format::kSignedCodes ? bit_cast<Avx512::Ints>(codes[line / 2] << (24 - 8 * byte)) >> 24
-                                               : bit_cast<Avx512::Ints>(formats::byte_of(codes[line / 2], byte));
-        return Avx512::fma(Avx512::to_floats(code), scaling.scale, offset);
+        const Words place = Words{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} + (0x80808000U + byte);
+        const Words code = Avx512::pick_bytes(codes[line / 2] ^ (Format::kSignedCodes ? 0x80808080U : 0), place);
+        // A NaN comes from an fp16 or from arithmetic, so its low bits are clear, and rounding leaves it one.
+        return bit_cast<Words>(Avx512::fma(Avx512::to_floats(bit_cast<Avx512::Ints>(code)), scaling.scale, offset)) +
+               0x8000U;
       };
-      const auto halves = bit_cast<__m512i>(_mm512_cvtne2ps_pbh(value(line % 2 * 2 + 1), value(line % 2 * 2)));
-      lines[line] = bit_cast<Words>(_mm512_permutexvar_epi16(bit_cast<__m512i>(side_by_side), halves));
+      lines[line] = value(line % 2 * 2) >> 16 | (value(line % 2 * 2 + 1) & 0xffff0000U);
     }
   }
 };

@@ -1,0 +1,3 @@
+#include "backends/cuda/gemm/wgmma_gemm_kernel.cuh"
+
+template ferrule::cuda::WgmmaGemmKernel ferrule::cuda::wgmma_gemm_kernel<64>(QuantType type);
