@@ -109,6 +109,7 @@ neon: $(BUILD)/installed
 	$(BIN)/cmake --preset neon --log-level=WARNING $(filter -DFERRULE_WERROR%,$(CMAKE_FLAGS))
 	$(BIN)/cmake --build build/neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/lib/ferrule-conformance --backend cpu:neon
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/lib/ferrule-conformance --backend cpu:i8mm --filter quantized
 
 # Needs clang with libFuzzer. The seeds are the files that the reader's tests write.
 fuzz: build

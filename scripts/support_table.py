@@ -16,7 +16,7 @@ PAGE = Path(__file__).parents[1] / "docs/backends.md"
 TABLE = re.compile(r"(?<=<!-- scripts/support_table.py -->\n)(?:\|.*\n)*")
 # Where each back end has passed the conformance suite.
 RAN_ON = {
-    "cpu": "AMD EPYC (AVX2, AVX-512, portable), Intel Xeon (AVX-512, AMX), qemu (NEON)",
+    "cpu": "AMD EPYC (AVX2, AVX-512, portable), Intel Xeon (AVX-512, AMX), qemu (NEON, i8mm)",
     "cuda": "NVIDIA H100",
     "sycl": "The OpenCL CPU device only, at widths 16 and 32",
 }

@@ -227,8 +227,8 @@ def test_a_packed_weight_serves_every_back_end(backend):
     [
         ("q8_0", torch.bfloat16, "cublas"),
         ("bf16", torch.bfloat16, "cublas"),
-        ("q8_0", torch.float16, "fused"),
-        ("f16", torch.float16, "tensor_core"),
+        ("q8_0", torch.float16, ("wgmma", "fused")),
+        ("f16", torch.float16, ("wgmma", "tensor_core")),
     ],
 )
 def test_operands_larger_than_the_workspace(cuda, qtype, dtype, kernel):

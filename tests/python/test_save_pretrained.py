@@ -63,7 +63,7 @@ def test_a_skipped_layer_stays_in_floats(tmp_path):
 def test_a_folder_is_replaced_whole_or_not_at_all(monkeypatch, tmp_path, saved):
     other = ferrule.accelerate(family_model("qwen2"), quantize="q8_0")
     with monkeypatch.context() as patch:
-        patch.setattr(other.generation_config, "to_json_file", lambda _: open(tmp_path / "absent/file"))  # noqa: SIM115
+        patch.setattr(type(other.generation_config), "to_json_file", lambda *_: (tmp_path / "absent").read_text())
         with pytest.raises(FileNotFoundError):
             other.save_pretrained(tmp_path)
     assert_same_state(saved, ferrule.load(tmp_path, device="cpu")[0])

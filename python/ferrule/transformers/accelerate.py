@@ -1,5 +1,6 @@
 """Puts Ferrule into one model. Nothing is patched for the whole process."""
 
+import ctypes
 import warnings
 from collections.abc import Collection
 
@@ -54,6 +55,7 @@ def fuse_modules(model: nn.Module, skipped: Collection[nn.Module] = ()) -> None:
         if isinstance(module, Projecting):
             module.join_projections()
     override_for_packed_weights(model)
+    ctypes.CDLL(None).malloc_trim(0)  # The replaced weights would stay resident as holes in the heap.
 
 
 def accelerate(model: nn.Module, quantize: QuantTypeLike | None, skip: Collection[str] | str) -> None:

@@ -53,6 +53,8 @@ struct Tile {
     for (int i = 0; i < kTokens; ++i) tokens[i] = chunk + pairs[i].token * kChunkSlices;
     for (int slice = 0; slice < count; ++slice) {
       next.fetch(slice);
+      // With narrow vectors, totals that stayed in registers would push out the weights, which are used more often.
+      if constexpr (kVectors > 1) asm volatile("" : "+r"(totals));
       add_slice_product<kTokens>(totals, slices[slice], tokens, slice);
     }
   }
