@@ -28,7 +28,7 @@ def decode(
     drafter: Drafter | None = None,
     **model_kwargs: Any,
 ) -> Any:
-    arguments = model, generation_config, model_kwargs
+    arguments = model, generation_config, model_kwargs, input_ids.shape[1]
     with closing(Stepper(*arguments) if drafter is None else SpeculativeStepper(*arguments, drafter)) as stepper:
         loop = _Loop(model, stepper, input_ids, logits_processor, stopping_criteria, generation_config, streamer)
         loop.run()

@@ -17,8 +17,10 @@ from ferrule.transformers.generation.stepper import Stepper, tell
 
 
 class SpeculativeStepper(Stepper):
-    def __init__(self, model: Any, config: Any, model_kwargs: dict[str, Any], drafter: Drafter) -> None:
-        super().__init__(model, config, model_kwargs)
+    def __init__(
+        self, model: Any, config: Any, model_kwargs: dict[str, Any], prompt_length: int, drafter: Drafter
+    ) -> None:
+        super().__init__(model, config, model_kwargs, prompt_length)
         self._drafter, self._is_drafting = drafter, True
         self._spare_steps = drafter.most + 1
         self._chunk: ChunkGraph | None = None
@@ -30,7 +32,6 @@ class SpeculativeStepper(Stepper):
     def prefill(self, input_ids: Tensor) -> Tensor:
         if not self._drafter.needs_hidden:
             return super().prefill(input_ids)
-        self._note_lengths(input_ids)
         with last_hidden_states(self._model) as states:
             logits = self._prefill_eagerly(input_ids)
         self._hidden = torch.cat(states, 1)

@@ -31,7 +31,7 @@ def tell_no_replay(model: Any, reason: str) -> None:
 class Stepper:
     choice: TokenChoice
 
-    def __init__(self, model: Any, config: Any, model_kwargs: dict[str, Any]) -> None:
+    def __init__(self, model: Any, config: Any, model_kwargs: dict[str, Any], prompt_length: int) -> None:
         self._model, self._config, self._kwargs = model, config, model_kwargs
         self._source = GraphSource(model)
         self._graph: DecodeGraph | None = None
@@ -39,7 +39,8 @@ class Stepper:
         self._is_launched = False
         self._replayed = 0  # Steps that `_kwargs` does not show yet.
         self._spare_steps = 0
-        self._has_usual_inputs = False
+        lengths = None if config.max_length is None else range(prompt_length + 1, config.max_length + 1)
+        self._has_usual_inputs = private.has_usual_inputs(model, lengths) and not model.is_remote_code()
 
     @property
     def cache(self) -> Any:
@@ -59,7 +60,6 @@ class Stepper:
         return self._graph is not None and not (self._is_cache_wanted and self._graph.cache.has_states)
 
     def prefill(self, input_ids: Tensor) -> Tensor:
-        self._note_lengths(input_ids)
         self._source.drop_unless_for(len(input_ids))
         prompt = None
         if self._has_usual_inputs and self._config.prefill_chunk_size is None:
@@ -122,11 +122,6 @@ class Stepper:
             if not private.is_callers_cache(self.cache):
                 self._graph.cache.show()
             self._graph = None
-
-    def _note_lengths(self, input_ids: Tensor) -> None:
-        first, last = input_ids.shape[1] + 1, self._config.max_length
-        lengths = None if last is None else range(first, last + 1)
-        self._has_usual_inputs = private.has_usual_inputs(self._model, lengths) and not self._model.is_remote_code()
 
     def _prefill_eagerly(self, input_ids: Tensor) -> Tensor:
         return self._note(private.prefill(self._model, input_ids, self._config, self._kwargs))
