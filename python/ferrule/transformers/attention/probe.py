@@ -8,45 +8,74 @@ from torch import Tensor
 from ferrule.transformers.private import CACHE_NAMES
 from ferrule.transformers.recognise.probe import Probe, require
 
+SHARED_HEADS = "shared_kv_states"
+"""The argument in which layers hand their keys and values on to later ones, as in Gemma 4."""
+
+
+class _SharedHeads:
+    read: str | None = None
+    written: str | None = None
+
+    def __init__(self, spy: "AttentionProbe") -> None:
+        self._spy = spy
+
+    def __getitem__(self, name: str) -> tuple[Tensor, ...]:
+        require(self.read is None and type(name) is str and not hasattr(self._spy, "held"))
+        self.read = name
+        return self._spy.hold((2, 1, 0, 8), (2, 1, 0, 8))
+
+    def __setitem__(self, name: str, heads: tuple[Tensor, Tensor]) -> None:
+        require(self.written is None and type(name) is str and type(heads) is tuple)
+        self.written, self.heads = name, heads
+
 
 class AttentionProbe:
     """As a mask it is no tensor, so code that computes with the mask fails."""
 
-    new: tuple[Tensor, Tensor]
-    held: tuple[Tensor, Tensor]
+    new: tuple[Tensor, ...] = ()
+    held: tuple[Tensor, ...]
     heads: tuple[Tensor, Tensor, Tensor]
     options: dict[str, Any]
     result: Tensor
 
     def __init__(self, probe: Probe, layer_index: int) -> None:
-        self._probe, self._layer_index = probe, layer_index
+        self._probe, self._layer_index, self.shared = probe, layer_index, _SharedHeads(self)
 
     def update(self, keys: Tensor, values: Tensor, layer_index: int, *arguments: Any, **named: Any) -> Any:
-        require(layer_index == self._layer_index and not hasattr(self, "new"))
+        require(layer_index == self._layer_index and not hasattr(self, "held"))
         self.new = keys.clone(), values.clone()
-        self.held = self._random(*keys.shape[:2], 5, keys.shape[3]), self._random(*values.shape[:2], 5, values.shape[3])
+        return self.hold(keys.shape, values.shape)
+
+    def hold(self, *shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
+        """Random keys and values of five tokens."""
+        self.held = tuple(self._random(*shape[:2], 5, shape[3]) for shape in shapes)
         return tuple(each.clone() for each in self.held)
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
         require(not hasattr(self, "heads"))
         self.heads, self.options = (q, keys, values), options
-        self.result = self._random(len(q), q.shape[2], q.shape[1], values.shape[3])
+        self.result = self._random(len(q), q.shape[2], q.shape[1], (values if self.new else q).shape[3])
         return self.result.clone()
 
     def _random(self, *shape: int) -> Tensor:
         return self._probe.unchecked(self._probe.random, *shape)
 
-    def run(self, ops: tuple[str, ...], twin: Any, x: Tensor, embeddings: Any) -> tuple[Tensor, tuple[str, ...]]:
-        """The module's result, and the names of its parameters."""
-        names = tuple(
-            name for name, each in inspect.signature(twin.forward).parameters.items() if each.kind != each.VAR_KEYWORD
-        )
-        given = {"hidden_states": x, "position_embeddings": embeddings, "attention_mask": self}
+    def run(
+        self, ops: tuple[str, ...], twin: Any, x: Tensor, embeddings: Any, **optional: Any
+    ) -> tuple[Tensor, tuple[str, ...]]:
+        """The module's result, and the names of its parameters. It gets those `optional` arguments that it takes."""
+        names = parameter_names(twin.forward)
+        optional["position_embeddings"] = embeddings
+        given = {"hidden_states": x, "attention_mask": self} | {name: optional[name] for name in optional.keys() & names}
         given[next(name for name in CACHE_NAMES if name in names)] = self
         # Any other input may change what it computes.
         require(set(names) - {"position_ids", "cache_position", "use_cache"} == given.keys())
         result, _ = self._probe.run(ops, twin.forward, **dict.fromkeys(names) | given)
         return result, names
+
+
+def parameter_names(function: Any) -> tuple[str, ...]:
+    return tuple(name for name, each in inspect.signature(function).parameters.items() if each.kind != each.VAR_KEYWORD)
 
 
 def named_arguments(names: tuple[str, ...], positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:

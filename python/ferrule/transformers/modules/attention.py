@@ -13,10 +13,11 @@ from transformers.cache_utils import DynamicLayer
 from ferrule.ops.attention import rope, rope_write_cache
 from ferrule.ops.elementwise import sigmoid_glu
 from ferrule.transformers.attention.interface import ATTENTION_FUNCTIONS
-from ferrule.transformers.attention.probe import AttentionProbe, named_arguments
+from ferrule.transformers.attention.probe import SHARED_HEADS, AttentionProbe, named_arguments
 from ferrule.transformers.attention.step_cache import StepLayer
 from ferrule.transformers.modules.projections import Projecting, apply_linear, project
 from ferrule.transformers.modules.replacement import Replacement, replaced_class, suits_kernels
+from ferrule.transformers.modules.rotary import HalfAngles
 from ferrule.transformers.private import attention_implementation
 from ferrule.transformers.recognise.probe import BlackBox, Probe, agree, require, widths_of
 
@@ -32,12 +33,12 @@ _Heads = tuple[Tensor, Tensor, Tensor]
 class _Form:
     parameters: tuple[str, ...]
     projections: tuple[str, ...]
-    """q's, k's and v's, or one for all."""
+    """q's, k's and v's, or one for all. With two, k's gives the values too."""
     output: str
     widths: tuple[int, ...]
     head_size: int
     norms: tuple[str, ...]
-    """q's and k's, or none."""
+    """Those of q, k and v, as far as there are any."""
     norm_layout: str
     """What they see: "tokens" or "heads" first, or the "flat" projections."""
     is_gated: bool
@@ -50,13 +51,18 @@ class _Form:
     """For the attention function."""
     option_parameters: dict[str, str]
     """Those that are parameters of the module."""
+    reads_shared: str | None
+    """The name under which an earlier layer has left its keys and values. This layer then has none of its own."""
+    writes_shared: str | None
 
     @property
     def angle_count(self) -> int:
         return self.rotated // 2 if self.shares_angles else self.rotated
 
     def whole_angles(self, embeddings: Any) -> Any:
-        return embeddings if self.angle_count == self.rotated else [torch.cat([each, each], -1) for each in embeddings]
+        if self.angle_count == self.rotated:
+            return embeddings
+        return embeddings.whole if type(embeddings) is HalfAngles else [torch.cat([each] * 2, -1) for each in embeddings]
 
 
 class _NormBox(BlackBox):
@@ -81,7 +87,7 @@ class FusedAttention(Projecting, Replacement[_Form]):
     def fits(cls, module: nn.Module) -> bool:
         linears = sum(widths_of(child) is not None for child in module.children())
         is_ours = attention_implementation(vars(module).get("config")) in ATTENTION_FUNCTIONS
-        return is_ours and linears in (2, 4) and type(vars(module).get("head_dim")) is int
+        return is_ours and 2 <= linears <= 4 and type(vars(module).get("head_dim")) is int
 
     @classmethod
     def find_form(cls, module: Any, original_class: Any, probe: Probe) -> _Form | None:
@@ -98,15 +104,16 @@ class FusedAttention(Projecting, Replacement[_Form]):
         rotated = rotated_size(module.config, module.head_dim)
         x = probe.random(2, 3, module.config.hidden_size)
         embeddings = tuple(probe.random(2, 3, rotated // 2 if shares_angles else rotated) for _ in range(2))
-        expected, parameters = spy.run(_OPS, twin, x, embeddings)
+        expected, parameters = spy.run(_OPS, twin, x, embeddings, **{SHARED_HEADS: spy.shared})
         require(all(map(torch.equal, spy.heads[1:], spy.held)) and not spy.options.get("dropout"))
+        require(spy.shared.written is None or all(map(torch.equal, spy.shared.heads, spy.held)))
         # A child that is not called may be there for another input.
         require(all(len(box.inputs) == 1 for box in boxes.values()))
 
         projections = [name for name, box in boxes.items() if box.inputs[0] is x]
         (output,) = (name for name in boxes if sizes[name] and name not in projections)
         norms = [name for name in boxes if not sizes[name]]
-        require(len(norms) in (0, 2))
+        require(len(norms) in ((0, 2, 3) if spy.new else (0, 1)))
         layout = "tokens"
         if norms:
             shape = boxes[norms[0]].inputs[0].shape
@@ -117,7 +124,7 @@ class FusedAttention(Projecting, Replacement[_Form]):
         from_parameters = {name: owned[id(value)] for name, value in spy.options.items() if id(value) in owned}
         wanted = [each.transpose(1, 2) for each in (spy.heads[0], *spy.new)]
         widths = tuple(each[0, 0].numel() for each in wanted)
-        is_gated = sum(size[1] for name, size in sizes.items() if size and name in projections) != sum(widths)
+        is_gated = sum(size[1] for name, size in sizes.items() if size and name in projections) > sum(widths)
 
         twin.__class__ = replaced_class(cls, original_class)  # type: ignore[arg-type]
         first = _Form(
@@ -133,6 +140,8 @@ class FusedAttention(Projecting, Replacement[_Form]):
             shares_angles,
             options,
             from_parameters,
+            spy.shared.read,
+            spy.shared.written,
         )
         orders = itertools.permutations(projections), itertools.permutations(norms), (rotated, 0)
         for order, norm_order, size in itertools.product(*orders):
@@ -155,30 +164,41 @@ class FusedAttention(Projecting, Replacement[_Form]):
             return self.original_forward(*positional, **named)
         x, embeddings, mask, cache, rest = named_arguments(form.parameters, positional, named)
         attend = ATTENTION_FUNCTIONS.get(attention_implementation(self.config) or "")
-        has_angles = not form.rotated or (type(embeddings) is tuple and embeddings[0].shape[2:] == (form.angle_count,))
-        if attend is None or x.dim() != 3 or not (has_angles and suits_kernels(x)):
+        has_angles = not form.rotated or (isinstance(embeddings, tuple) and embeddings[0].shape[2:] == (form.angle_count,))
+        shared = rest.pop(SHARED_HEADS, None)
+        has_shared = shared is not None or (form.reads_shared is None and form.writes_shared is None)
+        if attend is None or x.dim() != 3 or not (has_angles and has_shared and suits_kernels(x)):
             return self.original_forward(*positional, **named)
         embeddings = form.whole_angles(embeddings)  # Before the product, so that the rotation can join that.
         heads, gate = self._heads(form, x)
-        q, keys, values = self._rotated_and_cached(form, heads, embeddings, cache)
+        if form.reads_shared is None:
+            q, keys, values = self._rotated_and_cached(form, heads, embeddings, cache)
+        else:
+            q = rope(*heads[:2], *embeddings)[0] if form.rotated else heads[0]
+            keys, values = (each.to(q.device) for each in shared[form.reads_shared])
+        if form.writes_shared is not None:
+            shared[form.writes_shared] = keys, values
         options = form.options | {name: self._parameters[own] for name, own in form.option_parameters.items()}
         result, probabilities = attend(self, q.transpose(1, 2), keys, values, mask, **rest | options)
         return self._output(form, result, gate), probabilities
 
     def _heads(self, form: _Form, x: Tensor) -> tuple[_Heads, Tensor | None]:
+        """A layer with no keys of its own gives empty ones."""
         parts = project(self, form.projections, x)
-        if len(parts) == 1:
+        if len(parts) == 1 and form.reads_shared is None:
             parts = list(parts[0].split_with_sizes(form.widths, -1))
+        elif len(parts) < 3:
+            parts += [parts[0][..., :0]] * 2 if form.reads_shared is not None else parts[1:]
         norms: list[Any] = [self._modules[name] for name in form.norms]
-        if norms and form.norm_layout == "flat":
-            parts[:2] = norms[0](parts[0]), norms[1](parts[1])
-        q, k, v = (part.unflatten(-1, (-1, form.head_size)) for part in parts)
-        q, gate = (q[:, :, ::2], q[:, :, 1::2]) if form.is_gated else (q, None)
-        if norms and form.norm_layout == "tokens":
-            q, k = norms[0](q), norms[1](k)
-        elif norms and form.norm_layout == "heads":
-            q, k = norms[0](q.transpose(1, 2)).transpose(1, 2), norms[1](k.transpose(1, 2)).transpose(1, 2)
-        return (q, k, v), gate
+        if form.norm_layout == "flat":
+            parts[: len(norms)] = [norm(part) for norm, part in zip(norms, parts, strict=False)]
+        heads = [part.unflatten(-1, (part.shape[-1] // form.head_size, form.head_size)) for part in parts]
+        gate = None
+        if form.is_gated:
+            heads[0], gate = heads[0][:, :, ::2], heads[0][:, :, 1::2]
+        for i, norm in enumerate(norms if form.norm_layout != "flat" else ()):
+            heads[i] = norm(heads[i]) if form.norm_layout == "tokens" else norm(heads[i].transpose(1, 2)).transpose(1, 2)
+        return (heads[0], heads[1], heads[2]), gate
 
     def _output(self, form: _Form, result: Tensor, gate: Tensor | None) -> Tensor:
         gated = result if gate is None else sigmoid_glu(gate, result)

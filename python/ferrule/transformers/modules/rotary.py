@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ferrule.ops import attention
 from ferrule.ops._inference import needs_grad
+from ferrule.runtime.backends import is_recording
 from ferrule.transformers.modules.replacement import Replacement, suits_kernels
 from ferrule.transformers.recognise.probe import Probe, on_clean_thread, require
 from ferrule.transformers.recognise.structure import is_patched
@@ -42,6 +43,12 @@ class _Form(NamedTuple):
     names: tuple[str, ...]
     """Of the arguments."""
     rope_type: Any
+
+
+class HalfAngles(tuple[Tensor, ...]):
+    """Cos and sin with each frequency once. They are views of `whole`, which has the layout that `rope` takes."""
+
+    whole: tuple[Tensor, Tensor]
 
 
 def _laid_out(angles: Tensor, layout: str, scale: float) -> Tensor:
@@ -163,5 +170,11 @@ class RotaryEmbedding(Replacement[_Form]):
         cos, sin = attention.rope_cos_sin(positions, frequencies, axes=axes, scale=scale, dtype=table.dtype or x.dtype)
         if table.layout == "halves":
             return cos, sin
-        cos, sin = cos[..., : len(frequencies)], sin[..., : len(frequencies)]
-        return torch.view_as_complex(torch.stack([cos, sin], -1)) if table.layout == "complex" else (cos, sin)
+        halves = cos[..., : len(frequencies)], sin[..., : len(frequencies)]
+        if table.layout == "complex":
+            return torch.view_as_complex(torch.stack(halves, -1))
+        if not is_recording():  # Only there is a copy in each layer worth a tuple that other code does not know.
+            return halves
+        angles = HalfAngles(halves)
+        angles.whole = cos, sin
+        return angles
