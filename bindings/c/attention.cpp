@@ -11,6 +11,11 @@ Angles angles_of(const ferrule_tensor* cosines, const ferrule_tensor* sines, int
   return {FERRULE_VIEW(cosines), FERRULE_VIEW(sines), member("pairs", pairs, RopePairs::kAdjacentToHalves)};
 }
 
+PagedKeyValues caches_of(const ferrule_tensor* keys, const ferrule_tensor* key_scale, const ferrule_tensor* values,
+                         const ferrule_tensor* value_scale) {
+  return {{FERRULE_VIEW(keys), FERRULE_OPTIONAL(key_scale)}, {FERRULE_VIEW(values), FERRULE_OPTIONAL(value_scale)}};
+}
+
 }  // namespace
 
 ferrule_status ferrule_rope(const ferrule_context* context, const ferrule_tensor* q_out, const ferrule_tensor* k_out,
@@ -60,5 +65,28 @@ ferrule_status ferrule_attention_with_sinks(const ferrule_context* context, cons
     return attention(
         in, FERRULE_VIEW(out), FERRULE_VIEW(q), {FERRULE_VIEW(keys), FERRULE_VIEW(values)}, FERRULE_OPTIONAL(lengths),
         {scale, causal, unless_zero(window), unless_zero(softcap), FERRULE_OPTIONAL(mask), FERRULE_OPTIONAL(sinks)});
+  });
+}
+
+ferrule_status ferrule_paged_write_cache(const ferrule_context* context, const ferrule_tensor* k,
+                                         const ferrule_tensor* v, const ferrule_tensor* keys,
+                                         const ferrule_tensor* key_scale, const ferrule_tensor* values,
+                                         const ferrule_tensor* value_scale, const ferrule_tensor* slots) {
+  return run_op("paged_write_cache", context, [&](const Context& in) {
+    return paged_write_cache(in, FERRULE_VIEW(k), FERRULE_VIEW(v), caches_of(keys, key_scale, values, value_scale),
+                             FERRULE_VIEW(slots));
+  });
+}
+
+ferrule_status ferrule_paged_attention(const ferrule_context* context, const ferrule_tensor* out,
+                                       const ferrule_tensor* q, const ferrule_tensor* keys,
+                                       const ferrule_tensor* key_scale, const ferrule_tensor* values,
+                                       const ferrule_tensor* value_scale, const ferrule_tensor* block_table,
+                                       const ferrule_tensor* seq_lens, float scale, int64_t window, float softcap,
+                                       const ferrule_tensor* sinks) {
+  return run_op("paged_attention", context, [&](const Context& in) {
+    return paged_attention(in, FERRULE_VIEW(out), FERRULE_VIEW(q), caches_of(keys, key_scale, values, value_scale),
+                           {FERRULE_VIEW(block_table), FERRULE_VIEW(seq_lens)},
+                           {scale, true, unless_zero(window), unless_zero(softcap), {}, FERRULE_OPTIONAL(sinks)});
   });
 }

@@ -43,6 +43,27 @@ ferrule_status ferrule_mla_decode(const ferrule_context* context, const ferrule_
   });
 }
 
+ferrule_status ferrule_mla_sparse(const ferrule_context* context, const ferrule_tensor* out, const ferrule_tensor* lse,
+                                  const ferrule_tensor* q, const ferrule_tensor* q_scale, const ferrule_tensor* cache,
+                                  const ferrule_tensor* cache_scale, const ferrule_tensor* slots, float scale) {
+  return run_op("mla_sparse", context, [&](const Context& in) {
+    return mla_sparse(in, {FERRULE_VIEW(out), FERRULE_VIEW(lse)}, FERRULE_VIEW(q),
+                      {FERRULE_VIEW(cache), FERRULE_OPTIONAL(cache_scale)}, FERRULE_VIEW(slots), scale,
+                      FERRULE_OPTIONAL(q_scale));
+  });
+}
+
+ferrule_status ferrule_mla_indexer(const ferrule_context* context, const ferrule_tensor* slots, const ferrule_tensor* q,
+                                   const ferrule_tensor* weights, const ferrule_tensor* cache,
+                                   const ferrule_tensor* cache_scale, const ferrule_tensor* block_table,
+                                   const ferrule_tensor* seq_lens) {
+  return run_op("mla_indexer", context, [&](const Context& in) {
+    return mla_indexer(in, FERRULE_VIEW(slots), FERRULE_VIEW(q), FERRULE_VIEW(weights),
+                       {FERRULE_VIEW(cache), FERRULE_OPTIONAL(cache_scale)},
+                       {FERRULE_VIEW(block_table), FERRULE_VIEW(seq_lens)});
+  });
+}
+
 ferrule_status ferrule_mla_prefill(const ferrule_context* context, const ferrule_tensor* out, const ferrule_tensor* lse,
                                    const ferrule_tensor* q, const ferrule_tensor* k, const ferrule_tensor* v,
                                    const ferrule_tensor* cu_seqlens_q, const ferrule_tensor* cu_seqlens_k, float scale,

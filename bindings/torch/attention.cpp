@@ -74,6 +74,35 @@ Tensor attention(const Tensor& q, const Tensor& keys, const Tensor& values, cons
   return out;
 }
 
+void paged_write_cache(const Tensor& keys, const Tensor& values, const Tensor& k, const Tensor& v, const Tensor& slots,
+                       const MaybeTensor& key_scale, const MaybeTensor& value_scale) {
+  const Scope scope("paged_write_cache", k);
+  scope.finish(
+      ferrule::paged_write_cache(scope.context(), view(k), view(v),
+                                 {{view(keys), view(key_scale)}, {view(values), view(value_scale)}}, view(slots)),
+      keys, values, k, v, slots, key_scale, value_scale);
+}
+
+void paged_attention_into(const Tensor& out, const Tensor& q, const Tensor& keys, const Tensor& values,
+                          const Tensor& table, const Tensor& lengths, std::optional<double> scale,
+                          std::optional<int64_t> window, std::optional<double> softcap, const MaybeTensor& sinks,
+                          const MaybeTensor& key_scale, const MaybeTensor& value_scale) {
+  const PagedKeyValues cache{{view(keys), view(key_scale)}, {view(values), view(value_scale)}};
+  const Scope scope("paged_attention", q);
+  scope.finish(ferrule::paged_attention(scope.context(), view(out), view(q), cache, {view(table), view(lengths)},
+                                        {scale, true, window, softcap, {}, view(sinks)}),
+               out, q, keys, values, table, lengths, scale, window, softcap, sinks, key_scale, value_scale);
+}
+
+Tensor paged_attention(const Tensor& q, const Tensor& keys, const Tensor& values, const Tensor& table,
+                       const Tensor& lengths, std::optional<double> scale, std::optional<int64_t> window,
+                       std::optional<double> softcap, const MaybeTensor& sinks, const MaybeTensor& key_scale,
+                       const MaybeTensor& value_scale) {
+  Tensor out = allocate(q, shape_of(q));
+  paged_attention_into(out, q, keys, values, table, lengths, scale, window, softcap, sinks, key_scale, value_scale);
+  return out;
+}
+
 [[maybe_unused]] const bool kIsDefined = [] {
   define_both<rope, rope_into>("rope", "Tensor(a!) q_out, Tensor(b!) k_out",
                                "Tensor q, Tensor k, Tensor cos, Tensor sin, int pairs=0");
@@ -87,6 +116,13 @@ Tensor attention(const Tensor& q, const Tensor& keys, const Tensor& values, cons
       "attention", "Tensor(a!) out",
       "Tensor q, Tensor key_cache, Tensor value_cache, Tensor? seq_lens, Tensor? "
       "mask, float? scale, bool causal, int? window, float? softcap, Tensor? sinks=None");
+  define<paged_write_cache>(
+      "paged_write_cache(Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor k, Tensor v, "
+      "Tensor slots, Tensor? key_scale, Tensor? value_scale) -> ()");
+  define_both<paged_attention, paged_attention_into>(
+      "paged_attention", "Tensor(a!) out",
+      "Tensor q, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor seq_lens, float? scale, int? window, "
+      "float? softcap, Tensor? sinks, Tensor? key_scale, Tensor? value_scale");
   return true;
 }();
 

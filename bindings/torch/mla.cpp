@@ -18,6 +18,13 @@ Pair allocate_results(const Tensor& q, int64_t width, ScalarType dtype) {
           allocate(q, Dims(std::span(shape.begin(), std::max(shape.size() - 1, 0))), ScalarType::Float)};
 }
 
+Pair allocate_latents(const char* op, const Tensor& q, int64_t latent, const MaybeTensor& q_scale) {
+  if (latent < 1 || latent > last_size(q))
+    throw std::invalid_argument(
+        text(op, ": latent_dim must be from 1 to q's ", last_size(q), " channels, got ", latent));
+  return allocate_results(q, latent, q_scale ? ScalarType::BFloat16 : q.scalar_type());
+}
+
 void mla_write_cache(const Tensor& cache, const Tensor& latent, const Tensor& k_rope, const Tensor& slots,
                      const MaybeTensor& scale) {
   const Scope scope("mla_write_cache", latent);
@@ -65,12 +72,40 @@ void mla_decode_into(const Tensor& out, const Tensor& lse, const Tensor& q, cons
 
 Pair mla_decode(const Tensor& q, const Tensor& cache, const Tensor& table, const Tensor& lengths, double scale,
                 const MaybeTensor& cache_scale, const MaybeTensor& q_scale, const MaybeTensor& plan, int64_t latent) {
-  if (latent < 1 || latent > last_size(q))
-    throw std::invalid_argument(
-        text("mla_decode: latent_dim must be from 1 to q's ", last_size(q), " channels, got ", latent));
-  const auto [out, lse] = allocate_results(q, latent, q_scale ? ScalarType::BFloat16 : q.scalar_type());
+  const auto [out, lse] = allocate_latents("mla_decode", q, latent, q_scale);
   mla_decode_into(out, lse, q, cache, table, lengths, scale, cache_scale, q_scale, plan);
   return {out, lse};
+}
+
+void mla_sparse_into(const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& cache, const Tensor& slots,
+                     double scale, const MaybeTensor& cache_scale, const MaybeTensor& q_scale) {
+  const Scope scope("mla_sparse", q);
+  scope.finish(ferrule::mla_sparse(scope.context(), {view(out), view(lse)}, view(q), {view(cache), view(cache_scale)},
+                                   view(slots), static_cast<float>(scale), view(q_scale)),
+               out, lse, q, cache, slots, scale, cache_scale, q_scale);
+}
+
+Pair mla_sparse(const Tensor& q, const Tensor& cache, const Tensor& slots, double scale, const MaybeTensor& cache_scale,
+                const MaybeTensor& q_scale, int64_t latent) {
+  const auto [out, lse] = allocate_latents("mla_sparse", q, latent, q_scale);
+  mla_sparse_into(out, lse, q, cache, slots, scale, cache_scale, q_scale);
+  return {out, lse};
+}
+
+void mla_indexer_into(const Tensor& out, const Tensor& q, const Tensor& weights, const Tensor& cache,
+                      const Tensor& table, const Tensor& lengths, const MaybeTensor& scale) {
+  const Scope scope("mla_indexer", q);
+  scope.finish(ferrule::mla_indexer(scope.context(), view(out), view(q), view(weights), {view(cache), view(scale)},
+                                    {view(table), view(lengths)}),
+               out, q, weights, cache, table, lengths, scale);
+}
+
+Tensor mla_indexer(const Tensor& q, const Tensor& weights, const Tensor& cache, const Tensor& table,
+                   const Tensor& lengths, const MaybeTensor& scale, int64_t top_k) {
+  if (top_k < 0) throw std::invalid_argument(text("mla_indexer: top_k must be at least 0, got ", top_k));
+  Tensor out = allocate(q, with_last_size(weights, top_k), ScalarType::Int);
+  mla_indexer_into(out, q, weights, cache, table, lengths, scale);
+  return out;
 }
 
 void mla_prefill_into(const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& k, const Tensor& v,
@@ -113,6 +148,13 @@ Pair merge_attention(const Tensor& out_a, const Tensor& lse_a, const Tensor& out
                                            "Tensor q, Tensor cache, Tensor block_table, Tensor seq_lens, float scale, "
                                            "Tensor? cache_scale, Tensor? q_scale, Tensor? plan",
                                            "int latent_dim");
+  define_both<mla_sparse, mla_sparse_into>(
+      "mla_sparse", "Tensor(a!) out, Tensor(b!) lse",
+      "Tensor q, Tensor cache, Tensor slots, float scale, Tensor? cache_scale, Tensor? q_scale", "int latent_dim");
+  define_both<mla_indexer, mla_indexer_into>(
+      "mla_indexer", "Tensor(a!) out",
+      "Tensor q, Tensor weights, Tensor cache, Tensor block_table, Tensor seq_lens, Tensor? cache_scale",
+      "SymInt top_k");
   define_both<mla_prefill, mla_prefill_into>(
       "mla_prefill", "Tensor(a!) out, Tensor(b!) lse",
       "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, float scale, bool causal");

@@ -18,9 +18,15 @@ struct DeltaRule {
   Values q = {}, k = {}, v = {}, g = {}, beta = {}, state = {};
   Values a_log = {}, dt_bias = {};
   int64_t tokens_a_part = 1;
+  int64_t gate_size = 1;  // For KDA, that of a key.
 
   int64_t head_size() const { return key_size * value_size; }
-  int64_t tokens() const { return std::ssize(g) / heads; }
+  int64_t tokens() const { return std::ssize(beta) / heads; }
+
+  DeltaRule& gating_channels(bool does = true) {
+    gate_size = does ? key_size : 1;
+    return *this;
+  }
 
   DeltaRule& fill(Fixture& fixture) {
     const auto random = [&](int64_t size, DType type, double deviation) {
@@ -32,7 +38,7 @@ struct DeltaRule {
     q = random(key_heads * key_size, dtype, deviation);
     k = random(key_heads * key_size, dtype, deviation);
     v = random(heads * value_size, dtype, 1);
-    g = random(heads, kFloat32, 0.03);
+    g = random(heads * gate_size, kFloat32, 0.03);
     beta = random(heads, kFloat32, 1);
     for (double& value : g) value = -std::abs(value);
     for (double& value : beta) value = rounded(1 / (1 + std::exp(value)), dtype);
@@ -73,14 +79,19 @@ struct DeltaRule {
       const Values key = key_of(k, token, head);
       const Values query = key_of(q, token, head);
       const int64_t at = token * heads + head;
-      const double decay =
-          a_log.empty() ? std::exp(g[at]) : std::pow(1 + std::exp(g[at] + dt_bias[head]), -std::exp(a_log[head]));
+      for (int64_t i = 0; i < key_size; ++i) {
+        const double gate = g[at * gate_size + i % gate_size];
+        const double decay = a_log.empty() ? std::exp(gate)
+                                           : std::pow(1 + std::exp(gate + dt_bias[head * gate_size + i % gate_size]),
+                                                      -std::exp(a_log[head]));
+        for (int64_t row = 0; row < value_size; ++row) memory[row * key_size + i] *= decay;
+      }
       const double rate = a_log.empty() ? beta[at] : 1 / (1 + std::exp(-beta[at]));
       for (int64_t row = 0; row < value_size; ++row) {
         double* values = &memory[row * key_size];
         const double delta =
-            rate * (v[at * value_size + row] - decay * std::inner_product(key.begin(), key.end(), values, 0.0));
-        for (int64_t i = 0; i < key_size; ++i) values[i] = decay * values[i] + delta * key[i];
+            rate * (v[at * value_size + row] - std::inner_product(key.begin(), key.end(), values, 0.0));
+        for (int64_t i = 0; i < key_size; ++i) values[i] += delta * key[i];
         out[at * value_size + row] =
             std::inner_product(query.begin(), query.end(), values, 0.0) * (scale ? *scale : 1 / std::sqrt(key_size));
       }
@@ -108,13 +119,15 @@ struct DeltaRule {
     fixture.trying(dtype, " with a state of ", state_dtype, ", ", value_size, " x ", key_size, ", ", tokens(),
                    " tokens, ", name_of(layout));
     const Dims gates = fixture.below(2) == 0 ? Dims{tokens(), heads} : Dims{tokens(), key_heads, heads / key_heads};
-    const std::array in{fixture.input(dtype, {tokens(), key_heads, key_size}, q, layout),
-                        fixture.input(dtype, {tokens(), key_heads, key_size}, k, layout),
-                        fixture.input(dtype, {tokens(), heads, value_size}, v, layout),
-                        fixture.input(kFloat32, gates, g, layout),
-                        fixture.input(dtype, gates, beta, layout),
-                        fixture.input(kFloat32, {std::ssize(a_log)}, a_log, layout),
-                        fixture.input(dtype, {std::ssize(dt_bias)}, dt_bias, layout)};
+    const std::array in{
+        fixture.input(dtype, {tokens(), key_heads, key_size}, q, layout),
+        fixture.input(dtype, {tokens(), key_heads, key_size}, k, layout),
+        fixture.input(dtype, {tokens(), heads, value_size}, v, layout),
+        fixture.input(kFloat32, gate_size > 1 ? Dims{tokens(), heads, key_size} : gates, g, layout),
+        fixture.input(dtype, gates, beta, layout),
+        fixture.input(kFloat32, {std::ssize(a_log)}, a_log, layout),
+        fixture.input(dtype, gate_size > 1 ? Dims{std::ssize(a_log), key_size} : Dims{std::ssize(a_log)}, dt_bias,
+                      layout)};
     DeltaRuleOptions options{scale, l2norm};
     if (!a_log.empty()) options = {scale, l2norm, in[5].view(), in[6].view()};
     return batch.attempt(fixture, layout, [&](const Context& context, const PooledSequences& sequences) {
@@ -170,7 +183,57 @@ const Case kCrowded("gated_delta_rule: size 128, with more heads than a device h
   DeltaRule{Batch::of(fixture, {33, 200, 64, 1, 45, 32}), kBFloat16, 128, 128, 4, 16, fixture.pick(kFloatTypes)}
       .fill(fixture)
       .check(fixture);
+  for (const auto& [dtype, value_size] : {std::pair<DType, int64_t>{kBFloat16, 64}, {kFloat16, 128}})
+    DeltaRule{Batch::of(fixture, {450, 0, 33, 2, 97, 32, 5, 64}), dtype, 128, value_size, 3, 9}.fill(fixture).check(
+        fixture);
 });
+
+const Case kLong("gated_delta_rule: size 128, with few long sequences and little decay", [](Fixture& fixture) {
+  for (const auto& [dtype, is_kda] : {std::pair{kBFloat16, false}, {kFloat16, false}, {kBFloat16, true}}) {
+    DeltaRule rule{Batch::of(fixture, {2100, 300, 40, 1}), dtype, 128, 128, 1, 1};
+    // Early tokens then still matter at the end.
+    for (double& value : rule.gating_channels(is_kda).fill(fixture).g) value /= 64;
+    for (double& value : rule.beta) value /= 16;
+    rule.check(fixture);
+  }
+});
+
+const Case kChannels("gated_delta_rule: a gate for each key channel (KDA)", [](Fixture& fixture) {
+  for (const auto& [key_size, value_size] :
+       {std::pair<int64_t, int64_t>{128, 128}, {128, 64}, {16, 32}, {80, 64}, {3, 9}, {136, 16}}) {
+    for (const DType dtype : kFloatTypes) {
+      DeltaRule rule{Batch::of(fixture, {1, 0, 31, 32, 70, 12}),
+                     dtype,
+                     key_size,
+                     value_size,
+                     2,
+                     2 * (1 + fixture.below(2)),
+                     fixture.pick(kFloatTypes),
+                     fixture.below(2) == 0};
+      rule.gating_channels().fill(fixture).check(fixture, key_size == 128 ? Layout::kDense : fixture.pick(kLayouts));
+    }
+  }
+  Batch drafts = Batch::of(fixture, {4, 3, 4}, 4);
+  drafts.accepted = {4, 1, 2};
+  DeltaRule{drafts, kBFloat16, 128, 64}.gating_channels().fill(fixture).check(fixture);
+});
+
+const Case kStrongChannels("gated_delta_rule: KDA with strong decay in some channels, and with raw gates",
+                           [](Fixture& fixture) {
+                             for (const auto& [dtype, size] : kForms) {
+                               DeltaRule rule{Batch::of(fixture, {100, 3}), dtype, size, size};
+                               for (double& value : rule.gating_channels().fill(fixture).g)
+                                 value = fixture.below(9) == 0
+                                             ? fixture.pick(std::array{-6.0, -90.0, -3e4, -double{INFINITY}})
+                                             : value;
+                               rule.q = rule.k;
+                               rule.check(fixture);
+                               rule.g = fixture.normal(std::ssize(rule.g), kFloat32, 2);
+                               rule.a_log = {2.75, -4};
+                               rule.dt_bias = fixture.normal(2 * size, dtype, 8);
+                               rule.check(fixture);
+                             }
+                           });
 
 const Case kSizes("gated_delta_rule: other sizes, layouts and types of state", [](Fixture& fixture) {
   for (const auto& [key_size, value_size] :

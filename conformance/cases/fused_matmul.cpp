@@ -140,6 +140,42 @@ const Case kMlp("fused product: a norm, a gated activation and a residual, in ev
   }
 });
 
+const Case kHeadNorms("fused RoPE: the norms of the heads of q, k and v", [](Fixture& fixture) {
+  for (const auto& [size, rotated] : {std::pair<int64_t, int64_t>{128, 128}, {256, 64}, {64, 64}, {40, 20}}) {
+    for (const DType dtype : kFloatTypes) {
+      const int64_t tokens = 1 + fixture.below(5);
+      const int64_t normed = 1 + fixture.below(3);
+      fixture.trying(dtype, ", ", tokens, " tokens, ", rotated, " of ", size, ", ", normed, " norms");
+      Program program(fixture, dtype);
+      const TensorView joined = program.input({tokens, 9 * size});
+      std::vector<TensorView> heads;
+      std::string names;
+      for (const auto& [first, count] : {std::pair<int64_t, int64_t>{0, 5}, {5, 2}, {7, 2}}) {
+        const TensorView x = columns(joined, first * size, {1, tokens, count, size}, {0, 9 * size, size, 1});
+        if (std::ssize(heads) >= normed) {
+          heads.push_back(x);
+          continue;
+        }
+        const TensorView out = heads.emplace_back(program.result(x.shape()));
+        std::optional<TensorView> weight;
+        if (first < 7) weight = program.input({size}, fixture.pick(kFloatTypes));
+        program.add([=](const Context& in) { return rms_norm(in, out, x, weight, {1e-5F, weight ? 1.0F : 0.0F}); });
+        names += "rms_norm+";
+      }
+      const Angles angles{program.input({1, tokens, rotated}), program.input({1, tokens, rotated})};
+      const KeyValues cache{program.result({1, 2, 5, size}), program.result({1, 2, 5, size})};
+      const Tensor slots = fixture.input(kInt32, {1, 5}, {3, -1, 0, 4, 1});
+      const TensorView q = program.result(heads[0].shape());
+      program.add([&](const Context& in) {
+        return rope_write_cache(in, q, heads[0], heads[1], heads[2], angles, cache,
+                                columns(slots, 0, {1, tokens}, {5, 1}));
+      });
+      const std::string fused = program.check();
+      expect(fused == names + "rope_write_cache", "the ops became ", fused);
+    }
+  }
+});
+
 const Case kAttention(
     "fused product: q, k and v of two types, with biases, RoPE and the cache's write", [](Fixture& fixture) {
       using enum QuantType;

@@ -1,4 +1,4 @@
-// What the cases of latent attention share.
+// What the cases of latent and of paged attention share.
 #pragma once
 
 #include <algorithm>
@@ -49,6 +49,11 @@ struct Paged {
 
   int64_t sequences() const { return static_cast<int64_t>(lengths.size()); }
 
+  double slot(int64_t sequence, int64_t key) const {
+    return table[sequence * columns + key / page_size] * static_cast<double>(page_size) +
+           static_cast<double>(key % page_size);
+  }
+
   void fill(Fixture& fixture) {
     for (const double length : lengths) {
       const auto count = static_cast<int64_t>(length);
@@ -92,20 +97,24 @@ struct Oracle {
   int64_t width;
   Values out = {};
   Values lse = {};
+  std::optional<float> softcap = {};
 
   struct Run {
     const double* first;
     int64_t pitch;
   };
 
-  void add(const double* query, int64_t depth, Run keys, Run values, int64_t count, double scale) {
+  void add(const double* query, int64_t depth, Run keys, Run values, int64_t count, double scale,
+           double sink = -INFINITY) {
     Values weights(std::max<int64_t>(count, 0));
     for (int64_t key = 0; key < count; ++key)
       weights[key] = scale * std::inner_product(query, query + depth, keys.first + key * keys.pitch, 0.0);
+    for (double& weight : weights) weight = softcap ? *softcap * std::tanh(weight / *softcap) : weight;
     const double largest = count > 0 ? std::ranges::max(weights) : 0;
     double total = 0;
     for (double& weight : weights) total += weight = std::exp(weight - largest);
     lse.push_back(largest + std::log(total));
+    total += std::exp(sink - largest);
     out.resize(out.size() + width);
     double* sums = &out[out.size() - width];
     for (int64_t key = 0; key < count; ++key) {
@@ -121,10 +130,15 @@ struct Oracle {
   /// The contract's bounds, for each row by itself.
   void compare(const Tensor& got_out, const Tensor& got_lse) const {
     const DType dtype = got_out.view().dtype();
-    const double bound = dtype == DType::kFloat32 ? 1e-4 : (dtype == DType::kFloat16 ? 2e-3 : 1e-2);
     expect_within(got_lse.values(), lse, [&](size_t i) {
       return std::isinf(lse[i]) ? 0 : (dtype == DType::kFloat32 ? 1e-5 * std::max(std::abs(lse[i]), 1.0) : 1e-2);
     });
+    compare(got_out);
+  }
+
+  void compare(const Tensor& got_out) const {
+    const DType dtype = got_out.view().dtype();
+    const double bound = dtype == DType::kFloat32 ? 1e-4 : (dtype == DType::kFloat16 ? 2e-3 : 1e-2);
     const Values got = got_out.values();
     for (int64_t at = 0; at < std::ssize(out); at += width) {
       const Values row(got.begin() + at, got.begin() + at + width);

@@ -134,7 +134,7 @@ const Case kRings("mla_decode: workers with many tiles and sequences each", [](F
   // first.
   for (const Values& planned : {Values{1, 1, 1, 1}, Values{1, 1, 1, 1e6}}) {
     for (const auto& [cache_type, heads] :
-         {std::pair<DType, int64_t>{kBFloat16, 4}, {kFloat8E4M3, 4}, {kBFloat16, 33}}) {
+         {std::pair<DType, int64_t>{kBFloat16, 4}, {kFloat8E4M3, 4}, {kBFloat16, 33}, {kFloat8E4M3, 33}}) {
       Decode decode{{cache_type, 576, 16, {300, 0, 95, 10}}, kBFloat16, 1, heads};
       decode.fill(fixture).planned_lengths = planned;
       decode.check(fixture);

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "ferrule/context.h"
-#include "ferrule/tensor.h"
+#include "ferrule/paged.h"
 
 namespace ferrule {
 
@@ -68,5 +68,21 @@ struct AttentionOptions {
 /// A query that sees no key gives zeros.
 FERRULE_API Status attention(const Context& context, const TensorView& out, const TensorView& q, const KeyValues& cache,
                              const std::optional<TensorView>& lengths, const AttentionOptions& options = {});
+
+/// Pages of one dtype, each [pages, page size, key heads, D].
+struct PagedKeyValues {
+  CachePages keys;
+  CachePages values;
+};
+
+/// Writes k and v [T, key heads, D] at `slots` [T]. A negative one is skipped.
+FERRULE_API Status paged_write_cache(const Context& context, const TensorView& k, const TensorView& v,
+                                     const PagedKeyValues& cache, const TensorView& slots);
+
+/// `attention` over paged caches. It is causal, and takes no mask. Pages that lie wholly before the window are not
+/// read.
+FERRULE_API Status paged_attention(const Context& context, const TensorView& out, const TensorView& q,
+                                   const PagedKeyValues& cache, const PagedSequences& sequences,
+                                   const AttentionOptions& options = {});
 
 }  // namespace ferrule

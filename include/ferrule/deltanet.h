@@ -50,7 +50,7 @@ struct DeltaRuleInputs {
   TensorView k;
   /// [T, HV, V]. Head h has key head h / (HV / H).
   TensorView v;
-  /// [T, HV] or [T, H, HV / H]
+  /// [T, HV] or [T, H, HV / H]. g may also be [T, HV, K], with a gate for each key channel (KDA).
   TensorView g;
   TensorView beta;
 };
@@ -61,7 +61,7 @@ struct DeltaRuleOptions {
   /// First multiplies q and k by rsqrt(sum of squares + 1e-6).
   bool l2norm = true;
   /// [HV], both or neither. With them the gates come raw: g stands for -exp(a_log) * softplus(g + dt_bias), and beta
-  /// for sigmoid(beta).
+  /// for sigmoid(beta). For KDA, dt_bias is [HV, K].
   std::optional<TensorView> a_log = {};
   std::optional<TensorView> dt_bias = {};
 };

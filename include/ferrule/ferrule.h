@@ -17,7 +17,7 @@
 extern "C" {
 #endif
 
-#define FERRULE_ABI_VERSION 2
+#define FERRULE_ABI_VERSION 3
 
 /* The library serves this header if its version is at least FERRULE_ABI_VERSION. */
 FERRULE_API int32_t ferrule_abi_version(void);
@@ -289,6 +289,18 @@ FERRULE_API ferrule_status ferrule_attention_with_sinks(const ferrule_context* c
                                                         const ferrule_tensor* values, const ferrule_tensor* lengths,
                                                         const ferrule_tensor* mask, float scale, bool causal,
                                                         int64_t window, float softcap, const ferrule_tensor* sinks);
+/* A scale is NULL unless its cache is FP8. */
+FERRULE_API ferrule_status ferrule_paged_write_cache(const ferrule_context* context, const ferrule_tensor* k,
+                                                     const ferrule_tensor* v, const ferrule_tensor* keys,
+                                                     const ferrule_tensor* key_scale, const ferrule_tensor* values,
+                                                     const ferrule_tensor* value_scale, const ferrule_tensor* slots);
+/* `window` and `softcap` are 0 for none, and `sinks` may be NULL. */
+FERRULE_API ferrule_status ferrule_paged_attention(const ferrule_context* context, const ferrule_tensor* out,
+                                                   const ferrule_tensor* q, const ferrule_tensor* keys,
+                                                   const ferrule_tensor* key_scale, const ferrule_tensor* values,
+                                                   const ferrule_tensor* value_scale, const ferrule_tensor* block_table,
+                                                   const ferrule_tensor* seq_lens, float scale, int64_t window,
+                                                   float softcap, const ferrule_tensor* sinks);
 
 /* mla.h */
 
@@ -307,6 +319,15 @@ FERRULE_API ferrule_status ferrule_mla_decode(const ferrule_context* context, co
                                               const ferrule_tensor* q_scale, const ferrule_tensor* cache,
                                               const ferrule_tensor* cache_scale, const ferrule_tensor* block_table,
                                               const ferrule_tensor* seq_lens, const ferrule_tensor* plan, float scale);
+FERRULE_API ferrule_status ferrule_mla_sparse(const ferrule_context* context, const ferrule_tensor* out,
+                                              const ferrule_tensor* lse, const ferrule_tensor* q,
+                                              const ferrule_tensor* q_scale, const ferrule_tensor* cache,
+                                              const ferrule_tensor* cache_scale, const ferrule_tensor* slots,
+                                              float scale);
+FERRULE_API ferrule_status ferrule_mla_indexer(const ferrule_context* context, const ferrule_tensor* slots,
+                                               const ferrule_tensor* q, const ferrule_tensor* weights,
+                                               const ferrule_tensor* cache, const ferrule_tensor* cache_scale,
+                                               const ferrule_tensor* block_table, const ferrule_tensor* seq_lens);
 FERRULE_API ferrule_status ferrule_mla_prefill(const ferrule_context* context, const ferrule_tensor* out,
                                                const ferrule_tensor* lse, const ferrule_tensor* q,
                                                const ferrule_tensor* k, const ferrule_tensor* v,

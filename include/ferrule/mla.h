@@ -5,25 +5,12 @@
 #include <optional>
 
 #include "ferrule/context.h"
-#include "ferrule/tensor.h"
+#include "ferrule/paged.h"
 
 namespace ferrule {
 
-/// Slot s is row s % page size of page s / page size.
-struct LatentCache {
-  /// [pages, page size, L + R]
-  TensorView pages;
-  /// One float32, for a cache of FP8 codes and no other. They stand for value / scale.
-  std::optional<TensorView> scale = {};
-};
-
-/// Indices, as everywhere, are int32 or int64.
-struct PagedSequences {
-  /// [B, columns]: each sequence's pages. Those past its length are not read.
-  TensorView block_table;
-  /// [B]
-  TensorView lengths;
-};
+/// Its pages are [pages, page size, L + R].
+using LatentCache = CachePages;
 
 /// [..., width] and [...]
 struct Attended {
@@ -56,6 +43,19 @@ struct MlaDecodeOptions {
 FERRULE_API Status mla_decode(const Context& context, const Attended& result, const TensorView& q,
                               const LatentCache& cache, const PagedSequences& sequences, float scale,
                               const MlaDecodeOptions& options = {});
+
+/// Sparse attention of q [T, H, L + R]: each token sees the cache rows at its `slots` [T, k], but for negative ones.
+/// The result is [T, H, L]. `q_scale` is as for `mla_decode`.
+FERRULE_API Status mla_sparse(const Context& context, const Attended& result, const TensorView& q,
+                              const LatentCache& cache, const TensorView& slots, float scale,
+                              const std::optional<TensorView>& q_scale = {});
+
+/// DeepSeek's indexer. With q [B, S, H, D] and `weights` [B, S, H], a row of `cache` [pages, page size, D] scores the
+/// sum over the heads of weight * relu(q . row). `slots` (int32, [B, S, k]) = the slots of the best k keys that each
+/// query sees, in the sequence's order, and then -1. Of a tie, the earlier key wins. Queries see what those of
+/// `mla_decode` do.
+FERRULE_API Status mla_indexer(const Context& context, const TensorView& slots, const TensorView& q,
+                               const TensorView& weights, const CachePages& cache, const PagedSequences& sequences);
 
 /// Attention of q [Tq, H, D] over k [Tk, H, D] and v [Tk, H, Dv]. Sequence i has the tokens from starts[i] to
 /// starts[i + 1] of each, and a causal mask aligns their ends. Later queries are padding.

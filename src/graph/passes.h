@@ -27,6 +27,9 @@ void fuse_add_rms_norm(Ops& ops, const Context& context);
 /// An RMS norm, or the choice of experts, joins the product that reads it.
 void fuse_prologues(Ops& ops, const Context& context);
 
+/// The norms of the heads of q, k and v join the RoPE that reads them.
+void fuse_head_norms(Ops& ops, const Context& context);
+
 /// The pass of `Recording::move_caches`. If it fails, the ops are of no more use.
 bool move_caches(Ops& ops, std::span<const MovedTensor> moves, const Context& context);
 

@@ -100,6 +100,7 @@ void Recording::optimize(const Context& context, const MemoryRoles& roles) {
   graph::fuse_sibling_products(ops, context);
   graph::fuse_add_rms_norm(ops, context);
   graph::fuse_prologues(ops, context);
+  graph::fuse_head_norms(ops, context);
 
   const size_t hoisted = all.size();
   std::ranges::move(ops, std::back_inserter(all));

@@ -6,7 +6,10 @@
 #include "kernel/deltanet_args.h"
 #include "kernel/fused_matmul_args.h"
 #include "kernel/mla_args.h"
+#include "kernel/norm_rope_args.h"
+#include "kernel/paged_attention_args.h"
 #include "kernel/sample_args.h"
+#include "kernel/sparse_args.h"
 
 namespace ferrule {
 
@@ -69,10 +72,10 @@ struct ReadProbeArgs {
 };
 
 /// A struct's position in this list is its number in `Backend::choose`.
-using AllArgs =
-    TypeList<CopyArgs, NormArgs, GateArgs, Fp8Args, NormFp8Args, DequantizeArgs, QuantizeArgs, MatmulArgs, RepackArgs,
-             FillArgs, ReadProbeArgs, RopeArgs, AttentionArgs, TopExpertsArgs, CombineArgs, ExpertScoresArgs,
-             WriteCacheArgs, GatherCacheArgs, PlanArgs, MlaDecodeArgs, MlaPrefillArgs, MergeArgs, ConvArgs,
-             DeltaRuleArgs, LayerNormArgs, CosSinArgs, FusedMatmulArgs, SampleArgs, AppendTokensArgs>;
+using AllArgs = TypeList<CopyArgs, NormArgs, GateArgs, Fp8Args, NormFp8Args, DequantizeArgs, QuantizeArgs, MatmulArgs,
+                         RepackArgs, FillArgs, ReadProbeArgs, RopeArgs, AttentionArgs, TopExpertsArgs, CombineArgs,
+                         ExpertScoresArgs, WriteCacheArgs, GatherCacheArgs, PlanArgs, MlaDecodeArgs, MlaPrefillArgs,
+                         MergeArgs, ConvArgs, DeltaRuleArgs, LayerNormArgs, CosSinArgs, FusedMatmulArgs, SampleArgs,
+                         AppendTokensArgs, NormRopeArgs, PagedAttentionArgs, SlotTableArgs, IndexerArgs>;
 
 }  // namespace ferrule

@@ -10,7 +10,7 @@
 namespace ferrule {
 
 /// Raise this with any change to this file or to an argument struct: the loader refuses a module of another version.
-inline constexpr int kModuleVersion = 9;
+inline constexpr int kModuleVersion = 10;
 
 inline constexpr size_t kScratchAlignment = 256;
 

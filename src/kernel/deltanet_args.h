@@ -165,10 +165,10 @@ struct DeltaRuleArgs {
   Rows q;
   Rows k;
   Rows v;
-  Rows g;
+  Rows g;  // Of one value, or with a gate for each key channel (KDA) of as many as a key.
   Rows beta;
   Rows a_log;
-  Rows dt_bias;
+  Rows dt_bias;  // One row, or for KDA a row for each head.
   Rows state;
   StatePool pool;
   int heads;
@@ -177,6 +177,7 @@ struct DeltaRuleArgs {
   bool l2norm;
 
   FERRULE_HOST_INLINE int key_size() const { return static_cast<int>(q.width); }
+  FERRULE_HOST_INLINE bool gates_channels() const { return g.width > 1; }
   FERRULE_HOST_INLINE int value_size() const { return static_cast<int>(out.width); }
   FERRULE_INLINE int64_t value_row(int64_t token, int head) const { return token * heads + head; }
   FERRULE_INLINE int64_t key_row(int64_t token, int head) const {
@@ -193,23 +194,39 @@ struct DeltaRuleArgs {
     return pool.is_padding(slot) ? -1 : slot;
   }
 
-  /// `math` has `exp2` and `log2`.
+  /// `math` has `exp2` and `log2`. For KDA, only `beta` is of use.
   template <class Math>
   FERRULE_INLINE Gates gates(const Math& math, int64_t token, int head) const {
+    return gates(math, g.row(value_row(token, head)), beta.row(value_row(token, head)), head);
+  }
+
+  template <class Math>
+  FERRULE_INLINE Gates gates(const Math& math, const uint8_t* g_row, const uint8_t* beta_row, int head) const {
     // All four are in flight before the first is converted.
-    const uint32_t bits[] = {bits_at(g.row(value_row(token, head)), g.dtype, 0),
-                             bits_at(beta.row(value_row(token, head)), beta.dtype, 0),
+    const uint32_t bits[] = {bits_at(g_row, g.dtype, 0), bits_at(beta_row, beta.dtype, 0),
                              a_log.exists() ? bits_at(dt_bias.data, dt_bias.dtype, head) : 0,
                              a_log.exists() ? bits_at(a_log.data, a_log.dtype, head) : 0};
     const float a = value_of(bits[0], g.dtype);
     const float b = value_of(bits[1], beta.dtype);
     if (!a_log.exists()) return {a * kLog2E, b};
-    const float x = a + value_of(bits[2], dt_bias.dtype);
+    const float rate = math.exp2(value_of(bits[3], a_log.dtype) * kLog2E);
+    return {raw_log2_decay(math, a + value_of(bits[2], dt_bias.dtype), rate), 1 / (1 + math.exp2(b * kMinusLog2E))};
+  }
+
+  /// exp(a_log)
+  template <class Math>
+  FERRULE_INLINE float decay_rate(const Math& math, int head) const {
+    return math.exp2(load_float(a_log.data, a_log.dtype, head) * kLog2E);
+  }
+
+  /// `x` is g + dt_bias.
+  template <class Math>
+  static FERRULE_INLINE float raw_log2_decay(const Math& math, float x, float rate) {
     // softplus(x) = max(x, 0) + log(1 + power). The sum with 1 would lose a small power's digits.
     const float power = math.exp2(-magnitude(x) * kLog2E);
-    const float tail = power < 0.01F ? power * (1 - power * (0.5F - power / 3)) * kLog2E : math.log2(1 + power);
-    const float rate = math.exp2(value_of(bits[3], a_log.dtype) * kLog2E);
-    return {-rate * (max_of(x, 0.0F) * kLog2E + tail), 1 / (1 + math.exp2(b * kMinusLog2E))};
+    const float tail =
+        power < 0.01F ? power * (1 - power * (0.5F - power * (1.0F / 3))) * kLog2E : math.log2(1 + power);
+    return -rate * (max_of(x, 0.0F) * kLog2E + tail);
   }
 
  private:

@@ -20,9 +20,11 @@ struct QueryBlock {
   int token_rows;
   bool is_bad;    // It reads through an index that is past its table, and gives NaN.
   int slot = -1;  // For its results, if they are only a part.
+  int key_head = 0;
 
   FERRULE_INLINE int64_t row(int index) const { return first_row + index * row_step; }
-  FERRULE_INLINE int end_of(int index) const { return min_of(keys.end, diagonal + (first_head + index) / token_rows); }
+  FERRULE_INLINE int diagonal_of(int index) const { return diagonal + (first_head + index) / token_rows; }
+  FERRULE_INLINE int end_of(int index) const { return min_of(keys.end, diagonal_of(index)); }
 };
 
 /// From a softmax's largest score, as an exponent of 2, and its sum of powers.
@@ -39,6 +41,8 @@ struct SoftmaxEnd {
 struct FlashArgs {
   /// Kernels keep a row on the stack or in shared memory.
   static constexpr int kMaxWidth = 1280;
+  /// Whether there may be a window, a cap on the scores, and sinks.
+  static constexpr bool kHasOptions = false;
 
   Rows out;  // A row for each token and head.
   Rows lse;
@@ -60,6 +64,12 @@ struct MlaDecodeArgs : FlashArgs {
   FERRULE_INLINE float value_scale() const { return scale_or_one(keys.cache.scale); }
   /// The factor from dot products to exponents of 2.
   FERRULE_INLINE float score_scale() const { return scale * kLog2E * scale_or_one(q_scale) * value_scale(); }
+
+  /// The blocks of a sequence's queries, and the first row of each.
+  int block_count(int most_rows) const { return ceil_div(sequence_rows(), most_rows); }
+  static FERRULE_INLINE int first_row(int block, int most_rows) { return block * most_rows; }
+  /// The keys that any of those queries sees.
+  FERRULE_INLINE KeyRange seen_keys(int64_t sequence) const { return {0, keys.length(sequence)}; }
 
   FERRULE_INLINE QueryBlock block(int64_t sequence, int first, int most_rows) const {
     const int length = keys.length(sequence);

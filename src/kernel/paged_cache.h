@@ -1,4 +1,4 @@
-// The latent cache, and the arguments of the kernels that only move or count its rows.
+// A paged cache, and the arguments of the kernels that only move or count its rows.
 #pragma once
 
 #include "base/float16.h"
@@ -43,6 +43,7 @@ struct PagedKeys {
   Indices lengths;
   int64_t sequences;
   int capacity;
+  bool are_pages_checked = false;
 
   FERRULE_INLINE bool fits(int64_t sequence) const { return lengths[sequence] >= 0 && lengths[sequence] <= capacity; }
   /// 0 unless it fits.
@@ -52,24 +53,32 @@ struct PagedKeys {
   FERRULE_INLINE int64_t page(int64_t sequence, int column) const {
     return Indices{table.row(sequence), table.dtype}[column];
   }
+  /// Its low 32 bits, which take a load and no other instruction. So a thread can go on while that is in flight.
+  FERRULE_INLINE int32_t page_bits(int64_t sequence, int column) const {
+    return table.row<int32_t>(sequence)[column * (table.dtype == DType::kInt32 ? 1U : 2U)];
+  }
   FERRULE_INLINE bool exists(int64_t page) const { return page >= 0 && page < cache.pages; }
 
   /// Page 0 stands in for one that does not exist.
-  FERRULE_INLINE const uint8_t* row_in(int64_t page, int key) const {
+  FERRULE_INLINE const uint8_t* row_in(const PagedCache& rows, int64_t page, int key) const {
     const int within = key - column(key) * static_cast<int>(cache.page_size.value);
-    return cache.data + (exists(page) ? page : 0) * cache.page_pitch + within * cache.row_pitch;
+    return rows.data + (exists(page) ? page : 0) * rows.page_pitch + within * rows.row_pitch;
   }
+  FERRULE_INLINE const uint8_t* row_in(int64_t page, int key) const { return row_in(cache, page, key); }
   FERRULE_INLINE const uint8_t* row(int64_t sequence, int key) const {
     return row_in(page(sequence, column(key)), key);
   }
 };
 
+/// A row of the cache is one of `latent`, and then one of `k_rope`. Those have a row for each token and head.
 struct WriteCacheArgs {
   PagedCache cache;
   Rows latent;
   Rows k_rope;
   Indices slots;
   int64_t tokens;
+  int64_t heads = 1;
+  int64_t head_pitch = 0;  // In the cache.
 };
 
 struct GatherCacheArgs {
@@ -88,10 +97,11 @@ struct PlanArgs {
   int64_t* out;
   Indices lengths;
   int64_t sequences;
-  bool in_tiles;  // Otherwise a length is its own cost.
+  bool in_tiles;                          // Otherwise a length is its own cost.
+  int most_keys = PagedKeys::kMaxLength;  // That a sequence's queries see.
 
   FERRULE_INLINE int cost(int64_t sequence) const {
-    const auto length = static_cast<int>(min_of<int64_t>(max_of<int64_t>(lengths[sequence], 0), PagedKeys::kMaxLength));
+    const auto length = static_cast<int>(min_of<int64_t>(max_of<int64_t>(lengths[sequence], 0), most_keys));
     return in_tiles ? kOverhead + max_of(ceil_div(length, kTileKeys), 1) : length;
   }
 };

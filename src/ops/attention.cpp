@@ -2,57 +2,12 @@
 
 #include <cmath>
 
-#include "ops/check.h"
+#include "ops/key_values.h"
+#include "ops/paged_cache.h"
 #include "ops/views.h"
-#include "runtime/call.h"
 
 namespace ferrule {
 namespace {
-
-void check_cache(Check& check, const KeyValues& cache, const TensorView& q) {
-  check.floats("key_cache", cache.keys, 4);
-  if (!check) return;
-  check.dtype("key_cache", cache.keys, {q.dtype()});
-  check.shape("key_cache", cache.keys, {q.size(0), cache.keys.size(1), cache.keys.size(2), q.size(3)});
-  check.tensor("value_cache", cache.values).like("value_cache", cache.values, cache.keys);
-}
-
-Check check_rope(const char* op, const TensorView& q, const TensorView& k, const Angles& angles) {
-  Check check(op);
-  check.floats("q", q, 4);
-  check.floats("k", k, 4);
-  check.floats("cos", angles.cos).has_rows("cos", angles.cos);
-  check.tensor("sin", angles.sin).like("sin", angles.sin, angles.cos);
-  if (!check) return check;
-  check.dtype("k", k, {q.dtype()}).shape("k", k, {q.size(0), q.size(1), k.size(2), q.size(3)});
-  const int64_t rotated = angles.cos.size(-1);
-  check.that(rotated > 0 && rotated % 2 == 0 && rotated <= q.size(3), "cos must have rows of an even size from 2 to ",
-             q.size(3), ", got ", rotated);
-  check.that(angles.pairs <= RopePairs::kAdjacentToHalves, "pairs must be one of RopePairs, got ",
-             static_cast<int>(angles.pairs));
-  check.broadcasts("cos", angles.cos, {q.size(0), q.size(1), rotated});
-  return check;
-}
-
-Rows rope_input(Call& call, const TensorView& x, const TensorView& out, const Angles& angles) {
-  return call.input(x, {.copied = angles.pairs == RopePairs::kAdjacentToHalves && x.data() == out.data()});
-}
-
-RopeArgs rope_args(Call& call, const TensorView& q_out, const TensorView& k_out, const TensorView& q,
-                   const TensorView& k, const Angles& angles) {
-  const Dims shape{q.size(0), q.size(1), angles.cos.size(-1)};
-  return {call.output(q_out),
-          rope_input(call, q, q_out, angles),
-          {},
-          rope_input(call, k, k_out, angles),
-          call.input(broadcast(angles.cos, shape)),
-          call.input(broadcast(angles.sin, shape)),
-          q.size(2),
-          k.size(2),
-          q.size(1),
-          angles.pairs != RopePairs::kHalves,
-          angles.pairs == RopePairs::kAdjacent};
-}
 
 void check_options(Check& check, const AttentionOptions& options) {
   const float scale = options.scale.value_or(1);
@@ -63,63 +18,47 @@ void check_options(Check& check, const AttentionOptions& options) {
   check.that(options.causal || !options.window, "causal must be true with a window, got false");
 }
 
+void check_heads(Check& check, const TensorView& out, const TensorView& q, int64_t key_heads,
+                 const AttentionOptions& options) {
+  check.that(q.size(2) == 0 || (key_heads > 0 && q.size(2) % key_heads == 0), "key_cache must have a divisor of q's ",
+             q.size(2), " heads, got ", key_heads);
+  check.that(q.size(3) <= AttentionArgs::kMaxHeadSize, "q must have heads of at most ", AttentionArgs::kMaxHeadSize,
+             " values, got ", q.size(3));
+  if (const auto& sinks = options.sinks) check.floats("sinks", *sinks).shape("sinks", *sinks, {q.size(2)});
+  check.output("out", out).like("out", out, q);
+}
+
+/// Without the cache, the lengths and the mask.
+AttentionArgs attention_args(Call& call, const TensorView& out, const TensorView& q, int64_t key_heads,
+                             int64_t capacity, const AttentionOptions& options) {
+  return {call.output(out),
+          call.input(q),
+          {},
+          {},
+          {},
+          {},
+          q.size(0) * q.size(1),
+          q.size(1),
+          key_heads,
+          q.size(2) / key_heads,
+          static_cast<int>(capacity),
+          static_cast<int>(min_of<int64_t>(options.window.value_or(INT64_MAX), AttentionArgs::kMaxCapacity)),
+          options.causal,
+          options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q.size(3))))),
+          options.softcap.value_or(0),
+          call.optional_input(options.sinks)};
+}
+
+void check_caches(Check& check, const PagedKeyValues& cache, int64_t head_size) {
+  check_cache(check, cache.keys, 4, "key_cache", "key_scale");
+  check.shape("key_cache", cache.keys.pages, with_width(cache.keys.pages.shape(), head_size));
+  check.tensor("value_cache", cache.values.pages).like("value_cache", cache.values.pages, cache.keys.pages);
+  check_cache(check, cache.values, 4, "value_cache", "value_scale");
+}
+
+int64_t head_pitch(const CachePages& cache, const Rows& rows) { return cache.pages.size(2) > 1 ? rows.pitches[0] : 0; }
+
 }  // namespace
-
-Status rope(const Context& context, const TensorView& q_out, const TensorView& k_out, const TensorView& q,
-            const TensorView& k, const Angles& angles) {
-  Check check = check_rope("rope", q, k, angles);
-  check.output("out[0]", q_out).like("out[0]", q_out, q).output("out[1]", k_out).like("out[1]", k_out, k);
-  if (!check) return check.error();
-
-  Call call(context, "rope", q.device());
-  if (q.element_count() + k.element_count() == 0) return call.run_nothing();
-  RopeArgs args = rope_args(call, q_out, k_out, q, k, angles);
-  args.k_out = call.output(k_out);
-  return call.run(args);
-}
-
-Status rope_write_cache(const Context& context, const TensorView& q_out, const TensorView& q, const TensorView& k,
-                        const TensorView& v, const Angles& angles, const KeyValues& cache, const TensorView& slots) {
-  Check check = check_rope("rope_write_cache", q, k, angles);
-  check.tensor("v", v).like("v", v, k).output("out", q_out).like("out", q_out, q);
-  check_cache(check, cache, q);
-  if (!check) return check.error();
-  check.output("key_cache", cache.keys).output("value_cache", cache.values);
-  check.shape("key_cache", cache.keys, {k.size(0), k.size(2), cache.keys.size(2), k.size(3)});
-  check.indices("slots", slots).shape("slots", slots, {q.size(0), q.size(1)});
-  if (!check) return check.error();
-
-  Call call(context, "rope_write_cache", q.device());
-  if (q.element_count() + k.element_count() == 0) return call.run_nothing();
-  RopeArgs args = rope_args(call, q_out, cache.keys, q, k, angles);
-  args.v = call.input(v);
-  args.slots = call.indices(slots);
-  args.capacity = cache.keys.size(2);
-  if (cache.keys.element_count() > 0) {
-    args.k_out = call.updated(cache.keys);
-    args.v_out = call.updated(cache.values);
-  }
-  return call.run(args);
-}
-
-Status rope_cos_sin(const Context& context, const TensorView& cos, const TensorView& sin, const TensorView& positions,
-                    const TensorView& inv_freq, const CosSinOptions& options) {
-  const auto& axes = options.axes;
-  Check check("rope_cos_sin");
-  check.indices("positions", positions).rank("positions", positions, axes ? 3 : 2).floats("inv_freq", inv_freq, 1);
-  if (axes) check.indices("axes", *axes).shape("axes", *axes, inv_freq.shape());
-  check.that(std::isfinite(options.scale), "scale must be finite, got ", options.scale);
-  if (!check) return check.error();
-  check.output("out[0]", cos).floating("out[0]", cos);
-  check.shape("out[0]", cos, {positions.size(-2), positions.size(-1), 2 * inv_freq.size(0)});
-  check.output("out[1]", sin).like("out[1]", sin, cos);
-  if (!check) return check.error();
-
-  Call call(context, "rope_cos_sin", positions.device());
-  if (cos.element_count() == 0) return call.run_nothing();
-  return call.run(CosSinArgs{call.output(cos), call.output(sin), call.input(inv_freq), call.indices(positions),
-                             axes ? call.indices(*axes) : Indices{}, axes ? positions.size(0) : 1, options.scale});
-}
 
 Status attention(const Context& context, const TensorView& out, const TensorView& q, const KeyValues& cache,
                  const std::optional<TensorView>& lengths, const AttentionOptions& options) {
@@ -128,33 +67,83 @@ Status attention(const Context& context, const TensorView& out, const TensorView
   check_cache(check, cache, q);
   check_options(check, options);
   if (!check) return check.error();
-  const int64_t key_heads = cache.keys.size(1);
   const int64_t capacity = cache.keys.size(2);
   const Dims mask_shape{q.size(0), q.size(1), capacity};
-  check.that(q.size(2) == 0 || (key_heads > 0 && q.size(2) % key_heads == 0), "key_cache must have a divisor of q's ",
-             q.size(2), " heads, got ", key_heads);
-  check.that(q.size(3) <= AttentionArgs::kMaxHeadSize, "q must have heads of at most ", AttentionArgs::kMaxHeadSize,
-             " values, got ", q.size(3));
+  check_heads(check, out, q, cache.keys.size(1), options);
   check.that(capacity <= AttentionArgs::kMaxCapacity, "key_cache must have at most ", AttentionArgs::kMaxCapacity,
              " slots, got ", capacity);
   if (lengths) check.indices("seq_lens", *lengths).shape("seq_lens", *lengths, {q.size(0)});
   if (const auto& mask = options.mask) {
     check.tensor("mask", *mask).dtype("mask", *mask, {DType::kBool}).broadcasts("mask", *mask, mask_shape);
   }
-  if (const auto& sinks = options.sinks) check.floats("sinks", *sinks).shape("sinks", *sinks, {q.size(2)});
-  check.output("out", out).like("out", out, q);
   if (!check) return check.error();
 
   Call call(context, "attention", q.device());
   if (q.element_count() == 0) return call.run_nothing();
-  return call.run(AttentionArgs{
-      call.output(out), call.input(q), call.input(cache.keys), call.input(cache.values),
-      options.mask ? call.input(broadcast(*options.mask, mask_shape)) : Rows{},
-      lengths ? call.indices(*lengths) : Indices{}, q.size(0) * q.size(1), q.size(1), key_heads, q.size(2) / key_heads,
-      static_cast<int>(capacity),
-      static_cast<int>(min_of<int64_t>(options.window.value_or(INT64_MAX), AttentionArgs::kMaxCapacity)),
-      options.causal, options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q.size(3))))),
-      options.softcap.value_or(0), call.optional_input(options.sinks)});
+  AttentionArgs args = attention_args(call, out, q, cache.keys.size(1), capacity, options);
+  args.keys = call.input(cache.keys);
+  args.values = call.input(cache.values);
+  if (options.mask) args.mask = call.input(broadcast(*options.mask, mask_shape));
+  if (lengths) args.lengths = call.indices(*lengths);
+  return call.run(args);
+}
+
+Status paged_attention(const Context& context, const TensorView& out, const TensorView& q, const PagedKeyValues& cache,
+                       const PagedSequences& sequences, const AttentionOptions& options) {
+  Check check("paged_attention");
+  if (!check.floats("q", q, 4)) return check.error();
+  check_caches(check, cache, q.size(3));
+  check_sequences(check, sequences);
+  check.that(options.causal && !options.mask, "the attention must be causal, with no mask");
+  check_options(check, options);
+  if (!check) return check.error();
+  check_heads(check, out, q, cache.keys.pages.size(2), options);
+  check.shape("block_table", sequences.block_table, {q.size(0), sequences.block_table.size(1)});
+  const int64_t rows = q.element_count() / max_of<int64_t>(q.size(3), 1);
+  check.fewer("q", rows, PagedKeys::kMaxLength, "tokens times heads");
+  if (!check) return check.error();
+
+  Call call(context, "paged_attention", q.device());
+  if (q.element_count() == 0) return call.run_nothing();
+  const Rows keys = call.input(cache.keys.pages);
+  const Rows values = call.input(cache.values.pages);
+  const PagedHeads heads{paged_keys(call, paged_cache(call, cache.keys, keys), sequences),
+                         paged_cache(call, cache.values, values), head_pitch(cache.keys, keys),
+                         head_pitch(cache.values, values)};
+  AttentionArgs args = attention_args(call, out, q, cache.keys.pages.size(2), heads.keys.capacity, options);
+  args.keys = args.values = Rows::dense(nullptr, cache.keys.pages.dtype(), 0, q.size(3));
+  args.lengths = heads.keys.lengths;
+  const auto most_keys = static_cast<int>(min_of<int64_t>(args.window + q.size(1) - 1, PagedKeys::kMaxLength));
+  const int64_t* plan = plan_first(call, heads.keys, true, most_keys);
+  return call.run(PagedAttentionArgs{args, heads, plan, call.temporary(DType::kFloat32, rows, 1)});
+}
+
+Status paged_write_cache(const Context& context, const TensorView& k, const TensorView& v, const PagedKeyValues& cache,
+                         const TensorView& slots) {
+  Check check("paged_write_cache");
+  if (!check.floats("k", k, 3).tensor("v", v).like("v", v, k)) return check.error();
+  check_caches(check, cache, k.size(2));
+  if (!check) return check.error();
+  check.output("key_cache", cache.keys.pages).output("value_cache", cache.values.pages);
+  check.shape("k", k, {k.size(0), cache.keys.pages.size(2), k.size(2)});
+  check.indices("slots", slots).shape("slots", slots, {k.size(0)});
+  if (!check) return check.error();
+
+  Call call(context, "paged_write_cache", k.device());
+  if (k.element_count() == 0) return call.run_nothing();
+  const Indices places = call.indices(slots);
+  const auto writing = [&](const TensorView& heads, const CachePages& pages) {
+    const Rows rows = call.updated(pages.pages);
+    return WriteCacheArgs{paged_cache(call, pages, rows),
+                          call.input(heads),
+                          Rows::dense(nullptr, k.dtype(), 0, 0),
+                          places,
+                          k.size(0),
+                          k.size(1),
+                          head_pitch(pages, rows)};
+  };
+  call.run_first(writing(k, cache.keys));
+  return call.run(writing(v, cache.values));
 }
 
 }  // namespace ferrule

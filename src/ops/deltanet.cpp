@@ -143,12 +143,17 @@ Status gated_delta_rule(const Context& context, const TensorView& out, const Del
     check.floats(name, gate);
     check.shape(name, gate, gate.rank() == 3 ? Dims{tokens, q.size(1), heads / q.size(1)} : Dims{tokens, heads});
   };
-  check_gate("g", g);
+  // With keys of one channel, the two meanings of g's shape agree.
+  const bool gates_channels = g.rank() == 3 && g.size(2) == q.size(2) && g.size(1) == heads;
+  gates_channels ? void(check.floats("g", g).shape("g", g, {tokens, heads, q.size(2)})) : check_gate("g", g);
   check_gate("beta", beta);
   check.that(options.a_log.has_value() == options.dt_bias.has_value(),
              "a_log and dt_bias must come together, got only ", options.a_log ? "a_log" : "dt_bias");
-  for (const auto& [name, given] : {std::pair{"a_log", &options.a_log}, {"dt_bias", &options.dt_bias}}) {
-    if (*given) check.floats(name, **given).shape(name, **given, {heads});
+  if (const auto& a_log = options.a_log) check.floats("a_log", *a_log).shape("a_log", *a_log, {heads});
+  const bool is_kda = gates_channels && q.size(2) > 1;
+  if (const auto& bias = options.dt_bias) {
+    const bool has_channels = is_kda || (gates_channels && bias->rank() == 2);
+    check.floats("dt_bias", *bias).shape("dt_bias", *bias, has_channels ? Dims{heads, q.size(2)} : Dims{heads});
   }
   const float scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q.size(2)))));
   check.that(std::isfinite(scale), "scale must be finite, got ", scale);
@@ -161,14 +166,15 @@ Status gated_delta_rule(const Context& context, const TensorView& out, const Del
 
   Call call(context, "gated_delta_rule", q.device());
   if (out.element_count() == 0) return call.run_nothing();
+  const auto& bias = options.dt_bias;
+  const Rows dt_bias = bias ? call.input(*bias, {.contiguous = true}) : Rows{};
   StatePool pool = pool_of(call, sequences, state, tokens);
   pool.slot_a_token = pool.columns > 1 || sequences.num_accepted;
   if (pool.slot_a_token) pool.draft = pool.columns - 1;
-  return call.run(DeltaRuleArgs{call.output(out), input_beside(call, q, out), input_beside(call, k, out),
-                                input_beside(call, v, out), call.input(as_column(g)), call.input(as_column(beta)),
-                                call.optional_input(options.a_log), call.optional_input(options.dt_bias),
-                                call.updated(state), pool, static_cast<int>(heads), static_cast<int>(heads / q.size(1)),
-                                scale, options.l2norm});
+  return call.run(DeltaRuleArgs{
+      call.output(out), input_beside(call, q, out), input_beside(call, k, out), input_beside(call, v, out),
+      call.input(is_kda ? g : as_column(g)), call.input(as_column(beta)), call.optional_input(options.a_log), dt_bias,
+      call.updated(state), pool, static_cast<int>(heads), static_cast<int>(heads / q.size(1)), scale, options.l2norm});
 }
 
 }  // namespace ferrule

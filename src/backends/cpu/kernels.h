@@ -1,6 +1,8 @@
 // The choice of kernel. Each instruction set compiles this once, in a file of its own.
 #pragma once
 
+#include <concepts>
+
 #include "backends/cpu/attention/cos_sin.h"
 #include "backends/cpu/attention/decode.h"
 #include "backends/cpu/attention/prefill.h"
@@ -9,6 +11,7 @@
 #include "backends/cpu/deltanet/delta_rule.h"
 #include "backends/cpu/gemm/kernels.h"
 #include "backends/cpu/memory.h"
+#include "backends/cpu/mla/indexer.h"
 #include "backends/cpu/mla/mla.h"
 #include "backends/cpu/moe/moe.h"
 #include "backends/cpu/norm/fp8.h"
@@ -77,16 +80,35 @@ struct Kernels {
     return visit_float_type(args.q.dtype, []<class T>(T) { return make_kernel<rope<Simd, T>>("rope"); });
   }
 
+  /// The stages run in turn, since the CPU has no launch to save.
+  static void norm_rope(const NormRopeArgs& args, const Queue& queue) {
+    for (const NormArgs& each : args.norms) {
+      if (each.out.exists()) choose(each, queue).run(&each, queue);
+    }
+    on_float_type(args.rope.q.dtype, [&]<class T>(T) { rope<Simd, T>(args.rope, queue); });
+  }
+
+  static Kernel choose(const NormRopeArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<norm_rope>("norm_rope");
+  }
+
   static Kernel choose(const CosSinArgs& args, const Queue& /*queue*/) {
     return visit_float_type(args.cos.dtype, []<class T>(T) { return make_kernel<cos_sin<Simd, T>>("cos_sin"); });
   }
 
-  static Kernel choose(const AttentionArgs& args, const Queue& queue) {
-    return visit_float_type(args.q.dtype, [&]<class T>(T) {
-      if (PrefillAttention<Simd, T>::suits(args, queue))
-        return make_kernel<PrefillAttention<Simd, T>::run>("prefill_attention");
+  template <class Args, auto kRun>
+  static void attend(const Args& args, const Queue& queue) {
+    kRun(HostAttention::checked(args), queue);
+  }
+
+  template <std::derived_from<AttentionArgs> Args>
+  static Kernel choose(const Args& args, const Queue& queue) {
+    if (PrefillAttention<Simd>::suits(args, queue))
+      return make_kernel<attend<Args, PrefillAttention<Simd>::run>>("prefill_attention");
+    return visit_value_type(args.keys.dtype, [&]<class T>(T) {
       using Decode = DecodeAttention<Simd, T>;
-      return make_kernel<Decode::run>("decode_attention", Decode::split_of(args, queue).bytes(args.out.count));
+      return make_kernel<attend<Args, Decode::run>>("decode_attention",
+                                                    Decode::split_of(args, queue).bytes(args.out.count));
     });
   }
 
@@ -106,7 +128,18 @@ struct Kernels {
   static Kernel choose(const PlanArgs& /*args*/, const Queue& /*queue*/) { return make_kernel<make_plan>("plan"); }
 
   static Kernel choose(const MlaDecodeArgs& args, const Queue& /*queue*/) {
-    return make_kernel<MlaDecode<Simd>::run>("query_lanes", MlaDecode<Simd>(args).scratch_bytes());
+    // With 16 heads, half of a wider panel's lanes would idle.
+    if (args.sequence_rows() <= 16)
+      return MlaDecode<Simd, BlockAttention<Simd, MlaDecodeArgs, 16>>::kernel("query_lanes", args);
+    return MlaDecode<Simd, BlockAttention<Simd, MlaDecodeArgs>>::kernel("query_lanes", args);
+  }
+
+  static Kernel choose(const SlotTableArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<slot_table>("slot_table");
+  }
+
+  static Kernel choose(const IndexerArgs& args, const Queue& /*queue*/) {
+    return make_kernel<Indexer<Simd>::run>("head_lanes", args.scratch_bytes());
   }
 
   static Kernel choose(const MlaPrefillArgs& /*args*/, const Queue& /*queue*/) {

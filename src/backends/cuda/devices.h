@@ -13,6 +13,11 @@ namespace ferrule::cuda {
 /// The shared memory that the driver reserves for each block.
 inline constexpr int kReservedBytes = 1024;
 
+/// The shared memory that each of so many blocks on an SM can have. One byte more lets only fewer run there.
+inline int shared_bytes_each(const simt::Limits& limits, int blocks) {
+  return (limits.local_bytes + kReservedBytes) / blocks - kReservedBytes;
+}
+
 struct DeviceFacts {
   std::string description;
   std::string problem;  // Why the kernels cannot run on this device, or empty.

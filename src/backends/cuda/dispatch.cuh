@@ -56,10 +56,13 @@ struct MatrixKernels {
 
   template <class Args>
   static Kernel flash(const Args& args, const Queue& queue) {
-    Kernel kernel = wgmma_flash(args, queue);
+    Kernel kernel;
+    if constexpr (!std::is_same_v<Args, PagedAttentionArgs>) kernel = wgmma_flash(args, queue);
     if (kernel.run == nullptr) kernel = mma_flash(args, queue);
     return kernel.run != nullptr ? kernel : tile_flash(args, queue);
   }
+
+  static Kernel index_tiles(const IndexerArgs& args, const Queue& /*queue*/) { return mma_index(args); }
 
   static Kernel choose(const DeltaRuleArgs& args, const Queue& queue) { return delta_rule(args, queue); }
 

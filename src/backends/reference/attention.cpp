@@ -3,9 +3,40 @@
 #include <vector>
 
 #include "backends/reference/kernels.h"
-#include "kernel/host.h"
+#include "kernel/attention_host.h"
 
 namespace ferrule::reference {
+namespace {
+
+void attend(const HostAttention& args) {
+  for (int64_t row = 0; row < args.q.count; ++row) {
+    const int64_t key_head = row / args.group % args.key_heads;
+    const int64_t token = row / args.group / args.key_heads;
+    const CacheHead cache(args, token, key_head);
+    std::vector<std::pair<int, double>> scores;
+    double largest = -INFINITY;
+    for (int key = args.visible(token).begin; key < args.visible(token).end; ++key) {
+      if (args.mask.exists() && args.mask.row(token)[key] == 0) continue;
+      double score = 0;
+      for (int64_t i = 0; i < args.q.width; ++i)
+        score += element(args.q, row, i) * load_value(cache[key].key, args.keys.dtype, i);
+      score *= args.scale;
+      if (args.softcap > 0) score = args.softcap * std::tanh(score / args.softcap);
+      scores.emplace_back(key, score);
+      largest = std::max(largest, score);
+    }
+    double total = args.sinks.exists() ? std::exp(args.sink(row) - largest) : 0;
+    for (auto& [slot, score] : scores) total += score = std::exp(score - largest);
+    for (int64_t i = 0; i < args.q.width; ++i) {
+      double sum = 0;
+      for (const auto& [slot, weight] : scores)
+        sum += weight / total * args.value_scale * load_value(cache[slot].value, args.values.dtype, i);
+      set_element(args.out, row, i, sum);
+    }
+  }
+}
+
+}  // namespace
 
 void run(const RopeArgs& args, const Queue& /*queue*/) {
   check_slots(args);
@@ -41,32 +72,8 @@ void run(const CosSinArgs& args, const Queue& /*queue*/) {
   }
 }
 
-void run(const AttentionArgs& args, const Queue& /*queue*/) {
-  check_lengths(args);
-  for (int64_t row = 0; row < args.q.count; ++row) {
-    const int64_t key_head = row / args.group % args.key_heads;
-    const int64_t token = row / args.group / args.key_heads;
-    const int64_t first_slot = (token / args.sequence_tokens * args.key_heads + key_head) * args.capacity;
-    std::vector<std::pair<int64_t, double>> scores;
-    double largest = -INFINITY;
-    for (int key = args.visible(token).begin; key < args.visible(token).end; ++key) {
-      if (args.mask.exists() && args.mask.row(token)[key] == 0) continue;
-      double score = 0;
-      for (int64_t i = 0; i < args.q.width; ++i)
-        score += element(args.q, row, i) * element(args.keys, first_slot + key, i);
-      score *= args.scale;
-      if (args.softcap > 0) score = args.softcap * std::tanh(score / args.softcap);
-      scores.emplace_back(first_slot + key, score);
-      largest = std::max(largest, score);
-    }
-    double total = args.sinks.exists() ? std::exp(args.sink(row) - largest) : 0;
-    for (auto& [slot, score] : scores) total += score = std::exp(score - largest);
-    for (int64_t i = 0; i < args.q.width; ++i) {
-      double sum = 0;
-      for (const auto& [slot, weight] : scores) sum += weight / total * element(args.values, slot, i);
-      set_element(args.out, row, i, sum);
-    }
-  }
-}
+void run(const AttentionArgs& args, const Queue& /*queue*/) { attend(HostAttention::checked(args)); }
+
+void run(const PagedAttentionArgs& args, const Queue& /*queue*/) { attend(HostAttention::checked(args)); }
 
 }  // namespace ferrule::reference

@@ -42,6 +42,20 @@ Vector key_of(const DeltaRuleArgs& args, const Rows& rows, int token, int head) 
   return key;
 }
 
+/// For each key channel.
+Vector decays_of(const DeltaRuleArgs& args, int token, int head) {
+  Vector decays(args.key_size());
+  for (int i = 0; i < args.key_size(); ++i) {
+    double g = element(args.g, args.value_row(token, head), args.gates_channels() ? i : 0);
+    if (args.a_log.exists()) {
+      const double x = g + (args.gates_channels() ? element(args.dt_bias, head, i) : element(args.dt_bias, 0, head));
+      g = -std::exp(element(args.a_log, 0, head)) * (x > 40 ? x : std::log1p(std::exp(x)));
+    }
+    decays[i] = std::exp(g);
+  }
+  return decays;
+}
+
 double dot(const Vector& a, const Vector& b) {
   double sum = 0;
   for (size_t i = 0; i < a.size(); ++i) sum += a[i] * b[i];
@@ -57,17 +71,12 @@ void recur(const DeltaRuleArgs& args, int64_t index, const Sequence& sequence, i
   for (int token = sequence.begin; token < sequence.end; ++token) {
     const Vector q = key_of(args, args.q, token, head);
     const Vector k = key_of(args, args.k, token, head);
-    double g = element(args.g, args.value_row(token, head), 0);
-    double beta = element(args.beta, args.value_row(token, head), 0);
-    if (args.a_log.exists()) {
-      const double x = g + element(args.dt_bias, 0, head);
-      g = -std::exp(element(args.a_log, 0, head)) * (x > 40 ? x : std::log1p(std::exp(x)));
-      beta = sigmoid(beta);
-    }
-    const double decay = std::exp(g);
+    const Vector decays = decays_of(args, token, head);
+    const double raw_beta = element(args.beta, args.value_row(token, head), 0);
+    const double beta = args.a_log.exists() ? sigmoid(raw_beta) : raw_beta;
     const int64_t slot = args.slot_after(index, sequence, token);
     for (int row = 0; row < args.value_size(); ++row) {
-      for (double& value : state[row]) value *= decay;
+      for (int i = 0; i < args.key_size(); ++i) state[row][i] *= decays[i];
       const double delta = beta * (element(args.v, args.value_row(token, head), row) - dot(state[row], k));
       for (int i = 0; i < args.key_size(); ++i) state[row][i] += delta * k[i];
       set_element(args.out, args.value_row(token, head), row, dot(state[row], q) * args.scale);

@@ -32,15 +32,30 @@ void attend(const Args& args, const QueryBlock& block, double scale) {
   }
 }
 
+double index_score(const IndexerArgs& args, int64_t token, int key) {
+  const PagedCache& cache = args.keys.cache;
+  double score = 0;
+  for (int head = 0; head < args.heads(); ++head) {
+    double product = 0;
+    for (int i = 0; i < cache.width; ++i)
+      product += element(args.q, token * args.heads() + head, i) *
+                 load_value(args.keys.row(args.sequence(token), key), cache.dtype, i);
+    product *= scale_or_one(cache.scale);
+    score += element(args.weights, token, head) * (product < 0 ? 0 : product);
+  }
+  return score;
+}
+
 }  // namespace
 
 void run(const WriteCacheArgs& args, const Queue& /*queue*/) {
   check_indices(args);
-  for (int64_t token = 0; token < args.tokens; ++token) {
-    for (int64_t i = 0; args.slots[token] >= 0 && i < args.cache.width; ++i) {
-      const auto value = static_cast<float>(i < args.latent.width ? element(args.latent, token, i)
-                                                                  : element(args.k_rope, token, i - args.latent.width));
-      uint8_t* row = args.cache.slot(args.slots[token]);
+  for (int64_t from = 0; from < args.tokens * args.heads; ++from) {
+    const int64_t slot = args.slots[from / args.heads];
+    for (int64_t i = 0; slot >= 0 && i < args.cache.width; ++i) {
+      const auto value = static_cast<float>(i < args.latent.width ? element(args.latent, from, i)
+                                                                  : element(args.k_rope, from, i - args.latent.width));
+      uint8_t* row = args.cache.slot(slot) + from % args.heads * args.head_pitch;
       if (args.cache.scale != nullptr) {
         row[i] = fp8_code(value / *args.cache.scale);
       } else {
@@ -71,6 +86,26 @@ void run(const MlaDecodeArgs& args, const Queue& /*queue*/) {
   for (int64_t sequence = 0; sequence < args.keys.sequences; ++sequence)
     attend(args, args.block(sequence, 0, args.sequence_rows()),
            double{args.scale} * scale_or_one(args.q_scale) * args.value_scale());
+}
+
+void run(const SlotTableArgs& args, const Queue& /*queue*/) {
+  check_indices(args);
+  for (int64_t token = 0; token < args.table.count; ++token) make_slot_table(args, token);
+}
+
+void run(const IndexerArgs& args, const Queue& /*queue*/) {
+  check_indices(args.keys);
+  for (int64_t token = 0; token < args.out.count; ++token) {
+    std::vector<std::pair<int64_t, int>> order;  // Sorts from the best key down.
+    order.reserve(args.visible(token));
+    for (int key = 0; key < args.visible(token); ++key)
+      order.emplace_back(-int64_t{rank_of(static_cast<float>(index_score(args, token, key)))}, key);
+    std::ranges::sort(order);
+    order.resize(std::min<size_t>(order.size(), args.out.width));
+    std::ranges::sort(order, {}, [](const auto& each) { return each.second; });
+    for (int64_t place = 0; place < args.out.width; ++place)
+      args.out.row<int32_t>(token)[place] = place < std::ssize(order) ? args.slot(token, order[place].second) : -1;
+  }
 }
 
 void run(const MlaPrefillArgs& args, const Queue& /*queue*/) {

@@ -6,7 +6,7 @@
 #include "backends/simt/attention/cos_sin.h"
 #include "backends/simt/attention/decode.h"
 #include "backends/simt/attention/merge.h"
-#include "backends/simt/attention/rope.h"
+#include "backends/simt/attention/norm_rope.h"
 #include "backends/simt/deltanet/conv.h"
 #include "backends/simt/gemm/dequantize_then_gemm.h"
 #include "backends/simt/gemm/float_gemv.h"
@@ -14,7 +14,9 @@
 #include "backends/simt/memory.h"
 #include "backends/simt/mla/cache.h"
 #include "backends/simt/mla/flash_rows.h"
+#include "backends/simt/mla/indexer.h"
 #include "backends/simt/mla/plan.h"
+#include "backends/simt/mla/slot_table.h"
 #include "backends/simt/moe/moe.h"
 #include "backends/simt/norm/norm.h"
 #include "backends/simt/quant/quantize.h"
@@ -24,8 +26,8 @@ namespace ferrule::simt {
 
 /// `MatrixKernels::choose(args, queue)` gives the back end's delta rule, and its matmul unless it
 /// `prefers_matvec(args, queue)` or has none. `MatrixKernels::flash(args, queue)` gives its kernel for latent
-/// attention, or an empty one. `MatrixKernels::fused(args, queue)` is `fused_matvec`, which a back end may build in a
-/// file of its own.
+/// or paged attention, or an empty one, and `MatrixKernels::index_tiles(args, queue)` that for the indexer.
+/// `MatrixKernels::fused(args, queue)` is `fused_matvec`, which a back end may build in a file of its own.
 template <class Simt, class MatrixKernels>
 struct Kernels {
   /// Callers may count on it: up to here a product runs with no workspace, if more slowly.
@@ -78,6 +80,8 @@ struct Kernels {
 
   static Kernel choose(const RopeArgs& args, const Queue& /*queue*/) { return rope_kernel<Simt>(args); }
 
+  static Kernel choose(const NormRopeArgs& args, const Queue& queue) { return norm_rope_kernel<Simt>(args, queue); }
+
   static Kernel choose(const CosSinArgs& /*args*/, const Queue& /*queue*/) {
     return make_kernel<CosSin<Simt>::run>("cos_sin");
   }
@@ -100,10 +104,21 @@ struct Kernels {
     return make_kernel<Plan<Simt>::run>("plan");
   }
 
-  template <std::derived_from<FlashArgs> Args>
+  static Kernel choose(const SlotTableArgs& /*args*/, const Queue& /*queue*/) {
+    return make_kernel<SlotTable<Simt>::run>("slot_table");
+  }
+
+  static Kernel choose(const IndexerArgs& args, const Queue& queue) {
+    if (IndexBatch::suits_tiles(args, Simt::limits(queue))) return MatrixKernels::index_tiles(args, queue);
+    return indexer_kernel<Simt, IndexRows<Simt>::launch>("index_rows", args);
+  }
+
+  template <class Args>
+    requires std::derived_from<FlashView<Args>, FlashArgs>
   static Kernel choose(const Args& args, const Queue& queue) {
     const Kernel kernel = MatrixKernels::flash(args, queue);
-    return kernel.run != nullptr ? kernel : flash_kernel<Simt, FlashRows<Simt, Args>>("flash_rows", args, queue);
+    return kernel.run != nullptr ? kernel
+                                 : flash_kernel<Simt, FlashRows<Simt, FlashView<Args>>>("flash_rows", args, queue);
   }
 
   static Kernel choose(const MergeArgs& /*args*/, const Queue& /*queue*/) {
@@ -118,8 +133,9 @@ struct Kernels {
     return make_kernel<ExpertScores<Simt>::run>("expert_scores");
   }
 
-  static Kernel choose(const CombineArgs& /*args*/, const Queue& /*queue*/) {
-    return make_kernel<Combine<Simt>::run>("combine");
+  static Kernel choose(const CombineArgs& args, const Queue& /*queue*/) {
+    return visit_pack_type(args.out.dtype, {args.out, args.results},
+                           [&]<class T> { return make_kernel<Combine<Simt, T>::run>("combine"); });
   }
 
   static Kernel choose(const SampleArgs& args, const Queue& /*queue*/) {

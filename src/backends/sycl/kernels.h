@@ -30,15 +30,27 @@ struct MatrixKernels {
     return simt::fused_matvec<Simt<kLanes>>(args, queue);
   }
 
-  template <class Args>
+  template <class Args, class View = simt::FlashView<Args>>
   static Kernel flash(const Args& args, const Queue& queue) {
-    if (simt::FlashLayout::of(args, facts(queue).limits).rows == 0) return {};
+    if (simt::FlashLayout::of(simt::flash_view(args), facts(queue).limits).rows == 0) return {};
     if (args.out.dtype == DType::kFloat16)
-      return tiles<Args, sub_group_flash<kLanes, Half, Args>>("sub_group_flash", args, queue);
+      return tiles<View, sub_group_flash<kLanes, Half, View>>("sub_group_flash", args, queue);
     const int columns = xmx_verdict(queue).columns;
-    if (columns == 16) return tiles<Args, xmx_flash<16, Args>>("xmx_flash", args, queue);
-    if (columns == 8) return tiles<Args, xmx_flash<8, Args>>("xmx_flash", args, queue);
-    return tiles<Args, sub_group_flash<kLanes, BFloat16, Args>>("sub_group_flash", args, queue);
+    if (columns == 16) return tiles<View, xmx_flash<16, View>>("xmx_flash", args, queue);
+    if (columns == 8) return tiles<View, xmx_flash<8, View>>("xmx_flash", args, queue);
+    return tiles<View, sub_group_flash<kLanes, BFloat16, View>>("sub_group_flash", args, queue);
+  }
+
+  static Kernel index_tiles(const IndexerArgs& args, const Queue& queue) {
+    const auto on_lanes = [&]<class T>(T) {
+      return simt::indexer_kernel<Simt<kLanes>, simt::IndexTiles<Simt<kLanes>, SubGroupTile<kLanes, T>>::launch>(
+          "sub_group_index", args);
+    };
+    if (args.q.dtype == DType::kFloat16) return on_lanes(Half{});
+    const int columns = xmx_verdict(queue).columns;
+    if (columns == 16) return simt::indexer_kernel<Simt<kLanes>, xmx_index<16>>("xmx_index", args);
+    if (columns == 8) return simt::indexer_kernel<Simt<kLanes>, xmx_index<8>>("xmx_index", args);
+    return on_lanes(BFloat16{});
   }
 
   static Kernel choose(const DeltaRuleArgs& args, const Queue& queue) {
@@ -56,9 +68,9 @@ struct MatrixKernels {
     static void launch(const simt::FlashWork<Args>& work, const Queue& queue) { kLaunch(work, queue); }
   };
 
-  template <class Args, Flash<Args> kLaunch>
+  template <class View, Flash<View> kLaunch, class Args>
   static Kernel tiles(const char* name, const Args& args, const Queue& queue) {
-    return simt::flash_kernel<Simt<kLanes>, Tiles<Args, kLaunch>>(name, args, queue);
+    return simt::flash_kernel<Simt<kLanes>, Tiles<View, kLaunch>>(name, args, queue);
   }
 };
 

@@ -21,6 +21,8 @@ class Mover {
 
   void move(FusedMatmulArgs& args) { move(args.rope); }
 
+  void move(NormRopeArgs& args) { move(args.rope); }
+
   void move(AttentionArgs& args) {
     const MovedTensor* keys = move_rows(args.keys);
     is_sound_ &= keys != nullptr && move_rows(args.values) != nullptr && args.lengths.data != nullptr;
@@ -126,8 +128,8 @@ bool move_caches(Ops& ops, std::span<const MovedTensor> moves, const Context& co
   for (Op& op : ops) {
     if (std::ranges::none_of(op.reads, is_moved) && std::ranges::none_of(op.writes, is_moved)) continue;
     std::optional<Op> moved;
-    for (const auto attempt : {moved_op<RopeArgs>, moved_op<FusedMatmulArgs>, moved_op<AttentionArgs>,
-                               moved_op<WriteCacheArgs>, moved_op<MlaDecodeArgs>}) {
+    for (const auto attempt : {moved_op<RopeArgs>, moved_op<FusedMatmulArgs>, moved_op<NormRopeArgs>,
+                               moved_op<AttentionArgs>, moved_op<WriteCacheArgs>, moved_op<MlaDecodeArgs>}) {
       if (!moved) moved = attempt(op, mover, context);
     }
     if (!moved) return false;

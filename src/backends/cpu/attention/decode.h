@@ -6,10 +6,12 @@
 
 #include "backends/cpu/attention/softmax.h"
 #include "backends/cpu/parallel.h"
-#include "kernel/host.h"
+#include "backends/cpu/simd/values.h"
+#include "kernel/attention_host.h"
 
 namespace ferrule::cpu {
 
+/// `T` is the cache's type.
 template <class Simd, class T>
 class DecodeAttention {
  public:
@@ -20,8 +22,7 @@ class DecodeAttention {
             static_cast<int>(args.q.width)};
   }
 
-  static void run(const AttentionArgs& args, const Queue& queue) {
-    check_lengths(args);
+  static void run(const HostAttention& args, const Queue& queue) {
     KeySplit split = split_of(args, queue);
     split.partials = reinterpret_cast<float*>(queue.scratch);
     int longest = 0;
@@ -65,37 +66,36 @@ class DecodeAttention {
   };
 
   template <int kHeads>
-  static void attend(const AttentionArgs& args, const KeySplit& split, const Piece& piece, int64_t first_head) {
+  static void attend(const HostAttention& args, const KeySplit& split, const Piece& piece, int64_t first_head) {
     for (; first_head + kHeads <= args.group; first_head += kHeads)
       attend_heads<kHeads>(args, split, piece, first_head);
     if constexpr (kHeads > 1) attend<kHeads - 1>(args, split, piece, first_head);
   }
 
   template <int kHeads>
-  static void attend_heads(const AttentionArgs& args, const KeySplit& split, const Piece& piece, int64_t first_head) {
+  static void attend_heads(const HostAttention& args, const KeySplit& split, const Piece& piece, int64_t first_head) {
     const int64_t width = args.q.width;
     const int64_t first_row = args.first_row(piece.token, piece.key_head) + first_head;
     Head heads[kHeads];
     for (int h = 0; h < kHeads; ++h) {
-      convert<Simd>(heads[h].query, args.q.row<T>(first_row + h), width);
+      read_values<Simd>(heads[h].query, args.q.row(first_row + h), args.q.dtype, width, 1);
       memset(heads[h].sums, 0, round_up(width, Simd::kLanes) * sizeof(float));
       memset(heads[h].probabilities, 0, sizeof(heads[h].probabilities));
       heads[h].largest = no_score();
       heads[h].total = 0;
     }
-    const uint8_t* keys = args.first_slot(args.keys, piece.token, piece.key_head);
-    const uint8_t* values = args.first_slot(args.values, piece.token, piece.key_head);
+    const CacheHead cache(args, piece.token, piece.key_head);
     const uint8_t* mask = args.mask.exists() ? args.mask.row(piece.token) : nullptr;
     const KeyRange range = split.part(args.visible(piece.token), piece.part);
-    for (int64_t key = range.begin; key < range.end;) {
+    for (int key = range.begin; key < range.end;) {
       const T* tile_values[kTileKeys];
       int count = 0;
       for (; key < range.end && count < kTileKeys; ++key) {
         if (mask != nullptr && mask[key] == 0) continue;
-        const uint8_t* key_row = keys + key * args.keys.pitches[0];
-        tile_values[count] = reinterpret_cast<const T*>(values + key * args.values.pitches[0]);
+        const auto [key_row, value_row] = cache[key];
+        tile_values[count] = reinterpret_cast<const T*>(value_row);
         for (size_t line = 0; line < width * sizeof(T); line += kCacheLine) {
-          prefetch(key_row, kKeysAhead * args.keys.pitches[0] + line);
+          prefetch(key_row, kKeysAhead * cache.key_pitch + line);
           prefetch(tile_values[count], line);
         }
         multiply_key<kHeads>(heads, reinterpret_cast<const T*>(key_row), width, count++);
@@ -119,7 +119,7 @@ class DecodeAttention {
   static FERRULE_INLINE void multiply_key(Head* heads, const T* key, int64_t width, int place) {
     Floats products[kHeads] = {};
     for_each_vector<Simd>(0, width, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
-      const Floats channels = load_some<Simd>(key + i, lanes);
+      const Floats channels = load_values<Simd>(key + i, lanes);
       FERRULE_UNROLL
       for (int h = 0; h < kHeads; ++h)
         products[h] = Simd::fma(channels, load_some<Simd>(heads[h].query + i, lanes), products[h]);
@@ -129,7 +129,7 @@ class DecodeAttention {
   }
 
   /// Replaces a tile's dot products by probabilities, and rescales the earlier accumulators.
-  static void to_probabilities(const AttentionArgs& args, Head& head, int count) {
+  static void to_probabilities(const HostAttention& args, Head& head, int count) {
     const auto larger = [](Floats a, Floats b) FERRULE_INLINE_LAMBDA { return a < b ? b : a; };
     Floats scores[kTileKeys / Simd::kLanes];
     Floats largest = Simd::splat(head.largest);
@@ -165,7 +165,7 @@ class DecodeAttention {
       for (int key = 0; key < count; ++key) {
         FERRULE_UNROLL
         for (int i = 0; i < kHeads * kVectors; ++i) {
-          const Floats channels = load_some<Simd>(values[key] + at + i % kVectors * Simd::kLanes, lanes);
+          const Floats channels = load_values<Simd>(values[key] + at + i % kVectors * Simd::kLanes, lanes);
           Floats& sum = sums[i / kVectors][i % kVectors];
           sum = Simd::fma(channels, Simd::splat(heads[i / kVectors].probabilities[key]), sum);
         }
@@ -185,7 +185,7 @@ class DecodeAttention {
         at, width, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA { add.template operator()<1>(i, lanes); });
   }
 
-  static void merge(const AttentionArgs& args, const KeySplit& split, int64_t row) {
+  static void merge(const HostAttention& args, const KeySplit& split, int64_t row) {
     const int64_t width = args.q.width;
     const int parts = split.used(args.visible(row / args.group / args.key_heads));
     float largest = no_score();
@@ -205,11 +205,10 @@ class DecodeAttention {
     store(args, row, sums, largest, total);
   }
 
-  static void store(const AttentionArgs& args, int64_t row, const float* sums, float largest, float total) {
+  static void store(const HostAttention& args, int64_t row, const float* sums, float largest, float total) {
     const float inverse = inverse_total(with_sink<Simd>(args, row, largest, total));
-    for_each_vector<Simd>(0, args.q.width, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
-      store_some<Simd>(args.out.row<T>(row) + i, lanes, Simd::load(sums + i) * inverse);
-    });
+    write_values<Simd>(args.out.row(row), args.out.dtype, reinterpret_cast<const uint8_t*>(sums), DType::kFloat32,
+                       args.q.width, inverse * args.value_scale);
   }
 };
 

@@ -3,11 +3,12 @@
 
 #include "backends/cpu/attention/query_lanes.h"
 #include "backends/cpu/parallel.h"
-#include "kernel/host.h"
+#include "backends/cpu/simd/values.h"
+#include "kernel/attention_host.h"
 
 namespace ferrule::cpu {
 
-template <class Simd, class T>
+template <class Simd>
 class PrefillAttention {
  public:
   /// With fewer queries, the empty lanes cost more than the decode kernel's sums across lanes.
@@ -16,8 +17,7 @@ class PrefillAttention {
            2 * args.sequence_tokens * args.group >= kWidth;
   }
 
-  static void run(const AttentionArgs& args, const Queue& queue) {
-    check_lengths(args);
+  static void run(const HostAttention& args, const Queue& queue) {
     const int64_t blocks = ceil_div(args.sequence_tokens * args.group, kWidth);
     const int64_t count = args.tokens / args.sequence_tokens * args.key_heads * blocks;
     parallel_for(queue, count, (min_of(args.window, args.capacity) + 8) * args.q.width * 8,
@@ -43,14 +43,13 @@ class PrefillAttention {
     uint32_t lanes;
   };
 
-  PrefillAttention(const AttentionArgs& args, int64_t cache_head, int64_t first_query)
+  PrefillAttention(const HostAttention& args, int64_t cache_head, int64_t first_query)
       : args_(args),
         width_(args.q.width),
-        lanes_(min_of<int64_t>(kWidth, args.sequence_tokens * args.group - first_query)) {
+        lanes_(min_of<int64_t>(kWidth, args.sequence_tokens * args.group - first_query)),
+        cache_(args, cache_head / args.key_heads * args.sequence_tokens, cache_head % args.key_heads) {
     const int64_t first_token = cache_head / args.key_heads * args.sequence_tokens;
     const int64_t key_head = cache_head % args.key_heads;
-    keys_ = args.first_slot(args.keys, first_token, key_head);
-    values_ = args.first_slot(args.values, first_token, key_head);
     queries_.start(lines_, width_, width_, static_cast<int>(lanes_), buffer_, [&](int lane, float* query) {
       const int64_t token = first_token + (first_query + lane) / args.group;
       const int64_t head = (first_query + lane) % args.group;
@@ -58,7 +57,7 @@ class PrefillAttention {
         tokens_[token_count_++] = {args.visible(token), args.mask.exists() ? args.mask.row(token) : nullptr, 0};
       tokens_[token_count_ - 1].lanes |= 1U << lane;
       out_rows_[lane] = args.first_row(token, key_head) + head;
-      convert<Simd>(query, args.q.row<T>(out_rows_[lane]), width_);
+      read_values<Simd>(query, args.q.row(out_rows_[lane]), args.q.dtype, width_, 1);
     });
   }
 
@@ -77,7 +76,8 @@ class PrefillAttention {
     for (int lane = 0; lane < lanes_; ++lane) {
       const float total = with_sink<Simd>(args_, out_rows_[lane], queries_.largest(lane), queries_.total(lane));
       queries_.read_sums(buffer_, lane, inverse_total(total));
-      convert<Simd>(args_.out.row<T>(out_rows_[lane]), buffer_, width_);
+      write_values<Simd>(args_.out.row(out_rows_[lane]), args_.out.dtype, reinterpret_cast<const uint8_t*>(buffer_),
+                         DType::kFloat32, width_, args_.value_scale);
     }
   }
 
@@ -93,29 +93,29 @@ class PrefillAttention {
   }
 
   /// The tile's keys or values as floats. Adjacent fp32 rows are used in place, and others are converted.
-  FloatTile floats_of(const uint8_t* slots, int64_t pitch, int count) {
-    if (std::is_same_v<T, float> && tile_keys_[count - 1] - tile_keys_[0] == count - 1)
-      return {reinterpret_cast<const float*>(slots + tile_keys_[0] * pitch), pitch / int64_t{sizeof(float)}};
+  FloatTile floats_of(const uint8_t* CacheHead::Slot::* row, int64_t pitch, int count) {
+    const DType dtype = args_.keys.dtype;
+    if (dtype == DType::kFloat32 && args_.paged == nullptr && tile_keys_[count - 1] - tile_keys_[0] == count - 1)
+      return {reinterpret_cast<const float*>(cache_[tile_keys_[0]].*row), pitch / int64_t{sizeof(float)}};
     for (int i = 0; i < count; ++i)
-      convert<Simd>(buffer_ + i * width_, reinterpret_cast<const T*>(slots + tile_keys_[i] * pitch), width_);
+      read_values<Simd>(buffer_ + i * width_, cache_[tile_keys_[i]].*row, dtype, width_, 1);
     return {buffer_, width_};
   }
 
   void add_tile(int count) {
     typename Lanes::Line probabilities[kTileKeys];
-    queries_.weigh_keys(probabilities, floats_of(keys_, args_.keys.pitches[0], count), count, seers_,
+    queries_.weigh_keys(probabilities, floats_of(&CacheHead::Slot::key, cache_.key_pitch, count), count, seers_,
                         [&](auto products) FERRULE_INLINE_LAMBDA { return scores_of<Simd>(args_, products); });
-    queries_.add_values(probabilities, floats_of(values_, args_.values.pitches[0], count), count);
+    queries_.add_values(probabilities, floats_of(&CacheHead::Slot::value, cache_.value_pitch, count), count);
   }
 
   typename Lanes::Line lines_[2 * kMaxSize];
   Lanes queries_;
   float buffer_[kTileKeys * kMaxSize];
-  const AttentionArgs& args_;
+  const HostAttention& args_;
   int64_t width_;
   int64_t lanes_;
-  const uint8_t* keys_;
-  const uint8_t* values_;
+  CacheHead cache_;
   int64_t out_rows_[kWidth];
   Token tokens_[kWidth];
   int token_count_ = 0;

@@ -13,14 +13,14 @@ struct FloatTile {
   int64_t pitch;
 };
 
-template <class Simd>
+template <class Simd, int kQueries = FloatPanel<Simd>::kWidth>
 class QueryLanes {
  public:
-  using Panel = FloatPanel<Simd>;
+  using Panel = FloatPanel<Simd, kQueries>;
   using Line = typename Panel::Line;
   using Floats = typename Simd::Floats;
   static constexpr int kWidth = Panel::kWidth;
-  static constexpr int kTileKeys = 8 * Panel::kRows;
+  static constexpr int kTileKeys = 48;
   static constexpr uint32_t kAllLanes = ~0U;
 
   static int64_t lines_for(int64_t key_width, int64_t value_width) { return round_up(key_width, 4) + value_width; }

@@ -6,7 +6,8 @@
 //     o_t = d(t) S q_t + sum over j <= t of d(t, j) (q_t . k_j) u_j
 //     S  <- d(last) S + sum over j of d(last, j) u_j k_j^T
 //
-// Decays are only ever multiplied, so a strong one cannot overflow.
+// Decays are only ever multiplied, so a strong one cannot overflow. With a decay for each key channel (KDA), the d's
+// move into the dot products, and so into the keys and queries.
 #pragma once
 
 #include "backends/cpu/deltanet/delta_strip.h"
@@ -25,7 +26,7 @@ class DeltaChunks {
     for (int row = 0; row < strip_.rows; row += kWidth) load_state(row);
     for (int first = sequence.begin; first < sequence.end; first += kWidth) {
       const int count = min_of(kWidth, sequence.end - first);
-      prepare(first, count);
+      args_.gates_channels() ? prepare_channels(first, count) : prepare(first, count);
       for (int row = 0; row < strip_.rows; row += kWidth) {
         strip_.prefetch_tokens(first + kWidth, kWidth, row, kWidth);
         advance(row, first, count);
@@ -87,11 +88,54 @@ class DeltaChunks {
     Panel::multiply(totals, lines, size_, [&](int64_t index) { return vector(index); }, 1, 0, 2 * count);
   }
 
-  void prepare(int first, int count) {
+  void load_tokens(int first, int count) {
     for (int t = 0; t < count; ++t) strip_.load_token(vector(2 * t), vector(2 * t + 1), first + t);
-    Line keys[DeltaRuleArgs::kMaxKeySize];
-    transpose(keys, count, 2);
-    multiply_vectors(overlaps_, keys, count);
+    transpose(keys_, count, 2);
+  }
+
+  /// Leaves the vectors decayed from the chunk's start, and `keys_` to its end.
+  void prepare_channels(int first, int count) {
+    using Floats = typename Simd::Floats;
+    const auto flushed = [](Floats decays) FERRULE_INLINE_LAMBDA { return decays < kLeastDecay ? 0.0F : decays; };
+    load_tokens(first, count);
+    Line decays[DeltaRuleArgs::kMaxKeySize];  // For each channel, from each token to token t.
+    memset(static_cast<void*>(decays), 0, size_ * sizeof(Line));
+    for (int at = 0; at < pitch_; ++at) channel_decays_[at] = 1;
+    for (int t = 0; t < count; ++t) {
+      alignas(kCacheLine) float own[DeltaRuleArgs::kMaxKeySize];
+      strip_.load_decays(own, first + t);
+      float* key = vector(2 * t);
+      float* query = vector(2 * t + 1);
+      Line by_key{};
+      Line by_query{};
+      for (int at = 0, size = size_; at < size; ++at) {
+        each([&](int i) FERRULE_INLINE_LAMBDA {
+          Floats& decay = decays[at].vectors[i];
+          decay = Simd::lane_numbers() + i * Simd::kLanes == t ? 1.0F : flushed(decay * own[at]);
+          const Floats keys = decay * keys_[at].vectors[i];
+          by_key.vectors[i] = Simd::fma(keys, Simd::splat(key[at]), by_key.vectors[i]);
+          by_query.vectors[i] = Simd::fma(keys, Simd::splat(query[at]), by_query.vectors[i]);
+        });
+      }
+      scale(by_key, -1);
+      overlaps_[2 * t] = by_key;
+      overlaps_[2 * t + 1] = by_query;
+      for (int at = 0; at < size_; at += Simd::kLanes) {
+        const Floats from_start = flushed(Simd::load(channel_decays_ + at) * Simd::load(own + at));
+        Simd::store(channel_decays_ + at, from_start);
+        Simd::store(key + at, Simd::load(key + at) * from_start);
+        Simd::store(query + at, Simd::load(query + at) * from_start);
+      }
+      from_start_[t] = 1;
+      betas_[t] = strip_.gates(first + t).beta;
+    }
+    for (int at = 0; at < size_; ++at)
+      each([&](int i) FERRULE_INLINE_LAMBDA { keys_[at].vectors[i] *= decays[at].vectors[i]; });
+  }
+
+  void prepare(int first, int count) {
+    load_tokens(first, count);
+    multiply_vectors(overlaps_, keys_, count);
     Line decays{};
     float from_start = 1;
     for (int t = 0; t < count; ++t) {
@@ -131,6 +175,10 @@ class DeltaChunks {
       deltas[t] = delta;
       strip_.store_results(first + t, row, rows, out.lanes());
     }
+    if (args_.gates_channels()) {
+      for (int at = 0, size = size_; at < size; ++at) scale(state[at], channel_decays_[at]);
+      return Panel::multiply(state, deltas, count, [&](int64_t at) { return keys_[at].lanes(); }, 1, 0, size_);
+    }
     for (int t = 0; t < count; ++t) scale(deltas[t], to_end_.lanes()[t]);
     const float decay = from_start_[count - 1];
     for (int at = 0, size = size_; at < size; ++at) scale(state[at], decay);
@@ -144,7 +192,9 @@ class DeltaChunks {
   alignas(kCacheLine) Line state_[DeltaStrip<Simd>::kMostValues / kWidth];
   float vectors_[2 * kWidth * kMostPitch];
   Line overlaps_[2 * kWidth];  // Of each vector with the keys, decayed. Those of keys are negated.
+  Line keys_[DeltaRuleArgs::kMaxKeySize];
   Line to_end_;
+  float channel_decays_[kMostPitch];  // KDA's, over the whole chunk.
   float from_start_[kWidth];
   float betas_[kWidth];
 };

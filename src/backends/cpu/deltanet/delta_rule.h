@@ -72,13 +72,20 @@ class DeltaRule {
     }
   }
 
-  /// The result is d S q + u (k . q), so one pass over a row of S gives both S k and S q.
   template <class RowOf>
+  static void step(const Strip& strip, int token, const RowOf& row_of) {
+    strip.args.gates_channels() ? step<true>(strip, token, row_of) : step<false>(strip, token, row_of);
+  }
+
+  /// The result is d S q + u (k . q), so one pass over a row of S gives both S k and S q.
+  template <bool kGatesChannels, class RowOf>
   static void step(const Strip& strip, int token, const RowOf& row_of) {
     constexpr int kRowsAhead = 12;
     alignas(kCacheLine) float key[DeltaRuleArgs::kMaxKeySize];
     alignas(kCacheLine) float query[DeltaRuleArgs::kMaxKeySize];
+    alignas(kCacheLine) float decays[kGatesChannels ? DeltaRuleArgs::kMaxKeySize : 1];
     float values[Strip::kMostValues / 32];
+    if constexpr (kGatesChannels) strip.load_decays(decays, token);
     strip.load_token(key, query, token);
     strip.load_values(values, token, 0, strip.rows);
     const auto gates = strip.gates(token);
@@ -95,7 +102,8 @@ class DeltaRule {
       for_each_pair<Simd>(0, size, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
         for (size_t line = 0; line < Values::kValues * sizeof(*state); line += kCacheLine)
           prefetch(state + i, kRowsAhead * size * sizeof(*state) + line);
-        const Values old = Values::load(state + i, count);
+        Values old = Values::load(state + i, count);
+        if constexpr (kGatesChannels) old = old * whole(decays + i);
         by_key = Values::fma(old, whole(key + i), by_key);
         by_query = Values::fma(old, whole(query + i), by_query);
       });
@@ -103,7 +111,9 @@ class DeltaRule {
       values[row] = gates.decay * by_query.sum() + delta * overlap;
       const Values deltas{Simd::splat(delta), Simd::splat(delta)};
       for_each_pair<Simd>(0, size, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
-        Values::fma(deltas, whole(key + i), Values::load(state + i, count) * gates.decay).store(state + i, count);
+        const Values old = Values::load(state + i, count);
+        Values::fma(deltas, whole(key + i), kGatesChannels ? old * whole(decays + i) : old * gates.decay)
+            .store(state + i, count);
       });
     }
     strip.store_results(token, 0, strip.rows, values);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/simd/pairs.h"
+#include "backends/cpu/simd/powers.h"
 #include "kernel/deltanet_args.h"
 
 namespace ferrule::cpu {
@@ -34,7 +35,21 @@ struct DeltaStrip {
 
   Gates gates(int token) const {
     const auto [log2_decay, beta] = args.gates(Math{}, token, head);
-    return {Math::exp2(log2_decay), beta};
+    return {args.gates_channels() ? 1 : Math::exp2(log2_decay), beta};
+  }
+
+  /// KDA's decay for each key channel, up to a whole pair.
+  void load_decays(float* to, int token) const {
+    const uint8_t* row = args.g.row(args.value_row(token, head));
+    const float rate = args.a_log.exists() ? args.decay_rate(Math{}, head) : 0;
+    for_each_pair<Simd>(0, args.key_size(), [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
+      Values g = Values::template load<float>(row, args.g.dtype, i, count);
+      if (args.a_log.exists()) {
+        g = g + Values::template load<float>(args.dt_bias.row(head), args.dt_bias.dtype, i, count);
+        g = Values{softplus<Simd>(g.first), softplus<Simd>(g.second)} * -rate;
+      }
+      Values{exp2<Simd>(g.first * kLog2E), exp2<Simd>(g.second * kLog2E)}.store(to + i, Values::kValues);
+    });
   }
 
   /// As in `load_state`, zeros fill the last pair.

@@ -6,12 +6,13 @@
 
 namespace ferrule::cpu {
 
-template <class Simd>
+template <class Simd, int kLineWidth = max_of(16, 2 * Simd::kLanes)>
 struct FloatPanel {
-  static constexpr int kWidth = max_of(16, 2 * Simd::kLanes);
+  static constexpr int kWidth = kLineWidth;
   static constexpr int kVectors = kWidth / Simd::kLanes;
-  /// The accumulators of this many rows, a line and a broadcast value fill the registers.
-  static constexpr int kRows = 6;
+  /// The accumulators of this many rows, a line and a broadcast value fill the registers. Fewer than eight would
+  /// not hide the latency of a multiply-add.
+  static constexpr int kRows = kVectors > 1 ? 6 : 8;
 
   struct Line {
     typename Simd::Floats vectors[kVectors];

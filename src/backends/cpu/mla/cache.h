@@ -1,42 +1,13 @@
-// Writes rows into MLA's paged latent cache, and gathers them out of it.
+// Writes rows into a paged cache, and gathers them out of it.
 #pragma once
 
 #include <algorithm>
 
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/simd/vectors.h"
+#include "backends/cpu/simd/values.h"
 #include "kernel/mla_host.h"
 
 namespace ferrule::cpu {
-
-/// Calls `visit(index, lanes, floats)` for each vector of a row of floats or FP8 codes.
-template <class Simd, class Visit>
-FERRULE_INLINE void for_each_value(const uint8_t* row, DType dtype, int64_t count, const Visit& visit) {
-  if (dtype == DType::kFloat8E4M3) {
-    return for_each_vector<Simd>(0, count, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
-      uint8_t codes[Simd::kLanes] = {};
-      memcpy(codes, row + i, lanes);
-      visit(i, lanes, fp8_value<typename Simd::Floats>(Simd::load_bytes(codes)));
-    });
-  }
-  on_float_type(dtype, [&]<class T>(T) FERRULE_INLINE_LAMBDA {
-    for_each_vector<Simd>(0, count, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
-      visit(i, lanes, load_some<Simd>(reinterpret_cast<const T*>(row) + i, lanes));
-    });
-  });
-}
-
-template <class Simd, class T>
-void read_values(T* to, const uint8_t* row, DType dtype, int64_t count, float factor) {
-  for_each_value<Simd>(row, dtype, count,
-                       [&](int64_t i, int64_t lanes, typename Simd::Floats values)
-                           FERRULE_INLINE_LAMBDA { store_some<Simd>(to + i, lanes, values * factor); });
-}
-
-template <class Simd>
-void write_values(uint8_t* to, DType to_dtype, const uint8_t* row, DType dtype, int64_t count, float factor) {
-  on_float_type(to_dtype, [&]<class T>(T) { read_values<Simd>(reinterpret_cast<T*>(to), row, dtype, count, factor); });
-}
 
 template <class Simd>
 void write_cache(const WriteCacheArgs& args, const Queue& queue) {
@@ -54,14 +25,24 @@ void write_cache(const WriteCacheArgs& args, const Queue& queue) {
   // Each slot belongs to one thread, so two writes to the same slot never mix.
   constexpr int kOwners = 8;
   constexpr int kOwnedRun = 16;
-  parallel_for(queue, kOwners, args.tokens * cache.width / 2, [&](int64_t begin, int64_t end) {
+  parallel_for(queue, kOwners, args.tokens * args.heads * cache.width / 2, [&](int64_t begin, int64_t end) {
     for (int64_t token = 0; token < args.tokens; ++token) {
       const int64_t owner = args.slots[token] / kOwnedRun % kOwners;
       if (args.slots[token] < 0 || owner < begin || owner >= end) continue;
-      uint8_t* row = cache.slot(args.slots[token]);
-      write(row, args.latent, token);
-      write(row + args.latent.width * size_of(cache.dtype), args.k_rope, token);
+      for (int64_t head = 0; head < args.heads; ++head) {
+        uint8_t* row = cache.slot(args.slots[token]) + head * args.head_pitch;
+        write(row, args.latent, token * args.heads + head);
+        if (args.k_rope.width > 0)
+          write(row + args.latent.width * size_of(cache.dtype), args.k_rope, token * args.heads + head);
+      }
     }
+  });
+}
+
+inline void slot_table(const SlotTableArgs& args, const Queue& queue) {
+  check_indices(args);
+  parallel_for(queue, args.table.count, 16 * args.slots.width, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) make_slot_table(args, token);
   });
 }
 

@@ -4,14 +4,20 @@
 
 #include "backends/cpu/attention/merge.h"
 #include "backends/cpu/mla/query_block.h"
+#include "kernel/define.h"
 
 namespace ferrule::cpu {
 
 /// Split-KV: a long sequence's keys are cut into parts, whose results are merged. The number of parts depends on the
 /// lengths and not on the threads, so the bits do not depend on the threads either.
-template <class Simd>
+template <class Simd, class Block>
 class MlaDecode {
  public:
+  static Kernel kernel(const char* name, const MlaDecodeArgs& args) {
+    return make_kernel<run>(name, MlaDecode(args).scratch_bytes());
+  }
+
+ private:
   explicit MlaDecode(const MlaDecodeArgs& args)
       : args_(args), rows_(Block::most_rows(args)), blocks_(ceil_div(args.sequence_rows(), rows_)) {}
 
@@ -27,10 +33,8 @@ class MlaDecode {
     for (int64_t first = 0; first < args.keys.sequences;) first = MlaDecode(args).run_parts(queue, first, total);
   }
 
- private:
-  using Block = BlockAttention<Simd, MlaDecodeArgs>;
   static constexpr int kPieces = 32;
-  static constexpr int kLeastKeys = 6 * QueryLanes<Simd>::kTileKeys;
+  static constexpr int kLeastKeys = 256;
 
   struct Part {
     int64_t sequence;
@@ -54,9 +58,9 @@ class MlaDecode {
       const int count = count_parts(queue, end_sequence, total);
       if (count > 1 && part_count + count > 2 * kPieces) break;
       keys += length;
-      for (int i = 0; count > 1 && i < count; ++i)
-        parts[part_count++] = {end_sequence,
-                               {static_cast<int>(length * i / count), static_cast<int>(length * (i + 1) / count)}};
+      // Parts start at multiples of 16, so that AMX's runs of keys stay within pages.
+      const auto start = [&](int i) { return static_cast<int>(i < count ? length * i / count / 16 * 16 : length); };
+      for (int i = 0; count > 1 && i < count; ++i) parts[part_count++] = {end_sequence, {start(i), start(i + 1)}};
     }
     const int64_t part_rows = int64_t{part_count} * args_.sequence_rows();
     const Rows outs = Rows::dense(queue.scratch, DType::kFloat32, part_rows, args_.out.width);

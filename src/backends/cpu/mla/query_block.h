@@ -9,7 +9,7 @@
 namespace ferrule::cpu {
 
 /// Up to 8 groups of queries, each across the lanes. They share each tile of keys once it is converted to fp32.
-template <class Simd, class Args>
+template <class Simd, class Args, int kWidth = FloatPanel<Simd>::kWidth>
 class BlockAttention {
  public:
   static int most_rows(const Args& args) {
@@ -46,7 +46,7 @@ class BlockAttention {
   }
 
  private:
-  using Lanes = QueryLanes<Simd>;
+  using Lanes = QueryLanes<Simd, kWidth>;
   static constexpr int kMaxGroups = 8;
   static constexpr int kLines = 2 * FlashArgs::kMaxWidth;
   static constexpr int kRowsAhead = 4;

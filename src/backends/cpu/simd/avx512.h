@@ -59,6 +59,11 @@ struct Avx512 : Vectors<16> {
     return _mm512_min_ps(most, _mm512_max_ps(least, values));
   }
 
+  /// What is left beyond the nearest whole number.
+  static FERRULE_INLINE Floats fraction(Floats values) { return _mm512_reduce_ps(values, _MM_FROUND_NO_EXC); }
+  /// values * 2^wholes
+  static FERRULE_INLINE Floats scale(Floats values, Floats wholes) { return _mm512_scalef_ps(values, wholes); }
+
   template <bool kSigned>
   static FERRULE_INLINE Floats widen_bytes(const void* bytes) {
     const auto packed = load_unaligned<__m128i>(bytes);

@@ -16,6 +16,12 @@ Kernel mma_flash(const MlaPrefillArgs& args, const Queue& queue);
 Kernel tile_flash(const MlaDecodeArgs& args, const Queue& queue);
 Kernel tile_flash(const MlaPrefillArgs& args, const Queue& queue);
 
+/// Paged attention. `mma_flash` takes heads of 64, 128 or 256.
+Kernel mma_flash(const PagedAttentionArgs& args, const Queue& queue);
+Kernel tile_flash(const PagedAttentionArgs& args, const Queue& queue);
+
+Kernel mma_index(const IndexerArgs& args);
+
 /// `mma_flash` as it runs on Ampere, where `cp.async` fetches the cache.
 Kernel mma_flash_without_tma(const MlaDecodeArgs& args, const Queue& queue);
 

@@ -66,7 +66,7 @@ class OnlineSoftmax {
     for (int which = 0; which < 2; ++which) {
       const float total = row_sum(totals_[which]);
       const auto end = SoftmaxEnd::of(largest_[which], total, Simt::log2(total), is_bad);
-      factors[which] = end.factor * work.args.value_scale();
+      factors[which] = work.result_factor(Simt{}, block, lane_row(top, which), end);
       if (writes_lse && Simt::lane() % 4 == 0 && lane_row(top, which) < block.rows)
         work.lse(block, lane_row(top, which)) = end.lse;
     }

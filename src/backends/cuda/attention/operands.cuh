@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/primitives/mma.cuh"
-#include "backends/simt/mla/tile_scheduler.h"
+#include "backends/simt/mla/merge_shares.h"
 
 namespace ferrule::cuda {
 
@@ -30,6 +30,29 @@ FERRULE_INLINE void load_queries(Array<Words4, kSteps>& operands, const Rows& q,
     FERRULE_UNROLL
     for (int i = 0; i < 2 * kSteps; ++i) operands[i / 2][i % 2 * 2 + which] = words[channel_of(i / 2) / 2 + i % 2 * 4];
   }
+}
+
+/// Converts queries from `T` to fp16, with each row scaled into its range. Returns the factors that undo the scaling.
+template <class T, int kSteps>
+FERRULE_INLINE RowPair scale_to_halves(Array<Words4, kSteps>& operands) {
+  RowPair undo{1, 1};
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    FERRULE_UNROLL
+    for (int which = 0; which < 2; ++which) {
+      uint32_t exponents = 0;
+      FERRULE_UNROLL
+      for (int i = which; i < 4 * kSteps; i += 2) exponents = __vmaxu2(exponents, operands[i / 4][i % 4] & 0x7f807f80U);
+      const float largest = bit_cast<float>(max_of(exponents << 16, exponents & 0xffff0000U));
+      undo[which] = fmaxf(row_max(largest), 0x1p-100F) * 0x1p-14F;
+      const float factor = 1 / undo[which];
+      FERRULE_UNROLL
+      for (int i = which; i < 4 * kSteps; i += 2) {
+        uint32_t& pair = operands[i / 4][i % 4];
+        pair = round_pair<Half>(bit_cast<float>(pair << 16) * factor, bit_cast<float>(pair & 0xffff0000U) * factor);
+      }
+    }
+  }
+  return undo;
 }
 
 /// Transposes 4 x 4 words among the four lanes of a row: lane t gets word t of each lane.

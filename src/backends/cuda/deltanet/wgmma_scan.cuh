@@ -1,110 +1,93 @@
-// `ScanChunks` of delta_chunks.h on Hopper, with `wgmma`.
+// `ScanChunks` of delta_chunks.h on Hopper, with `wgmma`, over chunks that were solved into the workspace.
 //
-// Tile: a strip of 64 rows of one head's state, by 128 key channels, by a chunk of 32 tokens. A consumer warp group
-// keeps the strip in its accumulators, which become the next chunk's A operand without leaving the registers.
+// Tile: one or two strips of strip.cuh, by a chunk of 32 tokens, through one segment of segments.cuh.
 //
-// Pipeline: five stages of shared memory. In a producer warp group, one thread fetches the chunks with TMA, and one
-// warp for each strip writes the results.
+// Pipeline: five stages of shared memory. In a producer warp group, two warps fetch the chunks with TMA, since one
+// could not issue the copies fast enough. One warp for each strip writes the results.
 #pragma once
 
-#include <stdexcept>
-
-#include "backends/cuda/primitives/wgmma.cuh"
-#include "backends/simt/deltanet/delta_chunks.h"
+#include "backends/cuda/deltanet/segments.cuh"
 
 namespace ferrule::cuda {
 
+template <class T, bool kGatesChannels>
 struct WgmmaScan : simt::DeltaChunks {
-  static constexpr int kRows = 64;
-  static constexpr int kMaxStrips = 2;
   static constexpr int kStages = 5;
   static constexpr int kMaxThreads = (kMaxStrips + 1) * kWarpGroup;
   static constexpr int kCoreThreads = kMaxThreads;
   static constexpr bool kDependentLaunch = true;
-  using Tile = SwizzledTile<kTokens>;
-  using Atom = uint8_t[Tile::kAtomBytes];
-  using State = Array<float, kMaxKeySize / 2>;
-  using TokenAccumulators = Array<float, kTokens / 2>;
-  using TokenPairs = Array<Words4, kTokens / 16>;
-
-  struct Stage {
-    Atom keys[2];
-    Atom queries[2];
-    Atom solved[3];
-    Atom values[kMaxStrips];  // The results overwrite them.
-  };
+  static constexpr bool kReadsCopies = kGatesChannels || std::is_same_v<T, Half>;
 
   struct SharedStorage {
-    Stage stages[kStages];
+    ChunkStage stages[kStages];
     Mbarrier full[kStages];
     Mbarrier done[kStages];
     Mbarrier empty[kStages];
   };
 
   struct Place {
-    Sequence sequence;
-    int first_block;
+    Sequence sequence;  // Only the segment's tokens.
+    int any_head;       // It counts through all sequences.
     int head;
-    int key_head;
-    int first_strip;
+    int segment;
+    int first_block;
+    int first_strip;  // Those of P follow those of the state.
+    bool is_last;
+    bool has_values;
+    bool has_results;
   };
 
   TensorMap keys;
   TensorMap queries;
   TensorMap values;
   TensorMap solved_rows;
+  Segments segments;
   int64_t out_pitch;  // From token to token.
-  int strips;         // In a block. Two share their keys, but one alone ends a long sequence sooner.
+  bool is_second_pass;
+  int strips;  // In a block. Two share their keys, but one alone ends a long sequence sooner.
 
-  static bool suits(const DeltaRuleArgs& args, const Queue& queue) {
-    const int key_heads = args.heads / args.heads_a_key;
-    return suit(args, queue) && args.q.dtype == DType::kBFloat16 && args.key_size() == kMaxKeySize &&
-           args.value_size() % kRows == 0 && args.out.aligned_to(16) && args.state.aligned_to(16) &&
-           DeltaChunks{args, nullptr}.count() * kTokens <= INT32_MAX && has_wgmma_code(queue) &&
-           map_heads(args.k, key_heads, kTokens, queue) && map_heads(args.q, key_heads, kTokens, queue) &&
-           map_heads(args.v, args.heads, kTokens, queue);
-  }
-
-  static void launch(const DeltaChunks& chunks, const Queue& queue) {
+  static void launch(const DeltaChunks& chunks, const Segments& segments, const Queue& queue) {
     const DeltaRuleArgs& args = chunks.args;
-    const auto map = [&](const Rows& rows, int heads) {
-      if (const auto described = map_heads(rows, heads, kTokens, queue)) return *described;
-      throw std::runtime_error("the driver refused to describe the chunks");
+    const auto map = [&](const Rows& rows) {
+      return kReadsCopies ? map_copies(chunks, queue) : map_chunks(rows, args.heads / args.heads_a_key, queue);
     };
-    const int key_heads = args.heads / args.heads_a_key;
-    const Rows solved = Rows::dense(chunks.solved, DType::kBFloat16, chunks.count() * kTokens, chunks.solved_pitch());
-    const int64_t all_strips = args.pool.runs.count * args.heads * (args.value_size() / kRows);
-    const bool pairs = all_strips > Simt::limits(queue).cores && args.value_size() % (kMaxStrips * kRows) == 0;
-    const int strips = pairs ? kMaxStrips : 1;
-    Simt::launch(queue, {all_strips / strips, (strips + 1) * kWarpGroup, sizeof(SharedStorage)},
-                 WgmmaScan{chunks, map(args.k, key_heads), map(args.q, key_heads), map(args.v, args.heads),
-                           map(solved, 1), args.out.row(args.heads) - args.out.data, strips});
+    WgmmaScan kernel{chunks,
+                     map(args.k),
+                     map(args.q),
+                     map_chunks(args.v, args.heads, queue),
+                     map_solved(chunks, queue),
+                     segments,
+                     args.out.row(args.heads) - args.out.data,
+                     false,
+                     1};
+    kernel.launch_pass(queue);
+    if (segments.count == 1) return;
+    JoinSegments::launch(args, segments, queue);
+    kernel.is_second_pass = true;
+    kernel.launch_pass(queue);
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     if (const int stage = Simt::thread(); stage < kStages) {
-      shared().full[stage].reset();
+      shared().full[stage].reset(2);
       shared().done[stage].reset(strips * kWarpGroup);
       shared().empty[stage].reset(strips * Simt::kLanes);
     }
     Simt::barrier();
-    const int head_groups = args.value_size() / (strips * kRows);
-    const int64_t index = divide(simt.group(), args.heads * head_groups);
-    const auto number = static_cast<int>(simt.group() - index * args.heads * head_groups);
-    const int head = number / head_groups;
     Simt::await_earlier_kernels();
-    const Place place{args.pool.sequence(index), static_cast<int>(args.pool.runs.first_block(index, kTokens)), head,
-                      head / args.heads_a_key, number % head_groups * strips};
-    if (!takes(place.sequence)) return;
+    Place place;
+    if (!find_place(simt, place)) return;
     if (const int role = warp_group(); role < strips) {
       set_registers<224>();
       scan(place, role);
     } else {
       set_registers<56>();
       if (warp() < strips) {
-        write(place, warp());
-      } else if (Simt::thread() % kWarpGroup == kMaxStrips * Simt::kLanes) {
-        feed(place);
+        write(place);
+      } else if (Simt::thread() % kWarpGroup == 2 * Simt::kLanes) {
+        feed_keys(place);
+      } else if (Simt::thread() % kWarpGroup == 3 * Simt::kLanes) {
+        feed_values(place);
       }
     }
   }
@@ -113,188 +96,128 @@ struct WgmmaScan : simt::DeltaChunks {
   static FERRULE_INLINE SharedStorage& shared() { return *reinterpret_cast<SharedStorage*>(aligned_shared()); }
   static FERRULE_INLINE int warp() { return Simt::sub_group() % 4; }
 
-  FERRULE_INLINE void feed(const Place& place) const {
-    int solved_row = (place.first_block * args.heads + place.head) * kTokens;
+  FERRULE_HOST_INLINE int pass_segments() const { return max_of(segments.count - 1, 1); }
+  FERRULE_HOST_INLINE int head_strips() const {
+    return (segments.count > 1 && !is_second_pass ? segments.rows : args.value_size()) / cuda::kStripRows;
+  }
+
+  void launch_pass(const Queue& queue) {
+    const int64_t all_strips = args.pool.runs.count * args.heads * pass_segments() * head_strips();
+    strips = all_strips > Simt::limits(queue).cores && head_strips() % kMaxStrips == 0 ? kMaxStrips : 1;
+    // It asks for all shared memory. An SM keeps its split of L1 until it is idle, so the next kernel would have less.
+    Simt::launch(queue, {all_strips / strips, (strips + 1) * kWarpGroup, Simt::limits(queue).local_bytes}, *this);
+  }
+
+  /// False if the block has no work.
+  FERRULE_INLINE bool find_place(const Simt& simt, Place& place) const {
+    const int head_blocks = head_strips() / strips;
+    const int64_t number = divide(simt.group(), head_blocks);
+    place.first_strip = static_cast<int>(simt.group() - number * head_blocks) * strips;
+    place.any_head = static_cast<int>(divide(number, pass_segments()));
+    place.segment = static_cast<int>(number - int64_t{place.any_head} * pass_segments()) + (is_second_pass ? 1 : 0);
+    const int index = place.any_head / args.heads;
+    place.head = place.any_head - index * args.heads;
+    Sequence& sequence = place.sequence = args.pool.sequence(index);
+    if (!takes(sequence) || place.segment >= segments.used(sequence)) return false;
+    const int each = segments.tokens_each(sequence);
+    place.is_last = place.segment + 1 == segments.used(sequence);
+    place.has_values = place.first_strip * cuda::kStripRows < args.value_size();
+    place.has_results = is_second_pass || place.segment == 0;
+    place.first_block = static_cast<int>(args.pool.runs.first_block(index, kTokens)) + place.segment * (each / kTokens);
+    sequence.begin += place.segment * each;
+    sequence.end = sequence.begin + min_of(sequence.length(), each);
+    return place.has_results ? place.has_values : !place.is_last;
+  }
+
+  /// Calls `fetch(stage, its barrier, first token, row in the workspace)` for each chunk, once its stage is free.
+  template <class Fetch>
+  FERRULE_INLINE void feed(const Place& place, int atoms, const Fetch& fetch) const {
+    int row = (place.first_block * args.heads + place.head) * kTokens;
     RingPlace ring;
     FERRULE_NO_UNROLL
     for (int first = place.sequence.begin; first < place.sequence.end; first += kTokens, ring.advance(kStages)) {
-      Stage& stage = shared().stages[ring.stage];
-      Mbarrier& full = shared().full[ring.stage];
-      const auto fetch = [&](Atom* atoms, int count, const TensorMap& map, int first_atom, int row, int head) {
-        FERRULE_UNROLL
-        for (int i = 0; i < count; ++i) full.copy_box(atoms[i], map, (first_atom + i) * kAtomRowBytes, row, head);
-      };
       shared().empty[ring.stage].await(ring.parity ^ 1);
-      full.expect(static_cast<int>(sizeof(Stage)) - (kMaxStrips - strips) * Tile::kAtomBytes);
-      fetch(stage.keys, 2, keys, 0, first, place.key_head);
-      fetch(stage.queries, 2, queries, 0, first, place.key_head);
-      fetch(stage.solved, 3, solved_rows, 0, solved_row, 0);
-      fetch(stage.values, 1, values, place.first_strip, first, place.head);
-      if (strips > 1) fetch(stage.values + 1, 1, values, place.first_strip + 1, first, place.head);
-      solved_row += args.heads * kTokens;
+      shared().full[ring.stage].expect(atoms * ChunkTile::kAtomBytes);
+      fetch(shared().stages[ring.stage], shared().full[ring.stage], first, row);
+      row += args.heads * kTokens;
     }
   }
 
-  FERRULE_INLINE void write(const Place& place, int strip) const {
+  FERRULE_INLINE void feed_keys(const Place& place) const {
+    const int key_head = kReadsCopies ? 0 : place.head / args.heads_a_key;
+    // In fp16, the first value head of a key head has the copies.
+    const int back = kGatesChannels ? 0 : place.head % args.heads_a_key * kTokens;
+    feed(place, place.has_results ? 4 : 2, [&](ChunkStage& stage, Mbarrier& full, int first, int row) {
+      const int from = kReadsCopies ? 2 * (row - back) : first;
+      fetch_atoms(full, stage.keys, 2, keys, 0, from, key_head);
+      if (place.has_results)
+        fetch_atoms(full, stage.queries, 2, queries, 0, from + (kReadsCopies ? kTokens : 0), key_head);
+    });
+  }
+
+  FERRULE_INLINE void feed_values(const Place& place) const {
+    const int atoms = place.has_values ? strips : 0;
+    feed(place, 3 + atoms, [&](ChunkStage& stage, Mbarrier& full, int first, int row) {
+      fetch_atoms(full, stage.solved, 3, solved_rows, 0, row, 0);
+      fetch_atoms(full, stage.values, atoms, values, place.first_strip, first, place.head);
+    });
+  }
+
+  FERRULE_INLINE void write(const Place& place) const {
     constexpr int kRowLanes = kAtomRowBytes / 16;
     constexpr int kPassTokens = Simt::kLanes / kRowLanes;
     const int token = Simt::lane() / kRowLanes;
     const int piece = Simt::lane() % kRowLanes;
     uint8_t* out = args.out.row(args.value_row(place.sequence.begin + token, place.head)) +
-                   (place.first_strip + strip) * kAtomRowBytes + 16 * piece;
+                   (place.first_strip + warp()) * kAtomRowBytes + 16 * piece;
     RingPlace ring;
     FERRULE_NO_UNROLL
-    for (int left = place.sequence.length(); left > 0; left -= kTokens, ring.advance(kStages)) {
+    for (int left = place.sequence.length(); left > 0; left -= kTokens) {
       shared().done[ring.stage].await(ring.parity);
-      const uint8_t* results = shared().stages[ring.stage].values[strip];
-      simt::Bytes16 pieces[kTokens / kPassTokens];
-      FERRULE_UNROLL
-      for (int at = 0; at < kTokens; at += kPassTokens)
-        pieces[at / kPassTokens] = Simt::load16(results + swizzled(token + at, piece));
-      FERRULE_UNROLL
-      for (int at = 0; at < kTokens; at += kPassTokens, out += kPassTokens * out_pitch) {
-        if (token + at < left) Simt::store16(out, pieces[at / kPassTokens]);
+      if (place.has_results) {
+        const uint8_t* results = shared().stages[ring.stage].values[warp()];
+        simt::Bytes16 pieces[kTokens / kPassTokens];
+        FERRULE_UNROLL
+        for (int at = 0; at < kTokens; at += kPassTokens)
+          pieces[at / kPassTokens] = Simt::load16(results + swizzled(token + at, piece));
+        FERRULE_UNROLL
+        for (int at = 0; at < kTokens; at += kPassTokens, out += kPassTokens * out_pitch) {
+          if (token + at < left) Simt::store16(out, pieces[at / kPassTokens]);
+        }
       }
       publish_writes();
       shared().empty[ring.stage].arrive();
+      ring.advance(kStages);
     }
   }
 
-  /// Calls `visit(pair, i)` with the place in the state pool of the lane's accumulators i and i + 1.
-  template <class Visit>
-  FERRULE_INLINE void for_each_pair(const Place& place, int strip, const Visit& visit) const {
-    const int row = (place.first_strip + strip) * kRows + 16 * warp() + Simt::lane() / 4;
-    uint8_t* rows[] = {args.state_row(place.sequence.slot, place.head, row),
-                       args.state_row(place.sequence.slot, place.head, row + 8)};
-    on_float_type(args.state.dtype, [&]<class T>(T) FERRULE_INLINE_LAMBDA {
-      struct alignas(2 * sizeof(T)) Pair {
-        T first;
-        T second;
-      };
-      FERRULE_UNROLL
-      for (int i = 0; i < kMaxKeySize / 2; i += 2)
-        visit(reinterpret_cast<Pair*>(rows[i / 2 % 2])[i / 4 * 4 + Simt::lane() % 4], i);
-    });
-  }
-
-  /// The lane's row for `load_matrices` of 16 tokens by the warp's 16 values.
-  static FERRULE_INLINE int matrix_row(int step) {
-    return swizzled(16 * step + Simt::lane() / 16 * 8 + Simt::lane() % 8, 2 * warp() + Simt::lane() / 8 % 2);
-  }
-
-  /// The token of the lane's accumulator i.
-  static FERRULE_INLINE int token_of(int i) { return i / 4 * 8 + Simt::lane() % 4 * 2 + i % 2; }
-
-  template <int kSteps>
-  static FERRULE_INLINE void multiply_state(TokenAccumulators& sums, const Array<Words4, kSteps>& state,
-                                            const Atom* vectors) {
-    const Tile tile(*vectors);
-    start_scores<BFloat16, false>(sums, state[0], tile.channels(0));
-    FERRULE_UNROLL
-    for (int step = 1; step < kSteps; ++step) start_scores<BFloat16, true>(sums, state[step], tile.channels(step));
-    wgmma_commit();
-  }
-
-  template <class Accumulators>
-  static FERRULE_INLINE void add_residuals(Accumulators& sums, const TokenPairs& residuals, const Atom* solved) {
-    wgmma_fence();
-    FERRULE_UNROLL
-    for (int step = 0; step < kTokens / 16; ++step)
-      start_values<BFloat16>(sums, residuals[step], Tile(*solved).rows(step));
-    wgmma_commit();
-  }
-
-  /// Tokens from `count` on belong to another sequence, and their weight of 0 would not stop a NaN.
-  static FERRULE_INLINE TokenPairs residuals_of(const TokenPairs& values, const TokenAccumulators& recalled,
-                                                const TokenAccumulators& factors, int count) {
-    TokenAccumulators residuals;
-    FERRULE_UNROLL
-    for (int i = 0; i < kTokens / 2; ++i) {
-      const float value = simt::Stored<BFloat16, 8>{values[i / 8]}[i % 8];
-      residuals[i] = Simt::fma(recalled[i], -factors[i], value);
-    }
-    if (count < kTokens) [[unlikely]] {
-      FERRULE_UNROLL
-      for (int i = 0; i < kTokens / 2; ++i) residuals[i] = token_of(i) < count ? residuals[i] : 0.0F;
-    }
-    return as_operands<BFloat16>(residuals);
-  }
-
-  /// Advances the state by one chunk. `meanwhile` runs during the last wgmmas.
-  template <class Work>
-  static FERRULE_INLINE void advance(State& state, Stage& stage, int strip, int count, const Work& meanwhile) {
-    auto rounded = as_operands<BFloat16>(state);
-    TokenAccumulators recalled;
-    TokenAccumulators results;
-    pin(rounded);
-    wgmma_fence();
-    multiply_state(recalled, rounded, stage.keys);
-    multiply_state(results, rounded, stage.queries);
-
-    const auto factors = [&](int token) FERRULE_INLINE_LAMBDA {
-      return reinterpret_cast<const Factors*>(stage.solved[2] + swizzled(token, kTokens / simt::kPack));
-    };
-    const auto of_tokens = [&](float Factors::* factor) FERRULE_INLINE_LAMBDA {
-      TokenAccumulators each;
-      FERRULE_UNROLL
-      for (int i = 0; i < kTokens / 2; ++i) each[i] = factors(token_of(i))->*factor;
-      return each;
-    };
-    const float decay = factors(0)->of_state;
-    const TokenAccumulators key_factors = of_tokens(&Factors::of_key);
-    const TokenPairs values{load_matrices<true>(stage.values[strip] + matrix_row(0)),
-                            load_matrices<true>(stage.values[strip] + matrix_row(1))};
-    FERRULE_UNROLL
-    for (float& sum : state.items) sum *= decay;
-    pin(state);
-
-    wgmma_wait<1>();
-    pin(recalled);
-    TokenPairs residuals = residuals_of(values, recalled, key_factors, count);
-    pin(residuals);
-    add_residuals(state, residuals, stage.solved);
-
-    const TokenAccumulators query_factors = of_tokens(&Factors::of_query);
-    wgmma_wait<1>();
-    pin(results);
-    pin(rounded);
-    FERRULE_UNROLL
-    for (int i = 0; i < kTokens / 2; ++i) results[i] *= query_factors[i];
-    pin(results);
-    add_residuals(results, residuals, stage.solved + 2);
-    meanwhile();
-    wgmma_wait<0>();
-    pin(state);
-    pin(results);
-    pin(residuals);
-    const TokenPairs pairs = as_operands<BFloat16>(results);
-    FERRULE_UNROLL
-    for (int step = 0; step < kTokens / 16; ++step)
-      store_transposed(stage.values[strip] + matrix_row(step), pairs[step]);
-  }
-
-  FERRULE_INLINE void scan(const Place& place, int strip) const {
-    State state{};
-    if (place.sequence.has_state) {
-      for_each_pair(place, strip, [&](const auto pair, int i) FERRULE_INLINE_LAMBDA {
-        state[i] = to_float(pair.first);
-        state[i + 1] = to_float(pair.second);
-      });
-    }
+  template <bool kResults>
+  static FERRULE_INLINE void scan_chunks(Strip<T, kGatesChannels>& state, const Place& place, int strip) {
+    Mbarrier* ready = shared().full;
     RingPlace ring;
-    shared().full[0].await(0);
+    ready[0].await(0);
     FERRULE_NO_UNROLL
     for (int left = place.sequence.length(); left > 0; left -= kTokens) {
       const int stage = ring.stage;
       ring.advance(kStages);
-      advance(state, shared().stages[stage], strip, left, [&]() FERRULE_INLINE_LAMBDA {
-        if (left > kTokens) shared().full[ring.stage].await(ring.parity);
-      });
+      state.template advance<kResults>(shared().stages[stage], strip, left, place.has_values,
+                                       [&]() FERRULE_INLINE_LAMBDA {
+                                         if (left > kTokens) ready[ring.stage].await(ring.parity);
+                                       });
       shared().done[stage].arrive();
     }
-    for_each_pair(place, strip, [&]<class Pair>(Pair& pair, int i) FERRULE_INLINE_LAMBDA {
-      pair = Pair{round_to<decltype(pair.first)>(state[i]), round_to<decltype(pair.first)>(state[i + 1])};
-    });
+  }
+
+  FERRULE_INLINE void scan(const Place& place, int role) const {
+    const int strip = place.first_strip + role;
+    const auto pooled = [&] { return StripRows::in_pool(args, place.sequence.slot, place.head, strip); };
+    Strip<T, kGatesChannels> state;
+    if (is_second_pass || (place.segment == 0 && place.sequence.has_state))
+      state.load(is_second_pass ? segments.strip(place.any_head, place.segment - 1, strip) : pooled());
+    if (!place.has_values) state.set_identity(strip - args.value_size() / cuda::kStripRows);
+    place.has_results ? scan_chunks<true>(state, place, role) : scan_chunks<false>(state, place, role);
+    if (place.is_last || !is_second_pass)
+      state.store(place.is_last ? pooled() : segments.strip(place.any_head, place.segment, strip));
   }
 };
 

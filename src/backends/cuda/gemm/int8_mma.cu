@@ -76,10 +76,7 @@ struct Int8MmaPlan {
     constexpr int kMostWarps = 16;
     const auto blocks_per_sm =
         static_cast<int>(min_of<int64_t>(ceil_div(blocks, limits.cores), kernel.sm_warps / kLeastWarps));
-    const auto shared_bytes_each = [&](int sharers) {
-      return (limits.local_bytes + kReservedBytes) / sharers - kReservedBytes;
-    };
-    const int most = max_of(min_of(shared_bytes_each(blocks_per_sm) / kernel.warp_bytes,
+    const int most = max_of(min_of(shared_bytes_each(limits, blocks_per_sm) / kernel.warp_bytes,
                                    min_of(kernel.sm_warps / blocks_per_sm, kMostWarps)),
                             kLeastWarps);
     const int chunks = launches.steps() * kStepValues / kSplitValues;
@@ -87,7 +84,7 @@ struct Int8MmaPlan {
     // Ask for extra shared memory to cap the blocks per SM. Otherwise the SMs that finish the previous kernel first
     // take too many blocks, and the rest idle.
     return {blocks, warps * Simt::kLanes,
-            max_of(warps * kernel.warp_bytes, shared_bytes_each(blocks_per_sm + 1) + kReservedBytes)};
+            max_of(warps * kernel.warp_bytes, shared_bytes_each(limits, blocks_per_sm + 1) + kReservedBytes)};
   }
 };
 

@@ -98,7 +98,7 @@ void run_wgmma_gemm(const MatmulArgs& args, const Queue& queue) {
     if (!map) throw std::runtime_error("the driver refused to describe the tokens");
     // Extra shared memory caps the blocks on an SM. Otherwise those that finish the previous kernel first take too
     // many.
-    const int least_bytes = (Simt::limits(queue).local_bytes + kReservedBytes) / (tiling.blocks_per_sm + 1);
+    const int least_bytes = shared_bytes_each(Simt::limits(queue), tiling.blocks_per_sm + 1) + kReservedBytes;
     tiling.kernel.launch({source, *map, work, args.out, Divisor::of(tiling.splits), Divisor::of(row_tiles),
                           tiling.team_shift, tiling.parts(), (4U << tiling.group_shift) - 1, tiling.group_shift,
                           tiling.box_tokens, tiling.token_stages, tiling.barriers_at()},

@@ -38,8 +38,7 @@ struct WgmmaGemm {
   }
 
   static WgmmaGemmKernel describe() {
-    return {kMaxThreads / kWarpGroup, Ring::kChunk,          kStageAtoms, Ring::kPitch,
-            sizeof(WarpBuffers),      sizeof(TokenBarriers), launch};
+    return {kMaxThreads / kWarpGroup, kStageAtoms, Ring::kPitch, sizeof(WarpBuffers), sizeof(TokenBarriers), launch};
   }
 
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL

@@ -40,7 +40,6 @@ struct WgmmaGemmArgs {
 /// The kernel for one format and tile.
 struct WgmmaGemmKernel {
   int most_groups;  // Warp groups in a block.
-  int chunk_values;
   int stage_atoms;
   int stage_pitch;
   int warp_bytes;

@@ -39,7 +39,7 @@ int invariant_parts(const MatmulArgs& args, const simt::Limits& limits) {
 }
 
 void fit_stages(WgmmaTiling& tiling, const simt::Limits& limits) {
-  const int room = (limits.local_bytes + kReservedBytes) / tiling.blocks_per_sm - kReservedBytes;
+  const int room = shared_bytes_each(limits, tiling.blocks_per_sm);
   if (tiling.warp_groups() * tiling.blocks_per_sm > tiling.kernel.most_groups) return;
   // A stage is released one atom late, so two stages of one atom would hide no latency.
   const int least = tiling.kernel.stage_atoms == 1 ? 3 : 2;

@@ -7,46 +7,26 @@
 // partial scores.
 #include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/attention/online_softmax.cuh"
+#include "backends/cuda/attention/warp_attention.cuh"
 #include "backends/cuda/mla/shapes.h"
 
 namespace ferrule::cuda {
 namespace {
 
-/// A word's four codes, as two pairs of fp16.
-FERRULE_INLINE Array<uint32_t, 2> halves_of_codes(uint32_t codes) {
-  Array<uint32_t, 2> halves;
-#if __CUDA_ARCH__ >= 890
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(halves[0]), "=r"(halves[1])
-      : "r"(codes));
-#else
-  FERRULE_UNROLL
-  for (int i = 0; i < 2; ++i) {
-    const uint32_t spread = __byte_perm(codes, 0, i == 0 ? 0x1404 : 0x3424);
-    const uint32_t sizes = spread >> 1 & 0x3f803f80U;
-    const uint32_t nans = (sizes + 0x00800080U) & 0x40004000U;
-    constexpr uint32_t kBiasDifference = 0x5c005c00U;  // 2^8, twice.
-    asm("mul.f16x2 %0, %1, %2;" : "=r"(halves[i]) : "r"((spread & 0x80008000U) | sizes | nans), "r"(kBiasDifference));
-  }
-#endif
-  return halves;
-}
-
-/// `T` is the result's type. With `kCodes` the cache is FP8. That converts most cheaply to fp16, so all operands are
-/// fp16.
 template <class T, bool kCodes>
 struct MmaDecode {
   using Work = simt::FlashWork<MlaDecodeArgs>;
-  using Operand = std::conditional_t<kCodes, Half, T>;
+  using Warp = WarpAttention<T, kCodes>;
+  using Scores = typename Warp::Scores;
   static constexpr int kWarps = 4;
   static constexpr int kMaxThreads = (kWarps + 1) * Simt::kLanes;
   static constexpr int kCoreThreads = (kCodes ? 2 : 1) * kMaxThreads;
   static constexpr bool kAwaitsFirst = true;
-  static constexpr int kRows = 16;
-  static constexpr int kKeys = 32;
+  static constexpr int kRows = Warp::kRows;
+  static constexpr int kKeys = Warp::kKeys;
   static constexpr int kChannels = kLatent / kWarps;
   static constexpr int kSteps = kChannels / 16 + 1;
-  static constexpr int kElement = kCodes ? 1 : 2;
+  static constexpr int kElement = Warp::kElement;
   static constexpr int kRowBytes = kCacheWidth * kElement;
   // A warp issues its TMA copies one by one, so a run of adjacent keys is one copy. An operand's octet has one key of
   // each run, which puts its rows in different banks.
@@ -64,15 +44,12 @@ struct MmaDecode {
 
   static constexpr int kSharedBytes = sizeof(SharedStorage) + kStages * kTileBytes;
 
-  using Scores = Array<float, kKeys / 2>;
-  using Accumulators = Array<float, kChannels / 2>;
-
   Work work;
   bool uses_tma;
 
   static Work work_for(const MlaDecodeArgs& args, const Queue& queue) {
     const simt::Limits limits = Simt::limits(queue);
-    const bool fits_two = kCodes && 2 * kSharedBytes + kReservedBytes <= limits.local_bytes;
+    const bool fits_two = kCodes && kSharedBytes <= shared_bytes_each(limits, 2);
     return Work::of(args, kRows, (fits_two ? 2 : 1) * limits.cores, queue);
   }
 
@@ -139,118 +116,40 @@ struct MmaDecode {
     return step < kSteps - 1 ? Simt::sub_group() * kChannels + 16 * step : kLatent + 16 * Simt::sub_group();
   }
 
-  /// Loads the queries for an FP8 cache: in the order in which a lane gets the codes, and scaled into fp16's range.
-  /// Returns the factors that undo the scaling.
-  FERRULE_INLINE RowPair load_for_codes(Array<Words4, kSteps>& queries, const QueryBlock& block) const {
-    const Rows& q = work.args.q;
-    float values[2][kSteps][4];
-    const auto load = [&]<class Word>(Word /*four_values*/, const auto& value_of) {
-      FERRULE_UNROLL
-      for (int i = 0; i < 2 * kSteps; ++i) {
-        const Word four = reinterpret_cast<const Word*>(
-            lane_query(q, block, 0, i / kSteps))[channel_of(i % kSteps) / 4 + Simt::lane() % 4];
-        FERRULE_UNROLL
-        for (int k = 0; k < 4; ++k) values[i / kSteps][i % kSteps][k] = value_of(four >> (2 * sizeof(Word) * k));
-      }
-    };
-    if (q.dtype == DType::kFloat8E4M3) {
-      load(uint32_t{}, [](uint32_t code) { return to_float(Half{static_cast<uint16_t>(halves_of_codes(code)[0])}); });
-    } else {
-      load(uint64_t{}, [](uint64_t bits) { return to_float(T{static_cast<uint16_t>(bits)}); });
-    }
-    RowPair undo;
-    FERRULE_UNROLL
-    for (int which = 0; which < 2; ++which) {
-      float largest = 0x1p-100F;
-      FERRULE_UNROLL
-      for (int i = 0; i < 4 * kSteps; ++i) largest = fmaxf(largest, fabsf(values[which][i / 4][i % 4]));
-      undo[which] = bit_cast<float>(bit_cast<uint32_t>(row_max(largest)) & 0x7f800000U) * 0x1p-14F;
-      const float factor = 1 / undo[which];
-      FERRULE_UNROLL
-      for (int i = 0; i < 2 * kSteps; ++i) {
-        const float* pair = values[which][i / 2] + i % 2 * 2;
-        queries[i / 2][i % 2 * 2 + which] = round_pair<Half>(pair[0] * factor, pair[1] * factor);
-      }
-    }
-    return undo;
-  }
-
   FERRULE_INLINE void attend(const Simt& simt, const QueryBlock& block, RingPlace& place, int& buffer) const {
     Array<Words4, kSteps> queries;
-    RowPair scales{1, 1};
-    if constexpr (kCodes) {
-      scales = load_for_codes(queries, block);
-    } else {
-      load_queries(queries, work.args.q, block, 0, [](int step) { return channel_of(step); });
-    }
-    scales = {scales[0] * work.args.score_scale(), scales[1] * work.args.score_scale()};
+    const RowPair scales = Warp::load(queries, work.args, block, [](int step) { return channel_of(step); });
     const bool is_bad = work.is_bad(simt, block);
     OnlineSoftmax<1, kRunKeys> softmax(block, 0);
-    Accumulators sums{};
+    Array<float, kChannels / 2> sums{};
     FERRULE_NO_UNROLL
     for (int first = block.keys.begin; first < block.keys.end; first += kKeys, place.advance(kStages), buffer ^= 1) {
       shared().full[place.stage].await(place.parity);
-      Scores scores = multiply_keys(queries, load_operands<kSteps, true>(tile(place.stage)));
+      const auto keys = load_operands<kSteps, true>(tile(place.stage));
+      Scores scores{};
+      FERRULE_UNROLL
+      for (int step = 0; step < kSteps; ++step) Warp::add_scores(scores, queries[step], keys[step]);
       const auto values = load_operands<kSteps - 1, false>(tile(place.stage));
       scale_rows(scores, scales);
       add_other_warps(scores, buffer);
       shared().empty[place.stage].arrive();
       rescale(sums, softmax.to_probabilities(scores, first, 1));
-      add_values(sums, as_operands<Operand>(scores), values);
+      const auto probabilities = as_operands<typename Warp::Operand>(scores);
+      FERRULE_UNROLL
+      for (int step = 0; step < kSteps - 1; ++step) Warp::add_values(&sums[8 * step], probabilities, values[step]);
     }
     const RowPair factors = softmax.finish(work, block, 0, is_bad, Simt::sub_group() == 0);
-    store_results<T>(work, block, 0, channel_of(0), kCodes ? in_channel_order(sums) : sums, factors);
-  }
-
-  /// With an FP8 cache, one octet of each pair holds the even channels and the other the odd. This interleaves them.
-  static FERRULE_INLINE Accumulators in_channel_order(const Accumulators& sums) {
-    const int pair = Simt::lane() % 4;
-    Accumulators ordered;
-    FERRULE_UNROLL
-    for (int i = 0; i < kChannels / 2; ++i) {
-      const int from = i / 8 * 8 + i % 2 * 4 + (i & 2);
-      const int lane = i / 4 % 2 * 2 + pair / 2;
-      const float first = __shfl_sync(0xffffffffU, sums[from], lane, 4);
-      const float second = __shfl_sync(0xffffffffU, sums[from + 1], lane, 4);
-      ordered[i] = pair % 2 == 0 ? first : second;
-    }
-    return ordered;
+    store_results<T>(work, block, 0, channel_of(0), Warp::in_channel_order(sums), factors);
   }
 
   /// Issues all loads at once, since no other warp is there to hide the latency of each.
   template <int kCount, bool kAreKeys>
-  static FERRULE_INLINE Array<Words4, kCount * kElement> load_operands(const uint8_t* rows) {
-    Array<Words4, kCount * kElement> operands;
+  static FERRULE_INLINE Array<typename Warp::Step, kCount> load_operands(const uint8_t* rows) {
+    Array<typename Warp::Step, kCount> operands;
     FERRULE_UNROLL
-    for (int i = 0; i < kCount * kElement; ++i) {
-      if constexpr (kCodes) {
-        operands[i] = load_matrices<!kAreKeys>(rows + Simt::lane() % 8 * kRunPitch + Simt::lane() / 8 * kRowBytes +
-                                               channel_of(i));
-      } else {
-        operands[i] = load_tile<kAreKeys>(rows + i % 2 * 2 * kRowBytes + 2 * channel_of(i / 2), kRunPitch, kRowBytes);
-      }
-    }
+    for (int i = 0; i < kCount; ++i)
+      operands[i] = Warp::template load_step<kAreKeys>(rows, channel_of(i), kRunPitch, kRowBytes);
     return operands;
-  }
-
-  static FERRULE_INLINE Scores multiply_keys(const Array<Words4, kSteps>& queries,
-                                             const Array<Words4, kSteps * kElement>& keys) {
-    Scores scores{};
-    FERRULE_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      if constexpr (kCodes) {
-        const Words4& codes = keys[step];
-        FERRULE_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const auto halves = halves_of_codes(codes[i]);
-          mma<Half>(&scores[4 * i], queries[step], halves[0], halves[1]);
-        }
-      } else {
-        FERRULE_UNROLL
-        for (int i = 0; i < 2; ++i) multiply_tile<T>(&scores[8 * i], queries[step], keys[2 * step + i]);
-      }
-    }
-    return scores;
   }
 
   /// Adds the warps' partial scores in a fixed order, so that all warps get the same bits.
@@ -266,26 +165,6 @@ struct MmaDecode {
       const auto part = bit_cast<Array<float, 4>>(float4{parts[i / 4][i % 4][Simt::lane()]});
       FERRULE_UNROLL
       for (int k = 0; k < 4; ++k) scores[i % 4 * 4 + k] = i < 4 ? part[k] : scores[i % 4 * 4 + k] + part[k];
-    }
-  }
-
-  static FERRULE_INLINE void add_values(Accumulators& sums, const Array<Words4, 2>& probabilities,
-                                        const Array<Words4, (kSteps - 1) * kElement>& values) {
-    FERRULE_UNROLL
-    for (int step = 0; step < kSteps - 1; ++step) {
-      if constexpr (kCodes) {
-        // A word has two channels of two keys.
-        FERRULE_UNROLL
-        for (int i = 0; i < 2; ++i) {
-          const auto first = halves_of_codes(__byte_perm(values[step][2 * i], 0, 0x3120));
-          const auto second = halves_of_codes(__byte_perm(values[step][2 * i + 1], 0, 0x3120));
-          mma<Half>(&sums[8 * step], probabilities[i], first[0], second[0]);
-          mma<Half>(&sums[8 * step + 4], probabilities[i], first[1], second[1]);
-        }
-      } else {
-        FERRULE_UNROLL
-        for (int i = 0; i < 2; ++i) multiply_tile<T>(&sums[8 * step], probabilities[i], values[2 * step + i]);
-      }
     }
   }
 };

@@ -19,7 +19,7 @@ int ask_driver(int device, int cluster, int blocks_per_sm) {
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(cluster);
   config.blockDim = dim3(Idle::kMaxThreads);
-  config.dynamicSmemBytes = facts(device).limits.local_bytes / (blocks_per_sm + 1) + kReservedBytes;
+  config.dynamicSmemBytes = shared_bytes_each(facts(device).limits, blocks_per_sm + 1) + kReservedBytes;
   config.attrs = &attribute;
   config.numAttrs = 1;
   int clusters = 0;

@@ -54,6 +54,16 @@ class SwizzledTile {
   uint32_t low_;
 };
 
+/// One step of an A operand, with the 32-byte swizzle.
+struct alignas(256) SwizzledStep {
+  uint8_t rows[64][32];
+
+  FERRULE_INLINE uint8_t* piece(int row, int index) { return rows[row] + ((index ^ row / 4) & 1) * 16; }
+  FERRULE_INLINE uint64_t descriptor() const {
+    return uint64_t{3} << 62 | uint64_t{8 * 32 / 16} << 32 | (shared_address(this) & 0x3ffff) >> 4;
+  }
+};
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define FERRULE_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
 #else
@@ -66,6 +76,7 @@ class SwizzledTile {
   FERRULE_SUMS_16(i), FERRULE_SUMS_16((i) + 16), FERRULE_SUMS_16((i) + 32), FERRULE_SUMS_16((i) + 48)
 #define FERRULE_TEN(n) \
   "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
+#define FERRULE_32 "{" FERRULE_TEN() FERRULE_TEN(1) FERRULE_TEN(2) "%30, %31}, "
 #define FERRULE_SIXTY FERRULE_TEN() FERRULE_TEN(1) FERRULE_TEN(2) FERRULE_TEN(3) FERRULE_TEN(4) FERRULE_TEN(5)
 #define FERRULE_INTS_4(i) "+r"(sums[i]), "+r"(sums[(i) + 1]), "+r"(sums[(i) + 2]), "+r"(sums[(i) + 3])
 #define FERRULE_INTS_16(i) FERRULE_INTS_4(i), FERRULE_INTS_4((i) + 4), FERRULE_INTS_4((i) + 8), FERRULE_INTS_4((i) + 12)
@@ -90,9 +101,15 @@ FERRULE_INLINE void start_scores(Array<float, 16>& sums, const Words4& queries, 
 }
 
 template <class T, bool kAdds>
-FERRULE_INLINE void start_scores(Array<float, 16>& sums, uint64_t queries, uint64_t keys) {
-  FERRULE_WGMMA(32, "{" FERRULE_TEN() "%10, %11, %12, %13, %14, %15}, %16, %17, %18, 1, 1, 0, 0;",
-                FERRULE_SUMS_16(0) : "l"(queries), "l"(keys), "n"(int{kAdds}))
+FERRULE_INLINE void start_scores(Array<float, 32>& sums, const Words4& queries, uint64_t keys) {
+  FERRULE_WGMMA(64, FERRULE_32 "{%32, %33, %34, %35}, %36, %37, 1, 1, 0;", FERRULE_SUMS_16(0),
+                FERRULE_SUMS_16(16) : FERRULE_WORDS(queries), "l"(keys), "n"(int{kAdds}))
+}
+
+template <class T, bool kAdds>
+FERRULE_INLINE void start_scores(Array<float, 32>& sums, uint64_t queries, uint64_t keys) {
+  FERRULE_WGMMA(64, FERRULE_32 "%32, %33, %34, 1, 1, 0, 0;", FERRULE_SUMS_16(0), FERRULE_SUMS_16(16) : "l"(queries),
+                "l"(keys), "n"(int{kAdds}))
 }
 
 template <class T, bool kAdds>
@@ -103,20 +120,13 @@ FERRULE_INLINE void start_scores(Array<float, 64>& sums, uint64_t queries, uint6
 
 /// Dequantised rows of a weight times tokens.
 template <class T>
-FERRULE_INLINE void start_tokens(Array<float, 8>& sums, const Words4& rows, uint64_t tokens) {
-  FERRULE_WGMMA(16, "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, 1, 1, 1, 0;", FERRULE_SUMS_4(0),
-                FERRULE_SUMS_4(4) : FERRULE_WORDS(rows), "l"(tokens))
-}
-
-template <class T>
 FERRULE_INLINE void start_tokens(Array<float, 16>& sums, const Words4& rows, uint64_t tokens) {
   start_scores<T, true>(sums, rows, tokens);
 }
 
 template <class T>
 FERRULE_INLINE void start_tokens(Array<float, 32>& sums, const Words4& rows, uint64_t tokens) {
-  FERRULE_WGMMA(64, "{" FERRULE_TEN() FERRULE_TEN(1) FERRULE_TEN(2) "%30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;",
-                FERRULE_SUMS_16(0), FERRULE_SUMS_16(16) : FERRULE_WORDS(rows), "l"(tokens))
+  start_scores<T, true>(sums, rows, tokens);
 }
 
 template <class T>
@@ -140,6 +150,12 @@ FERRULE_INLINE void start_codes([[maybe_unused]] Array<int32_t, 128>& sums, [[ma
 
 /// Probabilities times values.
 template <class T>
+FERRULE_INLINE void start_values(Array<float, 128>& sums, uint64_t probabilities, uint64_t values) {
+  FERRULE_WGMMA(256, FERRULE_128 "%128, %129, 1, 1, 1, 0, 1;", FERRULE_SUMS_64(0),
+                FERRULE_SUMS_64(64) : "l"(probabilities), "l"(values))
+}
+
+template <class T>
 FERRULE_INLINE void start_values(Array<float, 16>& sums, const Words4& probabilities, uint64_t values) {
   FERRULE_WGMMA(32, "{" FERRULE_TEN() "%10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20, 1, 1, 1, 1;",
                 FERRULE_SUMS_16(0) : FERRULE_WORDS(probabilities), "l"(values))
@@ -156,6 +172,7 @@ FERRULE_INLINE void start_values(Array<float, 64>& sums, const Words4& probabili
 #undef FERRULE_INTS_16
 #undef FERRULE_INTS_4
 #undef FERRULE_SIXTY
+#undef FERRULE_32
 #undef FERRULE_TEN
 #undef FERRULE_SUMS_64
 #undef FERRULE_SUMS_16
@@ -196,11 +213,19 @@ FERRULE_INLINE void wgmma_wait() {
   FERRULE_HOPPER_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// The inverse of `load_matrices<true>`.
-FERRULE_INLINE void store_transposed([[maybe_unused]] void* row, [[maybe_unused]] const Words4& words) {
-  FERRULE_HOPPER_ASM(
-      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+/// `stmatrix`, the inverse of `load_matrices`.
+template <bool kTransposes>
+FERRULE_INLINE void store_matrices([[maybe_unused]] void* row, [[maybe_unused]] const Words4& words) {
+#define FERRULE_STORE(form)                                                            \
+  FERRULE_HOPPER_ASM("stmatrix.sync.aligned.m8n8.x4" form                              \
+                     ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), \
+                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory")
+  if constexpr (kTransposes) {
+    FERRULE_STORE(".trans");
+  } else {
+    FERRULE_STORE("");
+  }
+#undef FERRULE_STORE
 }
 
 /// Makes the writes to shared memory that this thread has seen visible to wgmma and TMA.

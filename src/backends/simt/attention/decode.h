@@ -5,9 +5,9 @@
 // takes one key at a time, straight into registers, and keeps an online softmax of its own until the end.
 #pragma once
 
+#include "backends/simt/attention/tanh.h"
 #include "backends/simt/norm/teams.h"
 #include "kernel/define.h"
-#include "kernel/sigmoid.h"
 
 namespace ferrule::simt {
 
@@ -62,10 +62,7 @@ struct AttentionWork {
   template <class Simt>
   FERRULE_INLINE float score_of(const Simt& simt, float product) const {
     if (args.softcap == 0) return product * (args.scale * kLog2E);
-    const float x = product * (args.scale / args.softcap);
-    const float tanh =
-        x * x < kSmallTanhSquare ? small_tanh(x) : 1 - 2 * simt.reciprocal(1 + simt.exp2(2 * kLog2E * x));
-    return tanh * args.softcap * kLog2E;
+    return tanh_of(simt, product * (args.scale / args.softcap)) * args.softcap * kLog2E;
   }
 
   /// The sink's share of the softmax's denominator. It has no value, and so can join last. If its power overflows, the

@@ -1,7 +1,7 @@
 // Merges the results of two attentions over different keys, by their log-sum-exps.
 #pragma once
 
-#include "backends/simt/mla/tile_scheduler.h"
+#include "backends/simt/mla/merge_shares.h"
 
 namespace ferrule::simt {
 

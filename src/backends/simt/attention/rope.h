@@ -22,11 +22,14 @@ struct Rope {
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
-    const int64_t half = args.cos.width / 2;
-    const RowRun run = row_run<kPack>(simt, half);
+    const RowRun run = row_run<kPack>(simt, args.cos.width / 2);
     const int64_t token = divide(run.row, args.token_heads());
     simt.await_earlier_kernels();
-    if (token >= args.cos.count) return;
+    if (token < args.cos.count) rotate(simt, token, args.head(token, run.row - token * args.token_heads()), run);
+  }
+
+  FERRULE_INLINE void rotate(const Simt& simt, int64_t token, const RopeArgs::Head& head, const RowRun& run) const {
+    const int64_t half = args.cos.width / 2;
     const DType dtype = args.q.dtype;
     const auto load = [&](const uint8_t* row, DType type, int64_t at)
                           FERRULE_INLINE_LAMBDA { return load_pack<T>(simt, row, type, run.first + at, run.count); };
@@ -34,7 +37,6 @@ struct Rope {
     const Pack high_cos = load(args.cos.row(token), args.cos.dtype, half);
     const Pack low_sin = load(args.sin.row(token), args.sin.dtype, 0);
     const Pack high_sin = load(args.sin.row(token), args.sin.dtype, half);
-    const RopeArgs::Head head = args.head(token, run.row - token * args.token_heads());
     // With interleaved pairs, the thread's values are one run of two packs.
     const int64_t count = min_of<int64_t>(run.count, kPack);
     const auto first_of = [&](bool is_adjacent, int pack) FERRULE_INLINE_LAMBDA {
@@ -73,11 +75,16 @@ struct Rope {
   }
 };
 
-template <class Simt>
-Kernel rope_kernel(const RopeArgs& args) {
+template <class Visit>
+Kernel visit_rope_type(const RopeArgs& args, const Visit& visit) {
   const DType dtype = args.cos.width / 2 % kPack == 0 ? args.q.dtype : DType::kFloat32;
   return visit_pack_type(dtype, {args.q_out, args.q, args.k_out, args.k, args.cos, args.sin, args.v_out, args.v},
-                         [&]<class T> { return make_kernel<Rope<Simt, T>::run>("rope"); });
+                         visit);
+}
+
+template <class Simt>
+Kernel rope_kernel(const RopeArgs& args) {
+  return visit_rope_type(args, [&]<class T> { return make_kernel<Rope<Simt, T>::run>("rope"); });
 }
 
 }  // namespace ferrule::simt

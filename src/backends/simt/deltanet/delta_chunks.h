@@ -7,6 +7,8 @@
 // where [W | M] = beta (I + A)^-T [d(last, j) k_j | d(t, j) (q_t . k_j)], and A[t, j] = beta_t d(t, j) (k_t . k_j) for
 // j < t. `SolveChunks` finds these for all chunks at once, and `ScanChunks` walks a sequence. The solve is in fp32:
 // with similar keys, the terms of a rounded inverse would cancel.
+//
+// With a decay for each key channel (KDA), the d's move into the keys and queries: see kda_solve.h.
 #pragma once
 
 #include "backends/simt/primitives/search.h"
@@ -20,10 +22,11 @@ struct DeltaChunks {
   static constexpr int kStripRows = 32;
   static constexpr int kSubGroups = 8;
   static constexpr int kKeyPitch = kMaxKeySize + kPack;
+  /// This decay is 0 already, and a stronger one would swamp the running sum of the logarithms.
+  static constexpr float kLeastLog2Decay = -150;
 
-  /// Ends a token's row of [W
-  ///
-  /// M]. It also pads the rows, so that they fall in different banks.
+  /// Follows W and M in a token's row. It also pads the rows, so that they fall in different banks. For KDA, token t
+  /// has d(last) of the channels from 4 t on instead.
   struct Factors {
     float of_key;  // d(t), with the norm.
     float of_query;
@@ -44,8 +47,16 @@ struct DeltaChunks {
   }
 
   FERRULE_HOST_INLINE int solved_pitch() const { return args.key_size() + kTokens + kPack; }
-  int64_t count() const { return (args.pool.runs.block_count(kTokens) - 1) * args.heads; }
-  size_t scratch_bytes() const { return count() * kTokens * solved_pitch() * sizeof(BFloat16); }
+  FERRULE_HOST_INLINE int64_t count() const { return (args.pool.runs.block_count(kTokens) - 1) * args.heads; }
+  FERRULE_HOST_INLINE int64_t solved_size() const { return count() * kTokens * solved_pitch(); }
+  size_t scratch_bytes(bool copies_keys = false) const {
+    const int64_t copies = copies_keys || args.gates_channels() ? count() * 2 * kTokens * args.key_size() : 0;
+    return (solved_size() + copies) * sizeof(BFloat16);
+  }
+  /// For KDA: a chunk's keys, and then its queries, normalised and decayed from its start.
+  FERRULE_HOST_INLINE BFloat16* decayed_of(int64_t block, int head) const {
+    return solved + solved_size() + (block * args.heads + head) * 2 * kTokens * args.key_size();
+  }
   FERRULE_INLINE BFloat16* solved_of(int64_t block, int head) const {
     return solved + (block * args.heads + head) * kTokens * solved_pitch();
   }
@@ -58,8 +69,7 @@ struct DeltaChunks {
   FERRULE_INLINE DeltaRuleArgs::Gates chunk_gates(const Simt& simt, int token, int end, int head) const {
     if (token >= end) return {};
     const DeltaRuleArgs::Gates gates = args.gates(simt, token, head);
-    // A decay of 2^-150 is 0 already, and a stronger one would swamp the running sum of the logarithms.
-    return {max_of(gates.log2_decay, -150.0F), gates.beta};
+    return {max_of(gates.log2_decay, float{kLeastLog2Decay}), gates.beta};
   }
 
   /// Starts to copy a chunk's keys, and then its queries, as bf16. Tokens from `end` on are zeros.

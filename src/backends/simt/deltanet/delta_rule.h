@@ -3,15 +3,16 @@
 #pragma once
 
 #include "backends/simt/deltanet/delta_scan.h"
-#include "backends/simt/deltanet/delta_solve.h"
 #include "backends/simt/deltanet/delta_steps.h"
+#include "backends/simt/deltanet/kda_solve.h"
 #include "kernel/define.h"
 
 namespace ferrule::simt {
 
 template <class Simt, class Tile>
 void run_delta_chunks(const DeltaChunks& chunks, const Queue& queue) {
-  SolveChunks<Simt, Tile>::launch(chunks, queue);
+  chunks.args.gates_channels() ? SolveChannels<Simt, Tile>::launch(chunks, queue)
+                               : SolveChunks<Simt, Tile>::launch(chunks, queue);
   ScanChunks<Simt, Tile>::launch(chunks, queue);
 }
 
@@ -21,18 +22,29 @@ struct DeltaRule {
 
   template <Chunks kChunks>
   static Kernel kernel(const char* name, const DeltaRuleArgs& args, const Queue& queue) {
-    if (!DeltaChunks::suit(args, queue) || ScanChunks<Simt, void>::local_bytes(1) > Simt::limits(queue).local_bytes)
+    return kernel<kChunks>(name, args, queue, DeltaChunks{args, nullptr}.scratch_bytes());
+  }
+
+  template <Chunks kChunks>
+  static Kernel kernel(const char* name, const DeltaRuleArgs& args, const Queue& queue, size_t scratch_bytes) {
+    const int local_bytes = args.gates_channels() ? int{sizeof(typename SolveChannels<Simt, void>::Local)}
+                                                  : ScanChunks<Simt, void>::local_bytes(1);
+    if (!DeltaChunks::suit(args, queue) || local_bytes > Simt::limits(queue).local_bytes)
       return make_kernel<in_steps>("delta_steps");
-    return make_kernel<in_chunks<kChunks>>(name, DeltaChunks{args, nullptr}.scratch_bytes());
+    return make_kernel<in_chunks<kChunks>>(name, scratch_bytes);
   }
 
  private:
   static void launch_steps(const DeltaRuleArgs& args, int least_chunked, const Queue& queue) {
     using Narrow = AnyVectors<1>;
     using Wide = AnyVectors<DeltaRuleArgs::kMaxKeySize / Narrow::kKeySize>;
-    if (UsualVectors::suit(args)) return DeltaSteps<Simt, UsualVectors>::launch(args, least_chunked, queue);
-    if (args.key_size() <= Narrow::kKeySize) return DeltaSteps<Simt, Narrow>::launch(args, least_chunked, queue);
-    DeltaSteps<Simt, Wide>::launch(args, least_chunked, queue);
+    const auto launch = [&]<class Vectors>(Vectors) {
+      if (args.gates_channels()) return DeltaSteps<Simt, Vectors, true>::launch(args, least_chunked, queue);
+      DeltaSteps<Simt, Vectors, false>::launch(args, least_chunked, queue);
+    };
+    if (UsualVectors<BFloat16>::suit(args)) return launch(UsualVectors<BFloat16>{});
+    if (UsualVectors<Half>::suit(args)) return launch(UsualVectors<Half>{});
+    args.key_size() <= Narrow::kKeySize ? launch(Narrow{}) : launch(Wide{});
   }
 
   static void in_steps(const DeltaRuleArgs& args, const Queue& queue) { launch_steps(args, INT32_MAX, queue); }

@@ -131,7 +131,14 @@ struct ScanChunks : DeltaChunks {
 
   FERRULE_INLINE void load(const Simt& simt, Stage& stage, const Strip& strip, int chunk) const {
     const int first = strip.sequence.begin + chunk * kTokens;
-    load_keys(simt, stage.keys, first, strip.sequence.end, strip.head);
+    if (args.gates_channels()) {
+      const BFloat16* decayed = decayed_of(strip.first_block + chunk, strip.head);
+      FERRULE_NO_UNROLL
+      for (int at = simt.thread() * kPack; at < 2 * kTokens * args.key_size(); at += kMaxThreads * kPack)
+        simt.copy_async(stage.keys + at / args.key_size() * kKeyPitch + at % args.key_size(), decayed + at);
+    } else {
+      load_keys(simt, stage.keys, first, strip.sequence.end, strip.head);
+    }
     const BFloat16* from = solved_of(strip.first_block + chunk, strip.head);
     FERRULE_NO_UNROLL
     for (int at = simt.thread() * kPack; at < kTokens * solved_pitch(); at += kMaxThreads * kPack)
@@ -164,15 +171,17 @@ struct ScanChunks : DeltaChunks {
                             {stage.keys + vector * kKeyPitch, kKeyPitch, kTileSide}, args.key_size() / kTileSide, room);
     tile.for_each(simt, [&](float& sum, int row, int column) FERRULE_INLINE_LAMBDA {
       const int t = left + column;
-      if (!has_keys) return void(sum *= factors(t)->of_query);
+      if (!args.gates_channels()) sum *= has_keys ? factors(t)->of_key : factors(t)->of_query;
+      if (!has_keys) return;
       const float value = load_float(stage.values, args.v.dtype, t * kPitch + top(simt) + row);
-      local.residuals[(top(simt) + row) * kPitch + t] = round_to<BFloat16>(value - sum * factors(t)->of_key);
+      local.residuals[(top(simt) + row) * kPitch + t] = round_to<BFloat16>(value - sum);
     });
     simt.barrier();
 
-    const float decay = factors(0)->of_state;
-    for_each_of_state(simt, state,
-                      [&](float& sum, int /*row*/, int /*column*/) FERRULE_INLINE_LAMBDA { sum *= decay; });
+    for_each_of_state(simt, state, [&](float& sum, int /*row*/, int column) FERRULE_INLINE_LAMBDA {
+      sum *= args.gates_channels() ? reinterpret_cast<const float*>(factors(column / 4))[column % 4]
+                                   : factors(0)->of_state;
+    });
     FERRULE_UNROLL
     for (int i = 0; i < kStateTiles; ++i) {
       if (state_column(simt, i) < args.key_size()) add_residuals(state[i], state_column(simt, i));

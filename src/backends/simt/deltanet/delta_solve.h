@@ -6,12 +6,34 @@
 
 namespace ferrule::simt {
 
+inline constexpr int kOverlapPitch = DeltaChunks::kTokens + 4;
+
+/// Writes the column beta (I + A)^-T `unknowns`, for a chunk of `count` tokens.
+template <class Simt>
+FERRULE_INLINE void substitute_back(const Simt& simt, float* unknowns, const float* overlaps, const float* betas,
+                                    int count, BFloat16* to, int pitch) {
+  FERRULE_UNROLL
+  for (int t = DeltaChunks::kTokens - 1; t >= 0; --t) {
+    FERRULE_UNROLL
+    for (int first = 0; first < DeltaChunks::kTokens; first += 4) {
+      // The branch also keeps a compiler from loading all rows at once.
+      if (first >= t || t >= count) continue;
+      const auto row = Stored<float, 4>::load(simt, overlaps + t * kOverlapPitch + first);
+      FERRULE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (first + i < t) unknowns[first + i] = simt.fma(-row[i], unknowns[t], unknowns[first + i]);
+      }
+    }
+    to[t * pitch] = round_to<BFloat16>(unknowns[t] * betas[t]);
+  }
+}
+
 /// A work-group (block) has one head of one chunk.
 template <class Simt, class Tile>
 struct SolveChunks : DeltaChunks {
   static constexpr int kMaxThreads = kSubGroups * Simt::kLanes;
   static constexpr bool kWantsRegisters = true;
-  static constexpr int kPitch = kTokens + 4;
+  static constexpr int kPitch = kOverlapPitch;
 
   struct Local {
     float overlaps[2 * kTokens * kPitch];  // A, and then the same matrix for the queries.
@@ -97,20 +119,7 @@ struct SolveChunks : DeltaChunks {
                                               : to_float(local.keys[j * kKeyPitch + column]) * local.norms[j] *
                                                     simt.exp2(local.from_start[kTokens - 1] - local.from_start[j]);
     }
-    FERRULE_UNROLL
-    for (int t = kTokens - 1; t >= 0; --t) {
-      FERRULE_UNROLL
-      for (int first = 0; first < kTokens; first += 4) {
-        // The branch also keeps a compiler from loading all rows at once.
-        if (first >= t || t >= count) continue;
-        const auto row = Stored<float, 4>::load(simt, local.overlaps + t * kPitch + first);
-        FERRULE_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          if (first + i < t) unknowns[first + i] = simt.fma(-row[i], unknowns[t], unknowns[first + i]);
-        }
-      }
-      to[t * solved_pitch() + column] = round_to<BFloat16>(unknowns[t] * local.betas[t]);
-    }
+    substitute_back(simt, unknowns, local.overlaps, local.betas, count, to + column, solved_pitch());
   }
 };
 

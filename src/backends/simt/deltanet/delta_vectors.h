@@ -17,6 +17,8 @@ struct AnyVectors {
   static constexpr bool kIsUsual = false;
   using Vector = Array<Pack, kPacks>;
 
+  static FERRULE_INLINE int channel(int member, int i) { return (i / kPack * kDeltaTeam + member) * kPack + i % kPack; }
+
   template <bool kIsState, class Simt>
   static FERRULE_INLINE Vector load(const Simt& simt, const uint8_t* row, const Rows& rows, int member) {
     Vector vector;
@@ -38,17 +40,21 @@ struct AnyVectors {
   }
 };
 
-/// 128 values, in fp32 for the state and otherwise in bf16. No load waits for a branch. A lane's two halves lie apart,
+/// 128 values, in fp32 for the state and otherwise in `T`. No load waits for a branch. A lane's two halves lie apart,
 /// so that each access of the team covers whole sectors.
+template <class T>
 struct UsualVectors {
+  static constexpr DType kDType = kDTypeOf<T>;
   static constexpr int kPacks = 1;
   static constexpr int kKeySize = kDeltaTeam * kPack;
   static constexpr int kTeamRows = 4;
   static constexpr bool kIsUsual = true;
   using Vector = Array<Pack, 1>;
 
+  static FERRULE_INLINE int channel(int member, int i) { return (i / 4 * kDeltaTeam + member) * 4 + i % 4; }
+
   static bool suit(const DeltaRuleArgs& args) {
-    return args.q.dtype == DType::kBFloat16 && args.state.dtype == DType::kFloat32 && args.key_size() == kKeySize &&
+    return args.q.dtype == kDType && args.state.dtype == DType::kFloat32 && args.key_size() == kKeySize &&
            args.value_size() % (kDeltaThreads / kDeltaTeam * kTeamRows) == 0 && args.q.aligned_to(8) &&
            args.k.aligned_to(8) && args.state.aligned_to(16);
   }
@@ -60,7 +66,7 @@ struct UsualVectors {
           Stored<float, kPack>{simt.load16(row + 16 * member), simt.load16(row + 16 * (kDeltaTeam + member))}.values()};
     } else {
       const auto* halves = reinterpret_cast<const uint64_t*>(row) + member;
-      return {bit_cast<Stored<BFloat16, kPack>>(Array<uint64_t, 2>{halves[0], halves[kDeltaTeam]}).values()};
+      return {bit_cast<Stored<T, kPack>>(Array<uint64_t, 2>{halves[0], halves[kDeltaTeam]}).values()};
     }
   }
 

@@ -27,7 +27,7 @@ struct GemvMatrix {
   int row_bytes;
   int first_chunk;  // Of rows. Each chunk has a work-group for each pair.
   QuantType type;
-  bool whole_pieces;
+  bool may_round_out;
 
   static GemvMatrix of(const MatmulArgs& args) {
     const Rows& rows = args.weight.bytes;
@@ -38,7 +38,7 @@ struct GemvMatrix {
             static_cast<int>(rows.width),
             INT32_MAX,
             args.weight.type,
-            rows.in_whole_pieces()};
+            rounds_within_matrix(args)};
   }
 };
 
@@ -115,7 +115,11 @@ struct FusedMatvec {
       const MatmulArgs& product = args.parts[part].product;
       bytes += product.out.count * product.out.width * product.weight.bytes.width;
     }
-    return fits && bytes <= Tuning::kMostBytes ? make_kernel<run>("fused_matvec") : Kernel{};
+    // A few long rows, as of a router, would go to a few warps here. The float GEMV spreads them out.
+    const MatmulArgs& first = args.first();
+    const bool is_narrow = formats::is_float_type(first.weight.type) && args.part_count == 1 &&
+                           first.out.width < Simt::limits(queue).cores && first.weight.bytes.width >= 4096;
+    return fits && !is_narrow && bytes <= Tuning::kMostBytes ? make_kernel<run>("fused_matvec") : Kernel{};
   }
 
   static void run(const FusedMatmulArgs& args, const Queue& queue) {
@@ -188,8 +192,8 @@ struct FusedMatvec {
   FERRULE_INLINE TeamRows rows_of(const Place& place, int64_t expert) const {
     const GemvMatrix& matrix = matrices[place.part];
     const int64_t offset = expert * matrix.expert_pitch + place.first_row * matrix.pitch;
-    TeamRows rows{matrix.bytes + offset, matrix.pitch,       0, expert < 0 ? 0 : kStepRows * place.steps,
-                  matrix.row_bytes,      matrix.whole_pieces};
+    TeamRows rows{matrix.bytes + offset, matrix.pitch,        0, expert < 0 ? 0 : kStepRows * place.steps,
+                  matrix.row_bytes,      matrix.may_round_out};
     int end_row = place.first_row + place.steps;
     if (row_pairs == RowPairs::kNeighbours) {
       rows.step = kStepRows * matrix.pitch;
@@ -201,7 +205,7 @@ struct FusedMatvec {
       end_row += rope.half;
     } else {
       rows.partner = matrices[1].bytes - matrix.bytes;
-      rows.may_round_out &= matrices[1].whole_pieces;
+      rows.may_round_out &= matrices[1].may_round_out;
     }
     // In a dense matrix, the bytes around an inner row are the matrix's own, so a copy may round out to 16 bytes.
     rows.may_round_out |= matrix.pitch == matrix.row_bytes && place.first_row > 0 && end_row < matrix.rows;
@@ -214,17 +218,23 @@ struct FusedMatvec {
       simt.prefetch(rows.bytes + row / kStepRows * rows.step + row % kStepRows * rows.partner, rows.row_bytes);
   }
 
-  /// With routing, each sub-group ranks the experts for itself, up to its pair's.
+  /// With routing, one sub-group ranks the experts up to the pair's. All of them at once would slow each other down.
   FERRULE_INLINE int64_t find_expert(const Simt& simt, const Place& place) const {
     if (!route.ids.exists()) return expert_of(expert_ids, place.pair, experts);
+    int& found = *reinterpret_cast<int*>(sums_of(simt, 0) - kSlackBytes);
     const auto chosen = static_cast<int>(route.ids.width);
     const int token = place.pair / chosen;
     const int rank = place.pair - token * chosen;
-    if (place.chunk == 0 && rank == 0 && simt.sub_group() == 0) TopExperts<Simt>::route(simt, route, token, true);
-    RankedExperts ranked;
-    FERRULE_NO_UNROLL
-    for (int i = 0; i <= rank; ++i) ranked.advance(simt, route, token);
-    return ranked.expert < experts ? ranked.expert : kGivesNans;
+    if (simt.sub_group() == 0) {
+      RankedExperts<Simt> ranked(simt, route, token);
+      FERRULE_NO_UNROLL
+      for (int i = 0; i <= rank; ++i) ranked.advance(simt, route, token);
+      if (simt.lane() == 0) found = ranked.expert;
+    }
+    if (place.chunk == 0 && rank == 0 && simt.sub_group() == simt.threads() / Simt::kLanes - 1)
+      TopExperts<Simt>::route(simt, route, token, true);
+    simt.barrier();
+    return found < experts ? found : kGivesNans;
   }
 
   FERRULE_INLINE void prepare(const Simt& simt, GemvTask& task) const {

@@ -23,7 +23,7 @@ struct Matvec {
   Divisor pairs;  // In this launch. Neighbouring work-groups take the same rows for different pairs.
   GemvTeams teams;
   int team_rows;
-  bool whole_pieces;
+  bool may_round_out;
 
   static void run(const MatmulArgs& args, const Queue& queue) {
     const GemvTeams teams = GemvTeams::of<Simt, Tuning>(Simt::limits(queue), static_cast<int>(args.x.width),
@@ -38,8 +38,7 @@ struct Matvec {
       const auto rows = static_cast<int>(round_up(ceil_div(args.out.width, pair_teams * waves), kStepRows));
       const Grid grid{ceil_div(args.out.width, teams.count * rows) * pairs, sub_groups * Simt::kLanes,
                       sub_groups * (Mainloop::kRingBytes + rows * static_cast<int>(sizeof(float))) + kSlackBytes};
-      Simt::launch(queue, grid,
-                   Matvec{args, first, Divisor::of(pairs), teams, rows, args.weight.bytes.in_whole_pieces()});
+      Simt::launch(queue, grid, Matvec{args, first, Divisor::of(pairs), teams, rows, rounds_within_matrix(args)});
     }
   }
 
@@ -73,7 +72,7 @@ struct Matvec {
             pitch,
             static_cast<int>(min_of<int64_t>(rows_left, team_rows)),
             row_bytes,
-            whole_pieces || (pitch == row_bytes && first_row(simt) > 0 && rows_left > team_rows)};
+            may_round_out || (pitch == row_bytes && first_row(simt) > 0 && rows_left > team_rows)};
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {

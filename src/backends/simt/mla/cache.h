@@ -1,7 +1,7 @@
-// Writes rows into MLA's paged latent cache, and gathers them out of it.
+// Writes rows into a paged cache, and gathers them out of it.
 #pragma once
 
-#include "backends/simt/mla/tile_scheduler.h"
+#include "backends/simt/mla/merge_shares.h"
 
 namespace ferrule::simt {
 
@@ -15,21 +15,23 @@ struct WriteCache {
 
   static void run(const WriteCacheArgs& args, const Queue& queue) {
     const int64_t span = round_up(args.latent.width, kPack);
-    Simt::launch(queue, thread_per_run(args.tokens, span + args.k_rope.width, kPack), WriteCache{args, span});
+    Simt::launch(queue, thread_per_run(args.tokens * args.heads, span + args.k_rope.width, kPack),
+                 WriteCache{args, span});
   }
 
   FERRULE_INLINE void operator()(const Simt& simt) const {
     const RowRun run = row_run<kPack>(simt, latent_span + args.k_rope.width);
     simt.await_earlier_kernels();
-    if (run.row >= args.tokens) return;
-    const int64_t slot = args.slots[run.row];
+    const int64_t token = args.heads == 1 ? run.row : divide(run.row, args.heads);
+    if (token >= args.tokens) return;
+    const int64_t slot = args.slots[token];
     const bool is_latent = run.first < latent_span;
     const int64_t first = is_latent ? run.first : run.first - latent_span;
     const int64_t count = is_latent ? args.latent.width - first : run.count;
     const Pack values = load_floats<kPack>(simt, is_latent ? args.latent.row(run.row) : args.k_rope.row(run.row),
                                            is_latent ? args.latent.dtype : args.k_rope.dtype, first, count);
     if (slot < 0 || slot >= args.cache.slots()) return;
-    uint8_t* row = args.cache.slot(slot);
+    uint8_t* row = args.cache.slot(slot) + (run.row - token * args.heads) * args.head_pitch;
     const int64_t at = is_latent ? first : args.latent.width + first;
     if (args.cache.scale == nullptr) return store_floats(simt, row, args.cache.dtype, at, values, count);
     const float scale = *args.cache.scale;

@@ -1,10 +1,10 @@
-// The MLA fallback: flash attention in fp32, for any dtype, size and alignment.
+// The fallback of MLA and paged attention: flash attention in fp32, for any dtype, size and alignment.
 //
 // A work-group (block) has 8 queries, one for each sub-group (warp). Each lane scores one key, and then accumulates
 // some channels of those keys' values. Probabilities and accumulators are in local (shared) memory.
 #pragma once
 
-#include "backends/simt/mla/tile_scheduler.h"
+#include "backends/simt/mla/merge_shares.h"
 
 namespace ferrule::simt {
 
@@ -31,19 +31,11 @@ struct FlashRows {
     work.for_each_block(simt, [&](const QueryBlock& block) FERRULE_INLINE_LAMBDA { attend(simt, block); });
   }
 
-  FERRULE_INLINE float dot(const Simt& simt, const uint8_t* query, const uint8_t* key) const {
+  FERRULE_INLINE float score_of(const Simt& simt, const QueryBlock& block, int index, int key) const {
     const Args& args = work.args;
-    float sum = 0;
-    FERRULE_NO_UNROLL
-    for (int at = 0; at < args.q.width; at += kPack) {
-      const Pack left = load_values(simt, query, args.q.dtype, at, args.q.width - at);
-      const Pack right = load_values(simt, key, args.key_dtype(), at, args.q.width - at);
-      float part = 0;
-      FERRULE_UNROLL
-      for (int i = 0; i < kPack; ++i) part = simt.fma(left[i], right[i], part);
-      sum += part;
-    }
-    return sum;
+    return flash_score(simt, args, block, index, key,
+                       dot_of_rows(simt, args.q.row(block.row(index)), args.q.dtype, args.key(block, key),
+                                   args.key_dtype(), args.q.width));
   }
 
   FERRULE_INLINE void attend(const Simt& simt, const QueryBlock& block) const {
@@ -61,8 +53,7 @@ struct FlashRows {
     FERRULE_NO_UNROLL
     for (int first = block.keys.begin; first < block.keys.end; first += Simt::kLanes) {
       const int key = first + simt.lane();
-      const float score =
-          key < end ? dot(simt, args.q.row(block.row(index)), args.key(block, key)) * args.score_scale() : no_score();
+      const float score = key < end ? score_of(simt, block, index, key) : no_score();
       const float before = largest;
       largest = simt.max(largest, score);
       FERRULE_UNROLL
@@ -84,12 +75,13 @@ struct FlashRows {
       simt.sub_group_barrier();
     }
     total = sum_over_lanes(simt, total);
-    const auto [factor, lse] = SoftmaxEnd::of(largest, total, simt.log2(total), work.is_bad(simt, block));
+    const auto last = SoftmaxEnd::of(largest, total, simt.log2(total), work.is_bad(simt, block));
     if (index >= block.rows) return;
-    if (simt.lane() == 0) work.lse(block, index) = lse;
+    if (simt.lane() == 0) work.lse(block, index) = last.lse;
+    const float factor = work.result_factor(simt, block, index, last);
     FERRULE_NO_UNROLL
     for (int at = simt.lane() * kPack; at < width; at += Simt::kLanes * kPack) {
-      const Pack results = Sums::load(simt, sums + at).values() * filled<kPack>(factor * args.value_scale());
+      const Pack results = Sums::load(simt, sums + at).values() * filled<kPack>(factor);
       store_floats(simt, work.out(block, index), work.out_dtype(block), at, results, width - at);
     }
   }

@@ -1,4 +1,5 @@
-// MLA on 16 x 16 matrix tiles: flash attention for 16-bit operands whose widths are multiples of 16.
+// MLA and paged attention on 16 x 16 matrix tiles: flash attention for 16-bit operands whose widths are multiples
+// of 16.
 //
 // Tile: 16 to 64 queries by 32 keys, for a work-group (block) of 16 sub-groups (warps).
 //
@@ -6,7 +7,7 @@
 // among its sub-groups, takes the online softmax and accumulates PV, with a barrier after each phase.
 #pragma once
 
-#include "backends/simt/mla/tile_scheduler.h"
+#include "backends/simt/mla/merge_shares.h"
 #include "backends/simt/primitives/tile.h"
 
 namespace ferrule::simt {
@@ -24,6 +25,11 @@ struct FlashLayout {
 
   static bool is_aligned(const MlaDecodeArgs& args) { return args.keys.cache.aligned_to(16); }
   static bool is_aligned(const MlaPrefillArgs& args) { return args.k.aligned_to(16) && args.v.aligned_to(16); }
+  static bool is_aligned(const PagedFlashArgs& args) {
+    return args.keys.cache.aligned_to(16) && args.values.aligned_to(16) &&
+           (args.key_head_pitch | args.value_head_pitch) % 16 == 0;
+  }
+  static int most_rows(const PagedFlashArgs& args) { return args.head_rows(); }
   static int most_rows(const MlaDecodeArgs& args) { return args.sequence_rows(); }
   static int most_rows(const MlaPrefillArgs& args) { return args.queries.tokens; }
 
@@ -100,14 +106,8 @@ struct FlashTiles {
     for (int row = simt.thread() / kRowLanes; row < rows; row += kMaxThreads / kRowLanes) {
       const uint8_t* from = row_of(row);
       FERRULE_NO_UNROLL
-      for (int at = simt.thread() % kRowLanes * kPack; at < width; at += kRowLanes * kPack) {
-        T* place = to + row * (width + kPack) + at;
-        if (dtype == DType::kFloat8E4M3) {
-          Stored<T, kPack>::round(load_values(simt, from, DType::kFloat8E4M3, at)).store(simt, place);
-        } else {
-          simt.copy_async(place, from + at * sizeof(T));
-        }
-      }
+      for (int at = simt.thread() % kRowLanes * kPack; at < width; at += kRowLanes * kPack)
+        copy_as_operand(simt, to + row * (width + kPack) + at, from, dtype, at);
     }
   }
 
@@ -190,7 +190,7 @@ struct FlashTiles {
       float largest = before.largest;
       FERRULE_UNROLL
       for (int i = 0; i < kEach; ++i) {
-        scores[i] = i < seen ? scores[i] * work.args.score_scale() : no_score();
+        scores[i] = i < seen ? flash_score(simt, work.args, block, row, first + key + i, scores[i]) : no_score();
         largest = simt.max(largest, scores[i]);
       }
       FERRULE_UNROLL
@@ -215,7 +215,7 @@ struct FlashTiles {
     const bool is_bad = work.is_bad(simt, block);
     if (const int row = simt.thread(); row < block.rows) {
       const auto end = SoftmaxEnd::of(softmax[row].largest, softmax[row].total, simt.log2(softmax[row].total), is_bad);
-      softmax[row].factor = end.factor * work.args.value_scale();
+      softmax[row].factor = work.result_factor(simt, block, row, end);
       work.lse(block, row) = end.lse;
     }
     settle(simt);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/simt/mla/tile_scheduler.h"
+#include "backends/simt/primitives/scan.h"
 
 namespace ferrule::simt {
 
@@ -34,23 +35,10 @@ struct Plan {
       sum += args.cost(i);
       largest = max_of<uint32_t>(largest, args.cost(i));
     }
-    int64_t before = 0;
-    FERRULE_UNROLL
-    for (int distance = 1; distance < Simt::kLanes; distance *= 2) {
-      const int64_t other = simt.shuffle_xor(sum, distance);
-      before += (simt.lane() & distance) != 0 ? other : 0;
-      sum += other;
-    }
     largest = simt.max_over_lanes(largest);
-    if (simt.lane() == 0) {
-      local.sums[simt.sub_group()] = sum;
-      local.largest[simt.sub_group()] = largest;
-    }
-    simt.barrier();
-    for (int other = 0; other < simt.sub_group(); ++other) {
-      before += local.sums[other];
-      largest = max_of(largest, local.largest[other]);
-    }
+    if (simt.lane() == 0) local.largest[simt.sub_group()] = largest;
+    int64_t before = prefix_sum(simt, sum, local.sums).before;
+    for (const uint32_t other : local.largest) largest = max_of(largest, other);
     for (int64_t i = first; i < end; ++i) {
       args.out[i] = before;
       before += args.cost(i);

@@ -1,33 +1,16 @@
-// The tile scheduler of every GPU kernel for MLA. A kernel asks `for_each_block` for its blocks of queries, and is told
-// where their results go. Decode splits long sequences along the keys (split-KV), and a second kernel merges the parts.
+// The tile scheduler of every GPU kernel for MLA and for paged attention. A kernel asks `for_each_block` for its blocks
+// of queries, and is told where their results go. Decode splits long sequences along the keys (split-KV), and
+// merge_shares.h merges the parts.
 #pragma once
 
 #include <numeric>
 
+#include "backends/simt/attention/paged.h"
 #include "backends/simt/norm/teams.h"
-#include "backends/simt/primitives/floats.h"
 #include "backends/simt/primitives/search.h"
-#include "kernel/define.h"
+#include "backends/simt/primitives/values.h"
 
 namespace ferrule::simt {
-
-/// `load_floats`, for FP8 codes too.
-template <class Simt>
-FERRULE_INLINE Pack load_values(const Simt& simt, const uint8_t* row, DType dtype, int64_t first,
-                                int64_t count = kPack) {
-  if (dtype != DType::kFloat8E4M3) return load_floats<kPack>(simt, row, dtype, first, count);
-  uint64_t codes = 0;
-  if (count >= kPack && reinterpret_cast<uintptr_t>(row + first) % kPack == 0) {
-    codes = *reinterpret_cast<const uint64_t*>(row + first);
-  } else {
-    FERRULE_NO_UNROLL
-    for (int i = 0; i < kPack && i < count; ++i) codes |= uint64_t{row[first + i]} << (8 * i);
-  }
-  Pack values;
-  FERRULE_UNROLL
-  for (int i = 0; i < kPack; ++i) values[i] = fp8_value(static_cast<uint32_t>(codes >> (8 * i)));
-  return values;
-}
 
 template <class Args>
 struct FlashWork;
@@ -61,6 +44,11 @@ struct FlashWork<MlaPrefillArgs> {
   static FERRULE_INLINE bool is_bad(const Simt& /*simt*/, const QueryBlock& block) {
     return block.is_bad;
   }
+  template <class Simt>
+  static FERRULE_INLINE float result_factor(const Simt& /*simt*/, const QueryBlock& /*block*/, int /*index*/,
+                                            const SoftmaxEnd& end) {
+    return end.factor;
+  }
   FERRULE_INLINE DType out_dtype(const QueryBlock& /*block*/) const { return args.out.dtype; }
   FERRULE_INLINE uint8_t* out(const QueryBlock& block, int index) const { return args.out.row(block.row(index)); }
   FERRULE_INLINE float& lse(const QueryBlock& block, int index) const { return *args.lse.row<float>(block.row(index)); }
@@ -72,22 +60,24 @@ struct FlashWork<MlaPrefillArgs> {
 ///
 /// In a batch-invariant call, a sequence is cut by its own length alone. Each has slots for the most parts that it can
 /// have, and the workers take turns with those.
-template <>
-struct FlashWork<MlaDecodeArgs> {
-  MlaDecodeArgs args;
+template <class Args>
+struct FlashWork {
+  Args args;
   int block_rows;
   int row_blocks;  // The work-groups of a worker.
   int workers;
   float* partials;
-  int own_slots = 0;  // Of a sequence, in a batch-invariant call.
+  int own_parts = 0;  // The most that any sequence has, in a batch-invariant call.
+  int own_slots = 0;  // Enough for the parts of one that fills its table.
 
-  static FlashWork of(const MlaDecodeArgs& args, int block_rows, int resident_groups, const Queue& queue) {
-    const int row_blocks = ceil_div(args.sequence_rows(), block_rows);
+  static FlashWork of(const Args& args, int block_rows, int resident_groups, const Queue& queue) {
+    const int row_blocks = args.block_count(block_rows);
     FlashWork work{args, block_rows, row_blocks, max_of(resident_groups / row_blocks, 1),
                    reinterpret_cast<float*>(queue.scratch)};
     if (!queue.is_batch_invariant) return work;
     constexpr int kSequenceRows = 1024;  // Of partial results.
-    work.own_slots = min_of(ceil_div(kSequenceRows, max_of(args.sequence_rows(), 16)), work.workers);
+    work.own_parts = min_of(ceil_div(kSequenceRows, max_of(args.sequence_rows(), 16)), work.workers);
+    work.own_slots = min_of(work.own_parts, max_of(ceil_div(args.keys.capacity, work.own_part_keys(0)), 1));
     // With a common factor, the first parts of all sequences would go to a few of the workers.
     while (std::gcd(work.own_slots, work.workers) > 1) ++work.own_slots;
     return work;
@@ -139,15 +129,15 @@ struct FlashWork<MlaDecodeArgs> {
   }
 
   /// In a batch-invariant call. A part has enough keys to outweigh its partial results.
-  FERRULE_INLINE int own_part_keys(int length) const {
-    return round_up(max_of(ceil_div(length, own_slots), 128 + 8 * min_of(args.sequence_rows(), 128)),
+  FERRULE_HOST_INLINE int own_part_keys(int length) const {
+    return round_up(max_of(ceil_div(length, own_parts), 256 + 8 * min_of(args.sequence_rows(), 128)),
                     PlanArgs::kTileKeys);
   }
 
   template <class Simt, class Visit>
   FERRULE_INLINE void for_each_block(const Simt& simt, const Visit& visit) const {
     const int worker = static_cast<int>(simt.group()) / row_blocks;
-    const int first_row = (static_cast<int>(simt.group()) - worker * row_blocks) * block_rows;
+    const int first_row = args.first_row(static_cast<int>(simt.group()) - worker * row_blocks, block_rows);
     const Shares share = shares();
     const int64_t begin = worker * share.tiles;
     int64_t sequence = share.parts > 0 ? worker / share.parts : worker * share.whole;
@@ -170,11 +160,12 @@ struct FlashWork<MlaDecodeArgs> {
     FERRULE_NO_UNROLL
     for (; sequence < end; advance()) {
       QueryBlock block = args.block(sequence, first_row, block_rows);
+      const int first_key = block.keys.begin;
+      const int length = block.keys.end - first_key;
       if (own_slots > 0) {
-        const int length = block.keys.end;
         const int size = own_part_keys(length);
         if (part > 0 && int64_t{part} * size >= length) continue;
-        block.keys = {part * size, part * size + min_of(size, length - part * size)};
+        block.keys = {first_key + part * size, first_key + part * size + min_of(size, length - part * size)};
         if (length > size) block.slot = static_cast<int>(sequence * own_slots + part);
       } else if (share.whole == 0) {
         const Tiles tiles = tiles_of(sequence, share);
@@ -182,10 +173,11 @@ struct FlashWork<MlaDecodeArgs> {
         const bool ends_here = tiles.end <= begin + share.tiles;
         if (tile + share.tiles <= 0 || tiles.end <= begin) return;
         // The last part goes to the sequence's true end, so a plan made for other lengths misses no key.
-        block.keys = {key_of(tile, block.keys.end),
-                      ends_here ? block.keys.end : key_of(tile + share.tiles, block.keys.end)};
+        block.keys = {first_key + key_of(tile, length),
+                      first_key + (ends_here ? length : key_of(tile + share.tiles, length))};
         if (tile > 0 || !ends_here) block.slot = 2 * worker + (tile > 0 ? 0 : 1);
       }
+      if constexpr (Args::kHasOptions) block.keys = args.keys_in_sight(block);
       visit(block);
     }
   }
@@ -199,11 +191,23 @@ struct FlashWork<MlaDecodeArgs> {
   template <class Simt>
   FERRULE_INLINE bool is_bad(const Simt& simt, const QueryBlock& block) const {
     const PagedKeys& keys = args.keys;
+    if (keys.are_pages_checked) return block.is_bad;
     const int end = block.keys.begin < block.keys.end ? keys.column(block.keys.end - 1) + 1 : 0;
     uint32_t found = block.is_bad ? 1 : 0;
     for (int column = keys.column(block.keys.begin) + simt.lane(); column < end; column += Simt::kLanes)
       found |= keys.exists(keys.page(block.source, column)) ? 0 : 1;
     return simt.max_over_lanes(found) != 0;
+  }
+
+  /// What turns a row's accumulators into its results. A sink joins the softmax only when that is whole.
+  template <class Simt>
+  FERRULE_INLINE float result_factor([[maybe_unused]] const Simt& simt, [[maybe_unused]] const QueryBlock& block,
+                                     [[maybe_unused]] int index, const SoftmaxEnd& end) const {
+    float factor = end.factor * args.value_scale();
+    if constexpr (Args::kHasOptions) {
+      if (block.slot < 0) factor *= args.share_beside_sink(simt, block.row(min_of(index, block.rows - 1)), end.lse);
+    }
+    return factor;
   }
 
   FERRULE_INLINE DType out_dtype(const QueryBlock& block) const {
@@ -214,142 +218,9 @@ struct FlashWork<MlaDecodeArgs> {
     return reinterpret_cast<uint8_t*>(partial(block.slot, block.row(index) - block.source * args.sequence_rows()));
   }
   FERRULE_INLINE float& lse(const QueryBlock& block, int index) const {
-    return block.slot < 0 ? *args.lse.row<float>(block.row(index))
+    return block.slot < 0 ? *args.lse.template row<float>(block.row(index))
                           : reinterpret_cast<float*>(out(block, index))[pitch() - 1];
   }
 };
-
-/// Merges the partial results of split-KV, with a team of threads for each pack of a result. With fewer sequences, each
-/// has more parts, and the team is larger. A team's threads lie apart, so that neighbouring threads read neighbouring
-/// packs.
-template <class Simt>
-struct MergeShares {
-  static constexpr int kMaxThreads = kUsualThreads;
-  static constexpr bool kDependentLaunch = true;
-  static constexpr bool kWantsRegisters = true;
-  static constexpr int kPartsAtOnce = Simt::AttentionTuning::kKeys;
-  static constexpr int kMaxTeam = 16;
-
-  FlashWork<MlaDecodeArgs> work;
-  int team_size;
-
-  static void launch(const FlashWork<MlaDecodeArgs>& work, const Queue& queue) {
-    const auto wanted = static_cast<uint64_t>(ceil_div<int64_t>(work.workers, 2 * work.args.keys.sequences));
-    // The team sets the order of the sums.
-    const int size = work.own_slots > 0 ? 2 : min_of(static_cast<int>(std::bit_ceil(wanted)), int{kMaxTeam});
-    const int64_t groups = ceil_div(work.args.out.count * ceil_div(work.args.out.width, kPack) * size, kMaxThreads);
-    Simt::launch(queue, {groups, kMaxThreads, size > 1 ? int{sizeof(Sum)} * kMaxThreads : 0}, MergeShares{work, size});
-  }
-
-  struct Sum {
-    Pack values{};
-    float largest = no_score();
-    float total = 0;
-
-    FERRULE_INLINE void raise(const Simt& simt, float other) {
-      const float before = largest;
-      largest = simt.max(largest, other);
-      const float factor = simt.exp2((before - score_base(largest)) * kLog2E);
-      total *= factor;
-      values = values * filled<kPack>(factor);
-    }
-  };
-
-  FERRULE_INLINE void operator()(const Simt& simt) const {
-    const MlaDecodeArgs& args = work.args;
-    const int64_t packs = ceil_div(args.out.width, kPack);
-    const int teams = kMaxThreads / team_size;
-    const int64_t item = simt.group() * teams + (simt.thread() & (teams - 1));
-    const int64_t row = min_of(divide(item, packs), args.out.count - 1);
-    const int64_t channel = (item - row * packs) * kPack;
-    const int64_t sequence = divide(row, args.sequence_rows());
-    const int member = simt.thread() / teams;
-    // The plan is read before the wait. That is safe: the previous kernel has read the plan too, and must not let this
-    // one start before the plan is ready.
-    const auto shares = work.shares();
-    const bool is_own = work.own_slots > 0;
-    if (!is_own && shares.whole > 0) return simt.group() == 0 ? simt.await_earlier_kernels() : void();
-    const auto worker_of = [&](int64_t tile) FERRULE_INLINE_LAMBDA {
-      return static_cast<int>(min_of<int64_t>(divide(max_of<int64_t>(tile, 0), shares.tiles), work.workers - 1));
-    };
-    const int length = is_own ? args.keys.length(sequence) : 0;
-    const int first =
-        is_own ? static_cast<int>(sequence) * work.own_slots : worker_of(work.tiles_of(sequence, shares).begin);
-    const int last =
-        is_own ? first + (length - 1) / work.own_part_keys(length) : worker_of(work.tiles_of(sequence, shares).end - 1);
-    const bool merges = last > first && channel < args.out.width;
-
-    Sum sum;
-    simt.await_earlier_kernels();
-    FERRULE_NO_UNROLL
-    for (int worker = first + member; merges && worker <= last; worker += kPartsAtOnce * team_size) {
-      Pack values[kPartsAtOnce];
-      float lses[kPartsAtOnce];
-      FERRULE_UNROLL
-      for (int i = 0; i < kPartsAtOnce; ++i) {
-        const int other = min_of(worker + i * team_size, last);
-        const float* partial =
-            work.partial(is_own ? other : 2 * other + (other == first ? 1 : 0), row - sequence * args.sequence_rows());
-        values[i] = Stored<float, kPack>::load(simt, partial + channel).values();
-        lses[i] = partial[work.pitch() - 1];
-      }
-      // This has no branch, since the compiler would move the loads behind one.
-      float largest = no_score();
-      FERRULE_UNROLL
-      for (int i = 0; i < kPartsAtOnce; ++i) {
-        lses[i] = worker + i * team_size > last ? no_score() : lses[i];
-        largest = simt.max(largest, lses[i]);
-      }
-      sum.raise(simt, largest);
-      FERRULE_UNROLL
-      for (int i = 0; i < kPartsAtOnce; ++i) {
-        const float weight = simt.exp2((lses[i] - score_base(sum.largest)) * kLog2E);
-        sum.total += weight;
-        sum.values = sum.values + values[i] * filled<kPack>(weight);
-      }
-    }
-    if (team_size > 1) add_team(simt, sum, merges && member == 0);
-    if (!merges || member != 0) return;
-    store_floats(simt, args.out.row(row), args.out.dtype, channel,
-                 sum.values * filled<kPack>(sum.total == 0 ? 0 : 1 / sum.total), args.out.width - channel);
-    if (channel == 0) *args.lse.row<float>(row) = sum.largest + simt.log2(sum.total) / kLog2E;
-  }
-
-  FERRULE_INLINE void add_team(const Simt& simt, Sum& sum, bool leads) const {
-    const int teams = kMaxThreads / team_size;
-    auto* sums = reinterpret_cast<Sum*>(simt.local());
-    sums[simt.thread()] = sum;
-    simt.barrier();
-    if (!leads) return;
-    float largest = no_score();
-    for (int member = 1; member < team_size; ++member)
-      largest = simt.max(largest, sums[simt.thread() + member * teams].largest);
-    sum.raise(simt, largest);
-    for (int member = 1; member < team_size; ++member) {
-      const Sum& other = sums[simt.thread() + member * teams];
-      const float weight = simt.exp2((other.largest - score_base(sum.largest)) * kLog2E);
-      sum.total += other.total * weight;
-      sum.values = sum.values + other.values * filled<kPack>(weight);
-    }
-  }
-};
-
-template <class Simt>
-void FlashWork<MlaDecodeArgs>::finish(const Queue& queue) const {
-  if (has_parts()) MergeShares<Simt>::launch(*this, queue);
-}
-
-/// `Body` has `work_for(args, queue)`, and `launch(work, queue)`.
-template <class Simt, class Body, class Args>
-void run_flash(const Args& args, const Queue& queue) {
-  const FlashWork<Args> work = Body::work_for(args, queue);
-  Body::launch(work, queue);
-  work.template finish<Simt>(queue);
-}
-
-template <class Simt, class Body, class Args>
-Kernel flash_kernel(const char* name, const Args& args, const Queue& queue) {
-  return make_kernel<run_flash<Simt, Body, Args>>(name, Body::work_for(args, queue).scratch_bytes());
-}
 
 }  // namespace ferrule::simt

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/simt/norm/teams.h"
-#include "backends/simt/primitives/floats.h"
+#include "backends/simt/primitives/packs.h"
 #include "kernel/sigmoid.h"
 
 namespace ferrule::simt {
@@ -39,21 +39,39 @@ struct ExpertScores {
 };
 
 /// A sub-group (warp) goes through a token's experts from the best down, and finds each from the one before.
+template <class Simt>
 struct RankedExperts {
+  static constexpr int kHeld = 8;  // The ranks that a lane keeps in registers. It reads any others in each round.
+
+  uint32_t held[kHeld];
   uint32_t rank = UINT32_MAX;
   int expert = -1;
 
-  template <class Simt>
+  FERRULE_INLINE RankedExperts(const Simt& simt, const TopExpertsArgs& args, int64_t token) {
+    const auto last = static_cast<int>(args.logits.width) - 1;
+    on_float_type(args.ranked.dtype, [&]<class T>(T) FERRULE_INLINE_LAMBDA {
+      FERRULE_UNROLL
+      for (int i = 0; i < kHeld; ++i)
+        held[i] = bit_cast<uint32_t>(to_float(args.ranked.row<T>(token)[min_of(i * Simt::kLanes + simt.lane(), last)]));
+    });
+    FERRULE_UNROLL
+    for (int i = 0; i < kHeld; ++i)
+      held[i] = i * Simt::kLanes + simt.lane() <= last ? rank_of(bit_cast<float>(held[i])) : 0;
+  }
+
   FERRULE_INLINE void advance(const Simt& simt, const TopExpertsArgs& args, int64_t token) {
-    const uint8_t* ranked = args.ranked.row(token);
     uint32_t best = 0;
     uint32_t best_expert = 0;
-    for (int other = simt.lane(); other < static_cast<int>(args.logits.width); other += Simt::kLanes) {
-      const uint32_t other_rank = rank_of(load_float(ranked, args.ranked.dtype, other));
-      const bool wins = other_rank > best && (other_rank < rank || (other_rank == rank && other > expert));
+    const auto consider = [&](int other, uint32_t other_rank) FERRULE_INLINE_LAMBDA {
+      const bool wins = other_rank > best && other_rank <= rank - (other > expert ? 0 : 1);
       best = wins ? other_rank : best;
       best_expert = wins ? other : best_expert;
-    }
+    };
+    FERRULE_UNROLL
+    for (int i = 0; i < kHeld; ++i) consider(i * Simt::kLanes + simt.lane(), held[i]);
+    FERRULE_NO_UNROLL
+    for (int other = kHeld * Simt::kLanes + simt.lane(); other < args.logits.width; other += Simt::kLanes)
+      consider(other, rank_of(load_float(args.ranked.row(token), args.ranked.dtype, other)));
     rank = simt.max_over_lanes(best);
     expert = static_cast<int>(~simt.max_over_lanes(best == rank ? ~best_expert : 0));
   }
@@ -82,7 +100,7 @@ struct TopExperts {
     const uint8_t* logits = args.logits.row(token);
     const auto logit = [&](int64_t expert)
                            FERRULE_INLINE_LAMBDA { return load_float(logits, args.logits.dtype, expert); };
-    RankedExperts ranked;
+    RankedExperts<Simt> ranked(simt, args, token);
     float largest = 0;
     const auto power = [&](int64_t expert) FERRULE_INLINE_LAMBDA {
       return args.sigmoid ? sigmoid_of(simt, logit(expert)) : simt.exp2((logit(expert) - largest) * kLog2E);
@@ -105,8 +123,10 @@ struct TopExperts {
   }
 };
 
-template <class Simt>
+/// `T` is as in packs.h.
+template <class Simt, class T>
 struct Combine {
+  static constexpr int kAtOnce = std::is_void_v<T> ? 1 : 4;  // The experts whose loads are in flight together.
   static constexpr int kMaxThreads = kUsualThreads;
   static constexpr bool kDependentLaunch = true;
   CombineArgs args;
@@ -120,14 +140,28 @@ struct Combine {
     simt.await_earlier_kernels();
     if (run.row >= args.out.count) return;
     Pack sums{};
-    for (int64_t place = 0; place < args.weights.width; ++place) {
-      const float weight = load_float(args.weights.row(run.row), args.weights.dtype, place);
-      const Pack results = load_floats<kPack>(simt, args.results.row(run.row * args.weights.width + place),
-                                              args.out.dtype, run.first, run.count);
+    const int64_t chosen = args.weights.width;
+    FERRULE_NO_UNROLL
+    for (int64_t first = 0; first < chosen; first += kAtOnce) {
+      Pack results[kAtOnce];
+      float weights[kAtOnce];
       FERRULE_UNROLL
-      for (int i = 0; i < kPack; ++i) sums[i] = simt.fma(results[i], weight, sums[i]);
+      for (int k = 0; k < kAtOnce; ++k) {
+        const uint8_t* row = args.results.row(run.row * chosen + min_of(first + k, chosen - 1));
+        results[k] = load_pack<T>(simt, row, args.out.dtype, run.first, run.count);
+      }
+      on_float_type(args.weights.dtype, [&]<class W>(W) FERRULE_INLINE_LAMBDA {
+        FERRULE_UNROLL
+        for (int k = 0; k < kAtOnce; ++k)
+          weights[k] = to_float(args.weights.row<W>(run.row)[min_of(first + k, chosen - 1)]);
+      });
+      FERRULE_UNROLL
+      for (int i = 0; i < kAtOnce * kPack; ++i) {
+        float& sum = sums[i % kPack];
+        sum = first + i / kPack < chosen ? simt.fma(results[i / kPack][i % kPack], weights[i / kPack], sum) : sum;
+      }
     }
-    store_floats(simt, args.out.row(run.row), args.out.dtype, run.first, sums, run.count);
+    store_pack<T>(simt, args.out.row(run.row), args.out.dtype, run.first, sums, run.count);
   }
 };
 

@@ -25,6 +25,13 @@ FERRULE_INLINE int skew_of(uint32_t address) {
   return Format::kAlignment == 16 ? 0 : static_cast<int>(address % 16);
 }
 
+/// Whether every row's copy may round out to 16 bytes: each row, or else each dense matrix, is whole pieces.
+inline bool rounds_within_matrix(const MatmulArgs& args) {
+  Rows matrices = args.weight.bytes;
+  if (matrices.pitches[0] == matrices.width) matrices.pitches[0] = matrices.width *= args.out.width;
+  return matrices.in_whole_pieces();
+}
+
 /// Starts the copy of `size` bytes, in at most `kPieces` pieces, shared among `kCopiers` lanes. With `may_round_out`,
 /// the bytes up to the nearest 16-byte boundaries belong to the tensor too. Nothing else is read. `kOnce` says
 /// that the bytes will not be needed again.

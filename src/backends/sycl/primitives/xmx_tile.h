@@ -70,6 +70,11 @@ void xmx_flash(const simt::FlashWork<Args>& work, const Queue& queue) {
 }
 
 template <int kColumns>
+void xmx_index(const simt::IndexBatch& batch, const Queue& queue) {
+  simt::IndexTiles<Simt<kColumns>, XmxTile<kColumns>>::launch(batch, queue);
+}
+
+template <int kColumns>
 void xmx_chunks(const simt::DeltaChunks& chunks, const Queue& queue) {
   simt::run_delta_chunks<Simt<kColumns>, XmxTile<kColumns>>(chunks, queue);
 }

@@ -13,4 +13,11 @@ void run(const FusedMatmulArgs& args, const Queue& queue) {
   if (args.has_rope()) run(args.rope, queue);
 }
 
+void run(const NormRopeArgs& args, const Queue& queue) {
+  for (const NormArgs& norm : args.norms) {
+    if (norm.out.exists()) run(norm, queue);
+  }
+  run(args.rope, queue);
+}
+
 }  // namespace ferrule::reference
