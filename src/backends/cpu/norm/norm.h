@@ -35,6 +35,8 @@ FERRULE_INLINE float sum_of_squares(int64_t width, const Value& value) {
 /// Short rows go in batches, so that their square roots overlap.
 inline constexpr int64_t kBatchBytes = 2048;
 inline constexpr int64_t kBatchRows = 16;
+/// The widest row whose weight, or whose sum with the residual, is kept on the stack.
+inline constexpr int64_t kKeptValues = 8192;
 
 /// The two passes over a row. It copies its arguments, so that the compiler knows that no store changes them.
 template <class Simd, class T, NormForm kForm>
@@ -80,14 +82,28 @@ class RowNorm {
     return 1.0F / __builtin_sqrtf(row.squares * inverse_width_ + args_.eps);
   }
 
+  /// Many rows are bound by arithmetic. If they share one weight, this converts it once, into room for kKeptValues.
+  FERRULE_INLINE void share_weight(float* gains) {
+    const Rows& weight = args_.weight;
+    const bool has_usual_gate =
+        !args_.gate.exists() || (args_.gate.dtype == kDTypeOf<T> && args_.activation == Activation::kSilu);
+    if (!weight.exists() || weight.levels != 1 || weight.pitches[0] != 0 || args_.x.width > kKeptValues ||
+        !has_usual_gate)
+      return;
+    for_each_pair<Simd>(0, args_.x.width, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
+      (Values::template load<T>(weight.data, weight.dtype, i, count) + args_.weight_offset)
+          .store(gains + i, Values::kValues);
+    });
+    gains_ = gains;
+  }
+
   /// Writes the results from `begin` to `end` of the row, starting at `out`.
   FERRULE_INLINE void finish(const Measured row, float inverse_rms, int64_t begin, int64_t end, T* out,
                              bool past_caches = false) const {
+    if (gains_ != nullptr) return finish_usual(row, inverse_rms, begin, end, out, past_caches);
     const float offset = args_.weight_offset;
     for_each_pair<Simd>(begin, end, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
-      // Memory would idle during this pass, so it fetches a later row.
-      prefetch(row.x + i, x_ahead_);
-      if constexpr (kForm != NormForm::kPlain) prefetch(row.other, other_ahead_ + i * sizeof(T));
+      fetch_ahead(row, i);
       Values result = value(row, i, count) * inverse_rms;
       if constexpr (kForm == NormForm::kGateLast) result = result * gate(row, i, count);
       if (row.weights != nullptr)
@@ -100,6 +116,24 @@ class RowNorm {
   using Values = Pair<Simd>;
 
   FERRULE_INLINE const Rows& other() const { return kForm == NormForm::kAdd ? args_.residual : args_.gate; }
+
+  /// Memory would idle during the second pass, so that fetches a later row.
+  FERRULE_INLINE void fetch_ahead(const Measured& row, int64_t i) const {
+    prefetch(row.x + i, x_ahead_);
+    if constexpr (kForm != NormForm::kPlain) prefetch(row.other, other_ahead_ + i * sizeof(T));
+  }
+
+  FERRULE_INLINE void finish_usual(const Measured row, float inverse_rms, int64_t begin, int64_t end, T* out,
+                                   bool past_caches) const {
+    const float* const gains = gains_;
+    for_each_pair<Simd>(begin, end, [&](int64_t i, int64_t count) FERRULE_INLINE_LAMBDA {
+      fetch_ahead(row, i);
+      Values result = value(row, i, count) * inverse_rms;
+      if constexpr (kForm == NormForm::kGateLast)
+        result = result * activated(Activation::kSilu, Values::load(reinterpret_cast<const T*>(row.other) + i, count));
+      (result * Values::load(gains + i, Values::kValues)).store(out + (i - begin), count, past_caches);
+    });
+  }
 
   FERRULE_INLINE Values gate(const Measured& row, int64_t i, int64_t count) const {
     return activated(args_.activation, Values::template load<T>(row.other, args_.gate.dtype, i, count));
@@ -115,6 +149,7 @@ class RowNorm {
   int64_t rows_ahead_;
   int64_t x_ahead_;
   int64_t other_ahead_;
+  const float* gains_ = nullptr;
 };
 
 /// A non-temporal store saves reading its line first. It pays where the next op would not find the line anyway.
@@ -126,16 +161,15 @@ bool outruns_caches(const Rows& out, const NormArgs& args) {
          out.width % Pair<Simd>::kValues == 0;
 }
 
-/// The widest row whose sum with the residual is kept on the stack.
-inline constexpr int64_t kKeptValues = 8192;
-
 template <class Simd, class T, NormForm kForm>
 void norm(const NormArgs& args, const Queue& queue) {
   const bool streams = outruns_caches<Simd>(args.out, args);
   const bool streams_total = outruns_caches<Simd>(args.total, args) && args.x.width <= kKeptValues;
   parallel_for(queue, args.x.count, (args.gate.exists() ? 4 : 2) * args.x.row_bytes(),
                [&, streams, streams_total](int64_t begin, int64_t end) {
-                 const RowNorm<Simd, T, kForm> passes(args);
+                 RowNorm<Simd, T, kForm> passes(args);
+                 alignas(kCacheLine) float gains[kKeptValues];
+                 if (end - begin >= 8) passes.share_weight(gains);
                  alignas(kCacheLine) T kept[kKeptValues];
                  typename RowNorm<Simd, T, kForm>::Measured rows[kBatchRows];
                  float inverse_rms[kBatchRows];
@@ -143,8 +177,15 @@ void norm(const NormArgs& args, const Queue& queue) {
                  const int64_t batch = max_of<int64_t>(min_of(kBatchBytes / args.x.row_bytes(), kBatchRows), 1);
                  for (int64_t first = begin; first < end; first += batch) {
                    const int64_t count = min_of(batch, end - first);
-                   for (int64_t i = 0; i < count; ++i)
-                     rows[i] = passes.measure(first + i, streams_total ? kept + i * width : nullptr);
+                   for (int64_t i = 0; i < count; ++i) {
+                     const auto row = passes.measure(first + i, streams_total ? kept + i * width : nullptr);
+                     // Copied whole, it would be stored in pieces and stall the load that follows.
+                     rows[i].values = row.values;
+                     rows[i].x = row.x;
+                     rows[i].other = row.other;
+                     rows[i].weights = row.weights;
+                     rows[i].squares = row.squares;
+                   }
                    for (int64_t i = 0; i < count; ++i) inverse_rms[i] = passes.inverse_rms(rows[i]);
                    for (int64_t i = 0; i < count; ++i)
                      passes.finish(rows[i], inverse_rms[i], 0, width, args.out.row<T>(first + i), streams);
