@@ -47,6 +47,26 @@ def _decode(heads: int) -> Callable[[Tensor], object]:
     return call
 
 
+def _paged(write: bool) -> Callable[[Tensor], object]:
+    def call(x: Tensor) -> object:
+        q, lengths = x.bfloat16()[None, None], x[0, :1].long()
+        if write:
+            ferrule.paged_write_cache(q[0], q[0], q.clone(), q.clone(), lengths - 1)
+        return None if write else ferrule.paged_attention(q, q, q, lengths[None] - 1, lengths)
+
+    return call
+
+
+def _sparse(x: Tensor) -> object:
+    q = x.new_ones(1, 128, 576).bfloat16()
+    return ferrule.mla_sparse(q, q, x[:1].long(), 1)
+
+
+def _indexer(x: Tensor) -> object:
+    q, lengths = x.bfloat16()[None, None], x[0, :1].long()
+    return ferrule.mla_indexer(q, q[..., 0], q[0], lengths[None] - 1, lengths, 2)
+
+
 def _prefill(x: Tensor) -> object:
     q, starts = x.new_ones(1, 1, 192).bfloat16(), torch.arange(2, device=x.device)
     return ferrule.mla_prefill(q, q, q[..., :128], starts, starts, 1)
@@ -91,6 +111,8 @@ CALLS: dict[str, Callable[[Tensor], object]] = {
     "`rope`": lambda x: ferrule.rope(x[None, None], x[None, None], x[:1], x[:1]),
     "`rope_write_cache`": _rope_write_cache,
     "`attention`, 1 token": lambda x: ferrule.attention(*(each.bfloat16()[None, None] for each in (x[:1], x, x))),
+    "`paged_write_cache`": _paged(write=True),
+    "`paged_attention`": _paged(write=False),
     "`moe_route`": lambda x: ferrule.moe_route(x, 2),
     "`moe_combine`": lambda x: ferrule.moe_combine(x, x[0]),
     "`sample`": ferrule.sample,
@@ -99,6 +121,8 @@ CALLS: dict[str, Callable[[Tensor], object]] = {
     "`mla_plan`": lambda x: ferrule.mla_plan(x[0].long()),
     "`mla_decode`, 16 heads": _decode(16),
     "`mla_decode`, 128 heads": _decode(128),
+    "`mla_sparse`, 128 heads": _sparse,
+    "`mla_indexer`": _indexer,
     "`mla_prefill`": _prefill,
     "`merge_attention`": lambda x: ferrule.merge_attention(x, x[0], x, x[0]),
     "`causal_conv1d`": lambda x: ferrule.causal_conv1d(x, x[:, :4], x.clone()[None], torch.arange(2, device=x.device)),

@@ -8,11 +8,21 @@ from ferrule.ops.attention import attention, rope, rope_cos_sin, rope_write_cach
 from ferrule.ops.deltanet import causal_conv1d, gated_delta_rule
 from ferrule.ops.elementwise import activation, geglu, glu, multiply_add, sigmoid_glu, swiglu
 from ferrule.ops.fp8 import add_rms_norm_fp8_, concat_quantize_fp8, quantize_fp8, rms_norm_fp8
+from ferrule.ops.indexer import mla_indexer
 from ferrule.ops.linear import linear
-from ferrule.ops.mla import merge_attention, mla_decode, mla_gather_cache, mla_plan, mla_prefill, mla_write_cache
+from ferrule.ops.mla import (
+    merge_attention,
+    mla_decode,
+    mla_gather_cache,
+    mla_plan,
+    mla_prefill,
+    mla_sparse,
+    mla_write_cache,
+)
 from ferrule.ops.moe import moe_combine, moe_route
 from ferrule.ops.norm import add_rms_norm, add_rms_norm_, gated_rms_norm, layer_norm, rms_norm
 from ferrule.ops.packed import PackedWeight, pack
+from ferrule.ops.paged_attention import paged_attention, paged_write_cache
 from ferrule.ops.quant import dequantize, quantize, quantized_embedding, quantized_matmul, quantized_moe
 from ferrule.ops.sample import sample
 from ferrule.runtime.backends import backends, batch_invariant, use_backend
@@ -52,13 +62,17 @@ __all__ = [
     "merge_attention",
     "mla_decode",
     "mla_gather_cache",
+    "mla_indexer",
     "mla_plan",
     "mla_prefill",
+    "mla_sparse",
     "mla_write_cache",
     "moe_combine",
     "moe_route",
     "multiply_add",
     "pack",
+    "paged_attention",
+    "paged_write_cache",
     "quantize",
     "quantize_fp8",
     "quantized_embedding",

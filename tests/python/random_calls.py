@@ -199,6 +199,27 @@ def attention(dice):
     return op, named | caches | {"v": dice.values(*k.shape), "slots": slots}
 
 
+def paged_attention(dice):
+    count, key_heads, size, page = dice.count(3), dice.pick(1, 2), dice.pick(6, 16, 40, 64, 128), dice.pick(1, 5, 16)
+    named = {name: dice.values(4, page, key_heads, size) for name in ("key_cache", "value_cache")}
+    if dice.pick(True, False, False):
+        named = {name: cache.to(torch.float8_e4m3fn) for name, cache in named.items()}
+        named |= {"key_scale": torch.tensor([0.5]), "value_scale": torch.tensor(2.0)}
+    if dice.pick(True, False, False):
+        heads = {name: dice.values(count, key_heads, size) for name in "kv"}
+        return "paged_write_cache", named | heads | {"slots": dice.indices(dice.slots(4 * page, count), count)}
+    q = dice.values(count, dice.count(), key_heads * dice.pick(1, 3, 8), size)
+    return "paged_attention", named | {
+        "q": q,
+        "block_table": dice.below(0, 4, count, 3),
+        "seq_lens": dice.below(0, 3 * page + 1, count),
+        "scale": dice.pick(0.5, -1) * size**-0.5,
+        "window": dice.maybe(dice.size()),
+        "softcap": dice.maybe(2.0),
+        "sinks": dice.maybe(dice.parameter(q.shape[2], deviation=3.0)),
+    }
+
+
 def _dense_attention(dice, op):
     heads, (size, value_size) = dice.pick(1, 2), dice.pick((192, 128), (8, 8), (33, 7), (64, 16))
     queries, keys = ([dice.pick(0, 1, 2, 17, 40) for _ in range(2)] for _ in range(2))
@@ -217,7 +238,16 @@ def _dense_attention(dice, op):
 
 
 def latent_attention(dice):
-    op = dice.pick("mla_write_cache", "mla_gather_cache", "mla_decode", "mla_decode", "mla_prefill", "merge_attention")
+    op = dice.pick(
+        "mla_write_cache",
+        "mla_gather_cache",
+        "mla_decode",
+        "mla_decode",
+        "mla_prefill",
+        "merge_attention",
+        "mla_sparse",
+        "mla_indexer",
+    )
     if op in ("mla_prefill", "merge_attention"):
         return op, _dense_attention(dice, op)
     (latent, turned), page = dice.pick((512, 64), (32, 16), (9, 2), (64, 8)), dice.pick(1, 5, 16)
@@ -227,10 +257,25 @@ def latent_attention(dice):
     if op == "mla_write_cache":
         slots = dice.indices(dice.slots(4 * page, count), count)
         return op, named | {"latent": dice.values(count, latent), "k_rope": dice.values(count, turned), "slots": slots}
+    if op == "mla_sparse":
+        q, slots = (
+            dice.values(count, dice.pick(1, 3, 20), latent + turned),
+            dice.below(-3, 4 * page, count, dice.count(40)),
+        )
+        return op, named | {"q": q, "slots": slots, "scale": latent**-0.5, "latent_dim": latent}
     named |= {"block_table": dice.below(0, 4, count, 3), "seq_lens": dice.below(0, 3 * page + 1, count)}
     if op == "mla_gather_cache":
         return op, named | {"total": int(named["seq_lens"].sum()) + dice.pick(0, 3)}
     q = dice.values(count, dice.count(2), dice.pick(1, 3, 16), latent + turned)
+    if op == "mla_indexer":  # Whole numbers give exact scores.
+        size = min(latent + turned, 128)
+        keys, q = named["cache"][..., :size].float().round().to(named["cache"].dtype), q[..., :size].round()
+        return op, named | {
+            "q": q,
+            "weights": dice.parameter(*q.shape[:3]).round(),
+            "cache": keys,
+            "top_k": dice.count(9),
+        }
     return op, named | {"q": q, "scale": latent**-0.5, "latent_dim": latent}
 
 
@@ -256,16 +301,17 @@ def deltanet(dice):
             "activation": dice.pick("silu", "silu", "sigmoid", None),
         }
     heads, (size, value_size) = dice.pick(1, 2), dice.pick((128, 64), (16, 32), (5, 3), (16, 9), (32, 32))
-    raw = dice.maybe({"a_log": dice.parameter(heads), "dt_bias": dice.parameter(heads)}) or {}
+    gates = dice.pick([heads], [heads], [heads, size])
+    raw = dice.maybe({"a_log": dice.parameter(heads), "dt_bias": dice.parameter(*gates)}) or {}
     return "gated_delta_rule", named | raw | {
         "q": dice.values(tokens, 1, size),
         "k": dice.values(tokens, 1, size),
         "v": dice.values(tokens, heads, value_size),
-        "g": -dice.parameter(tokens, heads).abs() / 4,
+        "g": -dice.parameter(tokens, *gates).abs() / 4,
         "beta": dice.parameter(tokens, heads).sigmoid(),
         "state": dice.parameter(pool, heads, value_size, size),
         "scale": 1.0,
     }
 
 
-FAMILIES = [norms, fp8, quantised, feed_forward, activations, attention, latent_attention, deltanet]
+FAMILIES = [norms, fp8, quantised, feed_forward, activations, attention, paged_attention, latent_attention, deltanet]

@@ -119,6 +119,30 @@ def test_latent_decode(device, heads, latent, dtype):
         assert all(torch.equal(part, each[some]) for part, each in zip(attend(some), whole, strict=True))
 
 
+@pytest.mark.parametrize(("queries", "window"), [(1, None), (3, 900)])
+def test_paged_attention(device, queries, window):
+    lengths = torch.tensor([5000, 3, 0, 256, 257, 4700, 700, 1200], device=device)
+    caches, table = randn(device, BF16, 2, 50, 16, 2, 64), torch.randint(50, (len(lengths), 320), device=device)
+    q = randn(device, BF16, len(lengths), queries, 8, 64)
+
+    def attend(some):
+        return ferrule.paged_attention(q[some], *caches, table[some], lengths[some], window=window)
+
+    whole = attend(slice(None))
+    with ferrule.batch_invariant(False):
+        assert relative_error(whole, attend(slice(None)).cpu()) < 0.01
+    for some in (slice(0, 1), slice(1, 5), slice(5, 6), slice(6, 8)):
+        assert torch.equal(attend(some), whole[some])
+
+
+def test_sparse_attention(device):
+    cache, slots = randn(device, BF16, 50, 16, 576), torch.randint(-100, 800, (12, 700), device=device)
+    q = randn(device, BF16, 12, 32, 576)
+    whole, _ = ferrule.mla_sparse(q, cache, slots, 0.05)
+    for some in (slice(0, 1), slice(3, 8)):
+        assert torch.equal(ferrule.mla_sparse(q[some], cache, slots[some], 0.05)[0], whole[some])
+
+
 def test_latent_prefill(device):
     lengths = [150, 1, 37, 260]
     bounds = starts(device, lengths)
@@ -130,7 +154,8 @@ def test_latent_prefill(device):
 
 
 @pytest.mark.parametrize("lengths", [[1, 70, 5, 1, 33], [0, 0, 0, 33, 0]], ids=["mixed", "beside empty ones"])
-def test_deltanet(device, lengths):
+@pytest.mark.parametrize("gates", [[2], [2, 128]], ids=["for heads", "for channels"])
+def test_deltanet(device, lengths, gates):
     def run(lengths, x, taps, states, *inputs):
         taps, states, bounds = taps.clone(), states.clone(), starts(device, lengths)
         return (
@@ -142,7 +167,7 @@ def test_deltanet(device, lengths):
 
     tokens, weight = sum(lengths), randn(device, BF16, 256, 4)
     x, (q, k, v) = randn(device, BF16, tokens, 256), randn(device, BF16, 3, tokens, 2, 128)
-    g, beta = -torch.rand(tokens, 2, device=device) / 8, torch.rand(tokens, 2, device=device)
+    g, beta = -torch.rand(tokens, *gates, device=device) / 8, torch.rand(tokens, 2, device=device)
     taps, states = randn(device, BF16, len(lengths), 256, 3), randn(device, F32, len(lengths), 2, 128, 128)
     whole = run(lengths, x, taps, states, q, k, v, g, beta)
     for i, (first, end) in enumerate(itertools.pairwise(starts("cpu", lengths).tolist())):

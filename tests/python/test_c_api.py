@@ -21,6 +21,7 @@ RESULT_NAMES = {
     "rope_write_cache": ["q_out"],
     "rope_cos_sin": ["cosines", "sines"],
     "sample": ["tokens"],
+    "mla_indexer": ["slots"],
     "moe_route": ["weights", "ids"],
 }
 RENAMED = {

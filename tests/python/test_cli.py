@@ -143,12 +143,22 @@ def test_bench_of_latent_attention(capsys, device):
 
 
 def test_bench_of_deltanet(capsys, device):
-    options = ["--shape", "1x16", "40x32", "--batch", "2", "--rounds", "1", "--device", device]
+    options = ["--shape", "40x32", "--batch", "2", "--rounds", "1", "--device", device]
     rows = run_json(capsys, "bench", "deltanet", *options)["results"]
     assert [(row["op"], row["shape"]) for row in rows] == [
-        (op, shape) for op in ("gated_delta_rule", "causal_conv1d") for shape in ("2 x 1 x 16", "2 x 40 x 32")
+        *(("gated_delta_rule" + form, "2 x 40 x 32") for form in ("", " fp16", " KDA")),
+        ("causal_conv1d", "2 x 40 x 32"),
     ]
     assert rows[-1]["ratio"] > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "ops"),
+    [("sparse", ["mla_sparse FP8", "mla_indexer"]), ("paged", ["paged_attention", "paged_attention FP8"])],
+)
+def test_bench_of_sparse_and_paged_attention(capsys, device, family, ops):
+    options = ["--shape", "128x8", "--batch", "2", "--rounds", "1", "--device", device]
+    assert [row["op"] for row in run_json(capsys, "bench", family, *options)["results"]] == ops
 
 
 def test_bench_draws_experts_of_a_type_with_no_encoder(capsys, device, tmp_path):

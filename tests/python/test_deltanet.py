@@ -12,13 +12,14 @@ from oracles import assert_same, relative_error
 
 BOUNDS = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 each_dtype = pytest.mark.parametrize("dtype", BOUNDS)
+each_gate = pytest.mark.parametrize("gates", [[4], [4, 32]], ids=["for heads", "for channels"])
 STARTS, SLOTS, HAS_STATE = [0, 70, 71, 71, 74, 77], [3, 0, 1, -1, 4], [True, True, False, True, False]
 
 
-def tokens(count, dtype=torch.float32, device="cpu"):
+def tokens(count, dtype=torch.float32, device="cpu", gates=(4,)):
     """q, k, v, g and beta, of which the first three are views of one tensor."""
     q, k, v = torch.randn(count, 8, 32, device=device).to(dtype).split([2, 2, 4], 1)
-    return q, k, v, -torch.rand(count, 4, device=device), torch.rand(count, 4, device=device).to(dtype)
+    return q, k, v, -torch.rand(count, *gates, device=device), torch.rand(count, 4, device=device).to(dtype)
 
 
 def recurrence(q, k, v, g, beta, state):
@@ -27,7 +28,7 @@ def recurrence(q, k, v, g, beta, state):
     q, k = (each / (each.square().sum(-1, keepdim=True) + 1e-6).sqrt() for each in (q, k))
     states = [state.double()]
     for key, value, log_decay, rate in zip(k, v.double(), g.double(), beta.double(), strict=True):
-        decayed = states[-1] * log_decay.exp()[:, None, None]
+        decayed = states[-1] * log_decay.exp().view(len(log_decay), 1, -1)
         error = value - torch.einsum("hvk,hk->hv", decayed, key)
         states.append(decayed + torch.einsum("h,hv,hk->hvk", rate, error, key))
     states = torch.stack(states[1:])
@@ -49,8 +50,9 @@ def mixed_batch(device):
 
 
 @each_dtype
-def test_the_delta_rule_on_a_mixed_batch(target, dtype):
-    inputs, state = tokens(77, dtype, target), torch.randn(5, 4, 32, 32, device=target)
+@each_gate
+def test_the_delta_rule_on_a_mixed_batch(target, dtype, gates):
+    inputs, state = tokens(77, dtype, target, gates), torch.randn(5, 4, 32, 32, device=target)
     starts, slots, has_state, live = mixed_batch(target)
     expected, expected_state = torch.zeros(77, 4, 32, device=target).double(), state.double()
     for run, slot, keeps in live:
@@ -77,11 +79,13 @@ def test_the_convolution_on_a_mixed_batch_in_parts(target, dtype):
     assert torch.equal(state, expected_state)
 
 
-def test_raw_gates(target):
-    q, k, v, a, b = tokens(9, device=target)
-    a_log, dt_bias = torch.randn(2, 4, device=target)
+@each_gate
+def test_raw_gates(target, gates):
+    q, k, v, a, b = tokens(9, device=target, gates=gates)
+    a_log, dt_bias = torch.randn(4, device=target), torch.randn(gates, device=target)
+    g = -a_log.exp()[:, None] * functional.softplus(a + dt_bias).view(9, 4, -1)
     state, starts = torch.zeros(1, 4, 32, 32, device=target), torch.tensor([0, 9], device=target)
-    expected, _ = recurrence(q, k, v, -a_log.exp() * functional.softplus(a + dt_bias), b.sigmoid(), state[0])
+    expected, _ = recurrence(q, k, v, g, b.sigmoid(), state[0])
     got = ferrule.gated_delta_rule(q, k, v, a, b, state, starts, a_log=a_log, dt_bias=dt_bias)
     assert relative_error(got, expected) < 1e-5
 

@@ -30,6 +30,9 @@ def samples(device):
     pages = heads[0], (ids % 3).int(), lengths
     decodes = heads, *pages, 0.1, None, None, ferrule.mla_plan(lengths)
     prefills = heads[0], heads[0], heads[0, :, :, :16], starts, starts, 0.1, True
+    selects = heads[0], heads[0], ids.expand(3, 2) % 4 - 1, 0.1, None, None
+    indexes = heads, heads[..., 0], *pages, None
+    paged = heads, *[heads[0, :, :, None]] * 2, *pages[1:], None, 2, None, gain[:2], None, None
     sequences = starts, None, -1, None, None
     convolves = new(1, 64, 3), x, None, None, x[:1].T.expand(64, 4), gain, 0, *sequences
     recurs = (
@@ -56,6 +59,13 @@ def samples(device):
         "mla_plan_into": (new(3).long(), lengths),
         "mla_decode": (*decodes, 16),
         "mla_decode_into": (new(1, 3, 2, 16), new(1, 3, 2).float(), *decodes),
+        "mla_sparse": (*selects, 16),
+        "mla_sparse_into": (new(3, 2, 16), new(3, 2).float(), *selects),
+        "mla_indexer": (*indexes, 2),
+        "mla_indexer_into": (new(1, 3, 2).int(), *indexes),
+        "paged_write_cache": (new(2, 2, 2, 32), new(2, 2, 2, 32), heads[0], heads[0], writes[-1][0] - 1, None, None),
+        "paged_attention": paged,
+        "paged_attention_into": (new(1, 3, 2, 32), *paged),
         "mla_prefill": prefills,
         "mla_prefill_into": (new(3, 2, 16), new(3, 2).float(), *prefills),
         "merge_attention": (x, gain[:3], x + 1, gain[3:6]),

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import torch
 
 import ferrule
-from ferrule.bench.kernels import call, deltanet, fp8, matmul, mla, moe, norm, plot, route
+from ferrule.bench.kernels import call, deltanet, fp8, matmul, mla, moe, norm, paged, plot, route, sparse
 from ferrule.bench.kernels.timing import Plan, Result, batch_invariant_case, measure
 from ferrule.cli.arguments import add_device_and_backend, check_plot, positive
 from ferrule.cli.machine import describe_hardware, describe_machine
@@ -23,10 +23,12 @@ _FAMILIES = {
     "matmul": matmul,
     "moe": moe,
     "mla": mla,
+    "sparse": sparse,
+    "paged": paged,
     "deltanet": deltanet,
 }
 # Their sizes are heads and sequences, for which those that suit the others would be far too large.
-_LAYER_FAMILIES = ("mla", "deltanet")
+_LAYER_FAMILIES = ("mla", "sparse", "paged", "deltanet")
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -39,7 +41,7 @@ def _shape(text: str) -> tuple[int, int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "family", nargs="?", choices=_FAMILIES, help="default: all, but for mla and deltanet if sizes are given"
+        "family", nargs="?", choices=_FAMILIES, help="default: all, but for attention and deltanet if sizes are given"
     )
     add_device_and_backend(parser)
     parser.add_argument(
@@ -47,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_shape,
         nargs="+",
         metavar="ROWSxWIDTH",
-        help="of a norm's input or a weight; for mla and deltanet, tokens by heads",
+        help="of a norm's input or a weight; for attention and deltanet, tokens by heads",
     )
     parser.add_argument("--types", nargs="+", metavar="TYPE", help="weight types, such as q4_0 q6_k")
     parser.add_argument(

@@ -169,7 +169,7 @@ def _rope_write_cache_fallback(
 
 
 @fallback("attention")
-def _attention_fallback(
+def attention_formula(
     out: Tensor,
     q: Tensor,
     keys: Tensor,

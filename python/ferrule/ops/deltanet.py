@@ -76,9 +76,10 @@ def gated_delta_rule(
     out: Tensor | None = None,
 ) -> Tensor:
     """`S = exp(g) S;  S += beta (v - S k) k^T;  o = S q * scale` for `q, k [T, H, K]`, `v [T, HV, V]`,
-    `g, beta [T, HV]` and `state [slots, HV, V, K]`.
+    `g, beta [T, HV]` and `state [slots, HV, V, K]`. With `g [T, HV, K]` each key channel has its own decay (KDA).
 
     With `a_log` and `dt_bias [HV]`, `g` stands for `-exp(a_log) * softplus(g + dt_bias)`, and `beta` for its sigmoid.
+    For KDA, `dt_bias` is `[HV, K]`.
     With `slots [N, 1 + draft]` a sequence starts from column `num_accepted - 1`, and token t's state goes to column t.
     """
     inputs = q, k, v, g, beta, a_log, dt_bias, scale, l2norm
@@ -201,16 +202,23 @@ def _gated_delta_rule_fallback(
     if l2norm:
         q, k = (each * torch.rsqrt(each.square().sum(-1, keepdim=True) + 1e-6) for each in (q, k))
     q = q * (q.shape[2] ** -0.5 if scale is None else scale)
-    v, g, beta = v.to(torch.float32, copy=True), g.flatten(1).float(), beta.flatten(1).float()
+    v, g, beta = (
+        v.to(torch.float32, copy=True),
+        g.flatten(1).unflatten(1, (v.shape[1], -1)).float(),
+        beta.flatten(1).float(),
+    )
     if a_log is not None and dt_bias is not None:
-        g, beta = -a_log.float().exp() * functional.softplus(g + dt_bias.float()), beta.sigmoid()
+        g, beta = (
+            -a_log.float().exp()[:, None] * functional.softplus(g + dt_bias.float().reshape(g.shape[1:])),
+            beta.sigmoid(),
+        )
     columns = batch.slots.shape[1] if batch.slots is not None and batch.slots.dim() == 2 else 1
     speculates = columns > 1 or batch.accepted is not None
     for each in batch.sequences(out, state, columns - 1 if speculates else None, speculates):
         memory = state[each.slots[each.accepted - 1]].float()
         memory = memory if each.has_state else torch.zeros_like(memory)
         for column, t in enumerate(each.tokens):
-            memory = memory * g[t, :, None, None].exp()
+            memory = memory * g[t, :, None].exp()
             delta = beta[t, :, None] * (v[t] - (memory * k[t, :, None]).sum(-1))
             memory += delta[..., None] * k[t, :, None]
             out[t] = (memory * q[t, :, None]).sum(-1)

@@ -8,8 +8,8 @@ from torch import Tensor
 from ferrule.ops._arguments import pair
 from ferrule.ops._fakes import derive_fakes, fake
 from ferrule.ops._fallback import fallback, refuse_on_cpu
-from ferrule.ops._inference import call, needs_grad, write, write_pair
-from ferrule.ops.fp8 import write_codes
+from ferrule.ops._inference import call, write, write_pair
+from ferrule.ops._paged import rows_of, values_of, write_outside_graph, write_slots
 from ferrule.runtime.library import ops
 
 Attended = tuple[Tensor, Tensor]
@@ -21,6 +21,8 @@ _plan = ops.mla_plan.default
 _plan_into = ops.mla_plan_into.default
 _decode = ops.mla_decode.default
 _decode_into = ops.mla_decode_into.default
+_sparse = ops.mla_sparse.default
+_sparse_into = ops.mla_sparse_into.default
 _prefill = ops.mla_prefill.default
 _prefill_into = ops.mla_prefill_into.default
 _merge = ops.merge_attention.default
@@ -33,11 +35,7 @@ def mla_write_cache(
     latent: Tensor, k_rope: Tensor, cache: Tensor, slots: Tensor, *, cache_scale: Tensor | None = None
 ) -> None:
     """Joins `latent [T, L]` and `k_rope [T, R]` in `cache [pages, page_size, L + R]`. A negative slot is skipped."""
-    arguments = cache, latent, k_rope, slots, cache_scale
-    if needs_grad(*arguments):  # The cache takes no part in the graph.
-        _write_cache(*(each.detach() if isinstance(each, Tensor) else each for each in arguments))
-    else:
-        _write_cache(*arguments)
+    write_outside_graph(_write_cache, cache, latent, k_rope, slots, cache_scale)
 
 
 def mla_gather_cache(
@@ -86,10 +84,32 @@ def mla_decode(
     arguments = q, cache, block_table, seq_lens, scale, cache_scale, q_scale, plan
     if out is None:
         return call(_decode, *arguments, latent_dim)
-    out = pair("mla_decode", out)
+    return write_pair(_decode_into, _latent_pair("mla_decode", out, latent_dim), *arguments)
+
+
+def _latent_pair(op: str, out: Attended, latent_dim: int) -> Attended:
+    out = pair(op, out)
     if out[0].shape[-1:] != (latent_dim,):
-        raise ValueError(f"mla_decode: out[0] must have rows of latent_dim = {latent_dim}, got {list(out[0].shape)}")
-    return write_pair(_decode_into, out, *arguments)
+        raise ValueError(f"{op}: out[0] must have rows of latent_dim = {latent_dim}, got {list(out[0].shape)}")
+    return out
+
+
+def mla_sparse(
+    q: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    scale: float,
+    *,
+    latent_dim: int = 512,
+    cache_scale: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    out: Attended | None = None,
+) -> Attended:
+    """As `mla_decode`, but each token of `q [T, H, L + R]` sees the rows at its `slots [T, k]`, unless negative."""
+    arguments = q, cache, slots, scale, cache_scale, q_scale
+    if out is None:
+        return call(_sparse, *arguments, latent_dim)
+    return write_pair(_sparse_into, _latent_pair("mla_sparse", out, latent_dim), *arguments)
 
 
 def mla_prefill(
@@ -140,26 +160,9 @@ def _attended(q: Tensor, width: int) -> tuple[Tensor, Tensor]:
     return q.new_empty([*q.shape[:-1], width], dtype=dtype), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
-fake("mla_decode")(lambda q, *others: _attended(q, others[-1]))
+fake("mla_decode", "mla_sparse")(lambda q, *others: _attended(q, others[-1]))
 fake("mla_prefill")(lambda q, k, v, *others: _attended(q, v.shape[-1]))
 fake("merge_attention")(lambda out, *others: _attended(out, out.shape[-1]))
-
-
-def _values(elements: Tensor, scale: Tensor | None) -> Tensor:
-    return elements.float() if scale is None else elements.float() * scale.reshape(())
-
-
-def _rows_of(cache: Tensor, pages: Tensor, length: int, scale: Tensor | None) -> Tensor | None:
-    """None if an index is past its table."""
-    capacity = len(pages) * cache.shape[1] if len(cache) else 0
-    if not 0 <= length <= capacity:
-        refuse_on_cpu(cache, f"seq_lens must be in [0, {capacity}], which block_table and cache hold, got {length}")
-        return None
-    pages = pages[: -(-length // max(cache.shape[1], 1))].long()
-    if len(outside := pages[(pages < 0) | (pages >= len(cache))]):
-        refuse_on_cpu(cache, f"block_table must be in [0, {len(cache)}), got {outside[0].item()}")
-        return None
-    return _values(cache[pages].flatten(0, 1)[:length], scale)
 
 
 def _attend(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> None:
@@ -178,15 +181,7 @@ def _attend(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: fl
 def _mla_write_cache_fallback(
     cache: Tensor, latent: Tensor, k_rope: Tensor, slots: Tensor, scale: Tensor | None
 ) -> None:
-    count = cache.shape[:2].numel()
-    if len(outside := slots[slots >= count]):
-        refuse_on_cpu(cache, f"slots must be below {count}, got {outside[0].item()}")
-    kept = (slots >= 0) & (slots < count)
-    values = torch.cat([latent.float(), k_rope.float()], 1)[kept]
-    rows = values.to(cache.dtype)
-    if scale is not None:
-        write_codes(rows, values, scale)
-    cache[slots[kept] // cache.shape[1], slots[kept] % cache.shape[1]] = rows
+    write_slots(cache, torch.cat([latent.float(), k_rope.float()], 1), slots, scale)
 
 
 @fallback("mla_gather_cache")
@@ -194,7 +189,7 @@ def _mla_gather_cache_fallback(
     out: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scale: Tensor | None
 ) -> None:
     counts = lengths.tolist()
-    sequences = [_rows_of(cache, pages, count, scale) for pages, count in zip(table, counts, strict=True)]
+    sequences = [rows_of(cache, pages, count, scale) for pages, count in zip(table, counts, strict=True)]
     if sum(counts) > len(out):
         refuse_on_cpu(cache, f"total must be at least the sum of seq_lens, {sum(counts)}, got {len(out)}")
     for rows, count in zip(sequences, counts, strict=True):
@@ -228,11 +223,36 @@ def _mla_decode_fallback(
 ) -> None:
     results = torch.full_like(out, torch.nan), torch.full_like(lse, torch.nan)
     for i, length in enumerate(lengths.tolist()):
-        if (rows := _rows_of(cache, table[i], length, cache_scale)) is not None:
+        if (rows := rows_of(cache, table[i], length, cache_scale)) is not None:
             keys = rows[:, None]
-            _attend(results[0][i], results[1][i], _values(q[i], q_scale), keys, keys[..., : out.shape[-1]], scale, True)
+            _attend(
+                results[0][i], results[1][i], values_of(q[i], q_scale), keys, keys[..., : out.shape[-1]], scale, True
+            )
     out.copy_(results[0])
     lse.copy_(results[1])
+
+
+@fallback("mla_sparse")
+def _mla_sparse_fallback(
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    scale: float,
+    cache_scale: Tensor | None,
+    q_scale: Tensor | None,
+) -> None:
+    count, size = cache.shape[:2].numel(), max(cache.shape[1], 1)
+    if len(outside := slots[slots >= count]):
+        refuse_on_cpu(cache, f"slots must be below {count}, got {outside[0].item()}")
+    for token, row in enumerate(slots.long()):
+        one, own = slice(token, token + 1), row[row >= 0]
+        if (own >= count).any():
+            out[one], lse[one] = torch.nan, torch.nan
+            continue
+        keys = values_of(cache[own // size, own % size], cache_scale)[:, None]
+        _attend(out[one], lse[one], values_of(q[one], q_scale), keys, keys[..., : out.shape[-1]], scale, False)
 
 
 def _runs(name: str, starts: Tensor, tokens: int) -> list[slice]:

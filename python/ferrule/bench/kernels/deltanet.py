@@ -1,8 +1,9 @@
-"""Gated DeltaNet in Qwen3.5's sizes and in bf16, beside a copy of as many bytes as each op moves."""
+"""Gated DeltaNet in Qwen3.5's sizes and KDA in Kimi Linear's, beside a copy of as many bytes as each op moves."""
 
 import inspect
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -18,35 +19,35 @@ _GPU_BATCHES = [(1, 8192), (8, 1024), (1, 1), (64, 1)]
 _CPU_BATCHES = [(1, 2048), (8, 256), (1, 1), (8, 1)]
 
 
-def _original(plan: Plan, name: str) -> Any:
+def _original(plan: Plan, name: str, model: str = "qwen3_5") -> Any:
     """Transformers' function. Its wrapper might choose a GPU package's kernel on the CPU."""
     try:
-        from transformers.models.qwen3_5 import modeling_qwen3_5
+        return inspect.unwrap(getattr(import_module(f"transformers.models.{model}.modeling_{model}"), name))
     except ImportError:
         plan.note("Transformers is left out: it is not installed.")
         return None
-    return inspect.unwrap(getattr(modeling_qwen3_5, name))
 
 
-def _fla(plan: Plan, is_prefill: bool) -> Any:
+def _fla(plan: Plan, name: str, is_prefill: bool) -> Any:
     try:
-        from fla.ops import gated_delta_rule
+        return getattr(import_module(f"fla.ops.{name}"), f"{'chunk' if is_prefill else 'fused_recurrent'}_{name}")
     except ImportError:
         plan.note("fla is left out: the package flash-linear-attention is not installed.")
         return None
-    return gated_delta_rule.chunk_gated_delta_rule if is_prefill else gated_delta_rule.fused_recurrent_gated_delta_rule
 
 
 def _rule_peers(plan: Plan, inputs: list[Tensor], states: list[Tensor]) -> dict[str, Timer]:
     """Transformers gets each key head repeated, and fp32, before the clock starts."""
     q, k, v, g, beta = (each.unflatten(0, (len(states[0]), -1)) for each in inputs)
-    is_prefill = q.shape[1] > 1
+    is_prefill, is_kda = q.shape[1] > 1, g.dim() == 4
     if plan.device.type == "cpu":
-        q, k = (each.repeat_interleave(v.shape[2] // _KEY_HEADS, 2) for each in (q, k))
+        q, k = (each.repeat_interleave(v.shape[2] // q.shape[2], 2) for each in (q, k))
         q, k, v, beta = (each.float() for each in (q, k, v, beta))
-        name, rule = "Transformers", _original(plan, f"torch_{'chunk' if is_prefill else 'recurrent'}_gated_delta_rule")
+        form = "chunk" if is_prefill else "recurrent"
+        names = (f"{form}_kimi_delta_attention", "kimi_linear") if is_kda else (f"torch_{form}_gated_delta_rule",)
+        name, rule = "Transformers", _original(plan, *names)
     else:
-        name, rule = "fla", _fla(plan, is_prefill)
+        name, rule = "fla", _fla(plan, "kda" if is_kda else "gated_delta_rule", is_prefill)
     if rule is None:
         return {}
     call = partial(rule, q, k, v, g=g, beta=beta, output_final_state=True, use_qk_l2norm_in_kernel=True)
@@ -57,10 +58,12 @@ def _shape(sequences: int, tokens: int, heads: int) -> str:
     return f"{sequences} x {tokens} x {heads}"
 
 
-def _rule(plan: Plan, sequences: int, tokens: int, heads: int) -> Case:
+def _rule(plan: Plan, sequences: int, tokens: int, heads: int, form: str = "") -> Case:
+    """The `form` is "fp16", or "KDA", which has a key head for each value head."""
+    dtype, key_heads = torch.float16 if form == "fp16" else torch.bfloat16, heads if form == "KDA" else _KEY_HEADS
     random = partial(torch.randn, sequences * tokens, device=plan.device)
-    q, k, v = (random(count, _SIZE).bfloat16() for count in (_KEY_HEADS, _KEY_HEADS, heads))
-    g, beta = -random(heads).abs() / 8, random(heads).sigmoid().bfloat16()
+    q, k, v = (random(count, _SIZE).to(dtype) for count in (key_heads, key_heads, heads))
+    g, beta = -random(heads, *[_SIZE] * (form == "KDA")).abs() / 8, random(heads).sigmoid().to(dtype)
     inputs = [q, k, v, g, beta]
     state, out = torch.randn(sequences, heads, _SIZE, _SIZE, device=plan.device), torch.empty_like(v)
     moved = sum(each.nbytes for each in (*inputs, out, state, state))
@@ -69,8 +72,10 @@ def _rule(plan: Plan, sequences: int, tokens: int, heads: int) -> Case:
     ours = timer(
         lambda i: ferrule.gated_delta_rule(q, k, v, g, beta, states[i], starts, out=out), len(states), plan.device
     )
-    peers = _rule_peers(plan, inputs, states) if plan.with_peers else {}
-    return Case("gated_delta_rule", _shape(sequences, tokens, heads), ours, copy_timer(plan, moved), peers)
+    peers = _rule_peers(plan, inputs, states) if plan.with_peers and form != "fp16" else {}
+    return Case(
+        f"gated_delta_rule {form}".strip(), _shape(sequences, tokens, heads), ours, copy_timer(plan, moved), peers
+    )
 
 
 def _conv_peers(plan: Plan, xs: list[Tensor], weight: Tensor, sequences: int) -> dict[str, Timer]:
@@ -108,4 +113,8 @@ def cases(plan: Plan) -> list[Callable[[], Case]]:
         sizes = [(batch, *shape) for shape in plan.shapes or [(1, 16), (1, 32)] for batch in plan.batches or [1]]
     if odd := [heads for *_, heads in sizes if heads % _KEY_HEADS != 0]:
         raise ValueError(f"--shape for deltanet must have a multiple of {_KEY_HEADS} value heads, got {odd[0]}")
-    return [partial(case, plan, *size) for case in (_rule, _conv) for size in sizes]
+    return [
+        *(partial(_rule, plan, *size) for size in sizes),
+        *(partial(_rule, plan, *size, form) for form in ("fp16", "KDA") for size in sizes if size[2] == sizes[-1][2]),
+        *(partial(_conv, plan, *size) for size in sizes),
+    ]

@@ -10,23 +10,29 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 import ferrule
+from ferrule.bench.kernels.pages import PAGE, RAGGED, context_of, shuffled_pages
 from ferrule.bench.kernels.timing import Case, Plan, Timer, copies_for, timer
 from ferrule.bench.kernels.weights import read_timer
 
-_LATENT, _WIDTH, _PAGE = 512, 576, 64
+_LATENT, _WIDTH = 512, 576
 _KEY, _VALUE = 192, 128
 _SCALE = _KEY**-0.5
-_RAGGED = [32768, 16384, *range(100, 1000, 30)]
 # Each is the heads and the lengths.
-_GPU_DECODES = [(16, [4096]), (16, [32768]), (16, [4096] * 32), (16, [4096] * 128), (128, [4096] * 64), (16, _RAGGED)]
+_GPU_DECODES = [(16, [4096]), (16, [32768]), (16, [4096] * 32), (16, [4096] * 128), (128, [4096] * 64), (16, RAGGED)]
 _CPU_DECODES = [(16, [4096]), (16, [4096] * 8), (128, [4096])]
 
 
-def _flash_mla(plan: Plan, q: Tensor, caches: list[Tensor], table: Tensor, lengths: Tensor) -> dict[str, Timer]:
+def import_flash_mla(plan: Plan) -> Any:
     try:
         import flash_mla
     except ImportError:
         plan.note("FlashMLA is left out: the package flash_mla is not installed.")
+        return None
+    return flash_mla
+
+
+def _flash_mla(plan: Plan, q: Tensor, caches: list[Tensor], table: Tensor, lengths: Tensor) -> dict[str, Timer]:
+    if (flash_mla := import_flash_mla(plan)) is None:
         return {}
     schedule = flash_mla.get_mla_metadata(lengths, q.shape[2], 1)
 
@@ -48,12 +54,8 @@ def _absorbed(plan: Plan, q: Tensor, caches: list[Tensor], count: int) -> dict[s
 
 def _decode(plan: Plan, heads: int, counts: list[int], is_fp8: bool) -> Case:
     device = plan.device
-    columns = torch.tensor([-(-count // _PAGE) for count in counts], device=device)
-    used = torch.arange(int(columns.max()), device=device) < columns[:, None]
-    pages = torch.randperm(int(columns.sum()), device=device, dtype=torch.int32)
-    table = torch.zeros_like(used, dtype=torch.int32).masked_scatter_(used, pages)
-    lengths = torch.tensor(counts, device=device, dtype=torch.int32)
-    cache = torch.randn(len(pages), _PAGE, _WIDTH, device=device, dtype=torch.bfloat16)
+    table, lengths, pages = shuffled_pages(counts, device)
+    cache = torch.randn(pages, PAGE, _WIDTH, device=device, dtype=torch.bfloat16)
     cache, cache_scale = ferrule.quantize_fp8(cache) if is_fp8 else (cache, None)
     caches = [cache.clone() for _ in range(copies_for(cache.nbytes))]
     q = torch.randn(len(counts), 1, heads, _WIDTH, device=device, dtype=torch.bfloat16)
@@ -66,10 +68,9 @@ def _decode(plan: Plan, heads: int, counts: list[int], is_fp8: bool) -> Case:
             peers = _flash_mla(plan, q, caches, table, lengths)
         elif len(set(counts)) == 1:
             peers = _absorbed(plan, q, caches, counts[0])
-    context = counts[0] if len(set(counts)) == 1 else "ragged"
     ceiling = read_timer([each.view(torch.uint8) for each in caches], device)
     ours = timer(lambda i: decode(caches[i]), len(caches), device)
-    return Case("mla_decode" + " FP8" * is_fp8, f"{len(counts)} x {heads} x {context}", ours, ceiling, peers)
+    return Case("mla_decode" + " FP8" * is_fp8, f"{len(counts)} x {heads} x {context_of(counts)}", ours, ceiling, peers)
 
 
 def _sdpa(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Timer]:
