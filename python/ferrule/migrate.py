@@ -12,8 +12,6 @@ from typing import IO, Any
 import torch
 from torch import nn
 
-from ferrule.models import accelerate
-
 _OLD = "ferrule.transformers."
 _OLD_OVERRIDES = ("_valid_auto_compile_criteria", "get_compiled_call", "save_pretrained")
 _OLD_MIXINS = ("attention", "deltanet", "experts", "latent_attention", "mlp")
@@ -91,6 +89,13 @@ def _activation_dtype(model: nn.Module) -> torch.dtype:
     return min((each.dtype for each in model.parameters()), key=lambda dtype: dtype.itemsize, default=torch.float32)
 
 
+def _fuse(model: nn.Module) -> None:
+    """Not `accelerate`, which would warn about the parts that a pickle holds beside its model."""
+    from ferrule.transformers.accelerate import fuse_modules
+
+    fuse_modules(model)
+
+
 class Unpickler(pickle.Unpickler):
     _is_old = False
 
@@ -111,7 +116,7 @@ class Unpickler(pickle.Unpickler):
         children = {child for module in modules for child in module.children()}
         for model in (each for each in modules if each not in children):
             _restore(model, None, _activation_dtype(model))
-            accelerate(model)
+            _fuse(model)
         return result
 
 
