@@ -10,6 +10,9 @@ from hypothesis import settings
 import ferrule
 from ferrule.runtime.backends import backend_infos
 
+# The original models are the oracles. With these packages they would round to TF32, and fail on the CPU.
+sys.modules.update(dict.fromkeys(("fla", "causal_conv1d")))
+
 settings.register_profile("ferrule", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("ferrule")
 
