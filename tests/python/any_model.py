@@ -39,7 +39,8 @@ _SIZES = {
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size": 32,
     "moe_shared_expert_intermediate_size hidden_size_per_layer_input": 32,
     "linear_key_head_dim linear_value_head_dim linear_head_dim index_head_dim mamba_d_head mamba_head_dim": 16,
-    "linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads": 4,
+    "linear_num_key_heads linear_num_value_heads linear_num_heads": 4,
+    "index_n_heads": 32,  # With few heads, many keys tie at a score of 0, and any of them may be chosen.
     "mamba_n_heads mamba_num_heads n_mamba_heads": 8,
     "state_size mamba_d_state ssm_state_size chunk_size mamba_chunk_size index_topk laurel_rank adapter_rank": 8,
     "n_groups mamba_n_groups mamba_ngroups": 1,

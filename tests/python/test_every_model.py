@@ -28,7 +28,7 @@ COLUMNS = {
     "Norms": r".*norm",
     "MLP": r"swiglu|geglu|glu|activation",
     "Experts": r"moe_combine",
-    "Attention": r"attention|mla_decode|gated_delta_rule",
+    "Attention": r"attention|mla_decode|mla_sparse|gated_delta_rule",
 }
 
 

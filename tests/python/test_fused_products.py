@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import ferrule
+from any_model import tiny_model
 from ferrule import QuantType
 from outcomes import assert_same_bits
 from tiny_models import original_model, write_gguf
@@ -39,6 +40,12 @@ def test_routing_joins_the_experts(device, quantize):
     routed = [name for name in step_ops(model) if "moe_route" in name]
     assert len(routed) == 2
     assert all(name.startswith("moe_route+quantized_moe") and name.endswith("glu") for name in routed)
+
+
+@pytest.mark.parametrize(("name", "norms"), [("Qwen3ForCausalLM", 2), ("Gemma4ForCausalLM", 3)])
+def test_the_norms_of_heads_join_the_rotary_embedding(device, name, norms):
+    ops = step_ops(ferrule.accelerate(tiny_model(name).to(device)))
+    assert [op for op in ops if "rope_write_cache" in op] == ["rms_norm+" * norms + "rope_write_cache"] * 4
 
 
 def random_program(rng, x, state, weights):

@@ -216,7 +216,7 @@ def test_a_loop_that_can_undo_its_last_step():
         with ferrule.trace() as calls:
             output, _ = generate(model, logits_processor=LogitsProcessorList([crop]), **{name: cache})
         cache.crop(-1)
-        return output, cache.layers[0].keys, sum(call.op == "rope_write_cache" for call in calls)
+        return output, cache.layers[0].keys, sum(call.op.endswith("rope_write_cache") for call in calls)
 
     original = original_model("gemma3")
     expected, expected_keys, _ = run(original)

@@ -9,12 +9,15 @@ from torch import nn
 from ferrule.runtime.quant_type import QuantTypeLike
 from ferrule.transformers.alignment import align_parameters
 from ferrule.transformers.attention.interface import use_ferrule_attention
+from ferrule.transformers.generation.batching import install_continuous_batching
 from ferrule.transformers.generation.generate import install_generate
 from ferrule.transformers.modules.activations import Activation
 from ferrule.transformers.modules.attention import FusedAttention
 from ferrule.transformers.modules.deltanet import FusedDeltaNet, InterleavedDeltaNet
 from ferrule.transformers.modules.expert_tables import EXPERT_TABLES
 from ferrule.transformers.modules.experts_interface import use_ferrule_experts
+from ferrule.transformers.modules.indexer import Indexer
+from ferrule.transformers.modules.kda import ForgetGate, KimiDeltaAttention
 from ferrule.transformers.modules.latent_attention import LatentAttention
 from ferrule.transformers.modules.mlp import FusedMlp
 from ferrule.transformers.modules.norms import GatedRMSNorm, LayerNorm, RMSNorm
@@ -23,6 +26,7 @@ from ferrule.transformers.modules.quantized import QuantizedMatrix
 from ferrule.transformers.modules.replacement import Replacement, replace_modules
 from ferrule.transformers.modules.rotary import RotaryEmbedding
 from ferrule.transformers.modules.routers import FusedRouter
+from ferrule.transformers.modules.sparse_attention import SparseLatentAttention
 from ferrule.transformers.packed_methods import override_for_packed_weights
 from ferrule.transformers.quantize import mix_of, quantize_matrices, warn_if_unmet
 from ferrule.transformers.quantize.diffusers_gguf import pack_gguf_layers
@@ -39,6 +43,10 @@ _REPLACEMENTS = (
     FusedRouter,
     FusedDeltaNet,
     InterleavedDeltaNet,
+    ForgetGate,
+    KimiDeltaAttention,
+    Indexer,
+    SparseLatentAttention,
     LatentAttention,
     FusedAttention,
 )
@@ -52,6 +60,7 @@ def fuse_modules(model: nn.Module, skipped: Collection[nn.Module] = ()) -> None:
     replace_modules(model, _REPLACEMENTS, skipped)
     for module in model.modules():
         install_generate(module)
+        install_continuous_batching(module)
         if isinstance(module, Projecting):
             module.join_projections()
     override_for_packed_weights(model)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation.continuous_batching import PagedAttentionCache
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 """Later releases have only the first."""
@@ -72,6 +73,22 @@ def advanced_kwargs(model: Any, outputs: Any, model_kwargs: dict[str, Any], toke
 
 def is_callers_cache(cache: Any) -> bool:
     return getattr(cache, "_is_user_defined", False)
+
+
+def has_block_tables() -> bool:
+    """Continuous batching can hand its paged cache to any attention function. Release 5.17 cannot."""
+    return "kwargs" in inspect.signature(PagedAttentionCache.update).parameters
+
+
+def use_block_tables(manager: Any, columns: int | None) -> None:
+    """Transformers turns them on only for FlashAttention. Longer requests take the path of prompts."""
+    if manager.batch_processor is None:
+        pages = -(-manager.model.config.max_position_embeddings // manager.continuous_batching_config.page_size)
+        manager.continuous_batching_config.max_blocks_per_request = pages if columns is None else columns
+
+
+def restore_when_stopped(manager: Any, implementation: str) -> None:
+    manager._original_attn_impl = implementation
 
 
 def is_idle_hook(hook: Any) -> bool:

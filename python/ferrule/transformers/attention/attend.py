@@ -71,8 +71,8 @@ def _in_function(function: Callable[..., Result], module: nn.Module, *heads: Any
 def attend_as_sdpa(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **named: Any
 ) -> Result:
-    if isinstance(attention_mask, AttentionProbe):
-        return attention_mask.attend(query, key, value, named), None
+    if (spy := AttentionProbe.among(attention_mask, named)) is not None:
+        return spy.attend(query, key, value, named), None
     # SDPA refuses a cap in some releases, and ignores it in others. A step comes after a prefill that it has taken.
     if (named.get("softcap") is None or is_recording()) and _fits_op(query, key, value, named):
         is_causal = getattr(module, "is_causal", True) if named.get("is_causal") is None else named["is_causal"]
@@ -96,8 +96,8 @@ def may_skip_eager(module: nn.Module, heads: tuple[int, int], named: dict[str, A
 def attend_as_eager(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any, **named: Any
 ) -> Result:
-    if isinstance(attention_mask, AttentionProbe) and not rest:
-        return attention_mask.attend(query, key, value, named), None
+    if not rest and (spy := AttentionProbe.among(attention_mask, named)) is not None:
+        return spy.attend(query, key, value, named), None
     function: Any = eager_function(module)
     if rest or not may_skip_eager(module, (query.shape[1], key.shape[1]), named):
         return function(module, query, key, value, attention_mask, *rest, **named)

@@ -10,6 +10,7 @@ from ferrule.transformers.recognise.probe import Probe, require
 
 SHARED_HEADS = "shared_kv_states"
 """The argument in which layers hand their keys and values on to later ones, as in Gemma 4."""
+_BESIDE_MASK = "ferrule_probe"
 
 
 class _SharedHeads:
@@ -37,9 +38,25 @@ class AttentionProbe:
     heads: tuple[Tensor, Tensor, Tensor]
     options: dict[str, Any]
     result: Tensor
+    returned: tuple[Any, ...]
+    passed_on: dict[str, Any]
+    """More arguments, for the module to hand to its attention function."""
 
     def __init__(self, probe: Probe, layer_index: int) -> None:
         self._probe, self._layer_index, self.shared = probe, layer_index, _SharedHeads(self)
+        self.passed_on = {}
+
+    def go_beside_mask(self) -> None:
+        """For a module that makes a mask of its own. That then counts among the options."""
+        self.passed_on = {_BESIDE_MASK: self}
+
+    @staticmethod
+    def among(mask: Any, named: dict[str, Any]) -> "AttentionProbe | None":
+        """In an attention function's arguments."""
+        if _BESIDE_MASK in named:
+            named["mask"] = mask
+            return named.pop(_BESIDE_MASK)
+        return mask if isinstance(mask, AttentionProbe) else None
 
     def update(self, keys: Tensor, values: Tensor, layer_index: int, *arguments: Any, **named: Any) -> Any:
         require(layer_index == self._layer_index and not hasattr(self, "held"))
@@ -66,12 +83,14 @@ class AttentionProbe:
         """The module's result, and the names of its parameters. It gets those `optional` arguments that it takes."""
         names = parameter_names(twin.forward)
         optional["position_embeddings"] = embeddings
-        given = {"hidden_states": x, "attention_mask": self} | {name: optional[name] for name in optional.keys() & names}
+        given = {"hidden_states": x, "attention_mask": self} | {
+            name: optional[name] for name in optional.keys() & names
+        }
         given[next(name for name in CACHE_NAMES if name in names)] = self
         # Any other input may change what it computes.
         require(set(names) - {"position_ids", "cache_position", "use_cache"} == given.keys())
-        result, _ = self._probe.run(ops, twin.forward, **dict.fromkeys(names) | given)
-        return result, names
+        self.returned = self._probe.run(ops, twin.forward, **dict.fromkeys(names) | given | self.passed_on)
+        return self.returned[0], names
 
 
 def parameter_names(function: Any) -> tuple[str, ...]:

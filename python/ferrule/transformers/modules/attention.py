@@ -62,7 +62,9 @@ class _Form:
     def whole_angles(self, embeddings: Any) -> Any:
         if self.angle_count == self.rotated:
             return embeddings
-        return embeddings.whole if type(embeddings) is HalfAngles else [torch.cat([each] * 2, -1) for each in embeddings]
+        return (
+            embeddings.whole if type(embeddings) is HalfAngles else [torch.cat([each] * 2, -1) for each in embeddings]
+        )
 
 
 class _NormBox(BlackBox):
@@ -105,6 +107,7 @@ class FusedAttention(Projecting, Replacement[_Form]):
         x = probe.random(2, 3, module.config.hidden_size)
         embeddings = tuple(probe.random(2, 3, rotated // 2 if shares_angles else rotated) for _ in range(2))
         expected, parameters = spy.run(_OPS, twin, x, embeddings, **{SHARED_HEADS: spy.shared})
+        require(len(spy.returned) == 2)
         require(all(map(torch.equal, spy.heads[1:], spy.held)) and not spy.options.get("dropout"))
         require(spy.shared.written is None or all(map(torch.equal, spy.shared.heads, spy.held)))
         # A child that is not called may be there for another input.
@@ -164,7 +167,9 @@ class FusedAttention(Projecting, Replacement[_Form]):
             return self.original_forward(*positional, **named)
         x, embeddings, mask, cache, rest = named_arguments(form.parameters, positional, named)
         attend = ATTENTION_FUNCTIONS.get(attention_implementation(self.config) or "")
-        has_angles = not form.rotated or (isinstance(embeddings, tuple) and embeddings[0].shape[2:] == (form.angle_count,))
+        has_angles = not form.rotated or (
+            isinstance(embeddings, tuple) and embeddings[0].shape[2:] == (form.angle_count,)
+        )
         shared = rest.pop(SHARED_HEADS, None)
         has_shared = shared is not None or (form.reads_shared is None and form.writes_shared is None)
         if attend is None or x.dim() != 3 or not (has_angles and has_shared and suits_kernels(x)):
@@ -197,7 +202,9 @@ class FusedAttention(Projecting, Replacement[_Form]):
         if form.is_gated:
             heads[0], gate = heads[0][:, :, ::2], heads[0][:, :, 1::2]
         for i, norm in enumerate(norms if form.norm_layout != "flat" else ()):
-            heads[i] = norm(heads[i]) if form.norm_layout == "tokens" else norm(heads[i].transpose(1, 2)).transpose(1, 2)
+            heads[i] = (
+                norm(heads[i]) if form.norm_layout == "tokens" else norm(heads[i].transpose(1, 2)).transpose(1, 2)
+            )
         return (heads[0], heads[1], heads[2]), gate
 
     def _output(self, form: _Form, result: Tensor, gate: Tensor | None) -> Tensor:

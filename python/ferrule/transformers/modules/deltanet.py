@@ -27,10 +27,11 @@ _PACKING_ARGUMENTS = ("cu_seq_lens_q", "seq_idx")
 _OPS = frozenset(
     {"add", "sub", "mul", "div", "neg", "exp", "rsqrt", "sum", "cumsum", "sigmoid", "silu", "softplus", "bmm"}
     | {"convolution", "constant_pad_nd", "linalg_solve_triangular", "masked_fill", "tril", "triu", "eye", "zero"}
+    | {"sqrt"}
 )
 
 
-class _Projected(NamedTuple):
+class Projected(NamedTuple):
     """Each is `[tokens, ...]`."""
 
     qkv: Tensor | tuple[Tensor, ...]
@@ -89,6 +90,7 @@ class FusedDeltaNet(Replacement[_Form], Projecting):
     """With one projection for q, k and v, and one each for z, b and a, as in Qwen3.5."""
 
     _projections: ClassVar[tuple[str, ...]] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+    _norm_name: ClassVar[str] = "norm"
     num_k_heads: int
     num_v_heads: int
     head_k_dim: int
@@ -115,27 +117,35 @@ class FusedDeltaNet(Replacement[_Form], Projecting):
 
     @classmethod
     def find_form(cls, module: Any, original_class: Any, probe: Probe) -> _Form | None:
-        require(module.head_k_dim <= MAX_KEY_SIZE and module.conv_kernel_size <= MAX_CONV_WIDTH)
         require(not is_patched(original_class) and type(module.conv1d) is nn.Conv1d)
         forward = reference_forward(original_class)
         parameters = list(inspect.signature(forward).parameters.values())
         require(parameters[2].name in _CACHE_NAMES and parameters[3].name == _MASK_NAME)
-        widths: Any = {name: widths_of(module._modules[name]) for name in (*cls._projections, "out_proj")}
+        widths: Any = {name: sizes for name, child in module.named_children() if (sizes := widths_of(child))}
         children: dict[str, Any] = {name: BlackBox(probe, *sizes) for name, sizes in widths.items()}
-        children |= {"conv1d": probe.twin(module.conv1d, nn.Conv1d), "norm": _GatedBox(probe)}
+        norm = _GatedBox(probe)
+        children |= {"conv1d": probe.twin(module.conv1d, nn.Conv1d), cls._norm_name: norm} | cls._other_boxes(
+            module, probe
+        )
         twin = probe.twin(module, replaced_class(cls, original_class), children)  # type: ignore[arg-type]
+        require(twin.head_k_dim <= MAX_KEY_SIZE and module.conv_kernel_size <= MAX_CONV_WIDTH)
         twin.layer_idx = _FirstLayer()
         theirs, ours = _new_cache(), _new_cache()
         # A prompt with padding, and then a step.
         for mask in (torch.tensor([[0, 1, 1, 1, 1]]), None):
             x = probe.random(1, 1 if mask is None else mask.shape[1], widths[cls._projections[0]][0])
-            expected = [probe.run(_OPS, forward, twin, x, theirs, mask), *twin.norm.inputs]
-            got = [twin._fused(x, layer_in(ours, twin, 1), mask), *twin.norm.inputs]
+            expected = [probe.run(_OPS, forward, twin, x, theirs, mask), *norm.inputs]
+            got = [twin._fused(x, layer_in(ours, twin, 1), mask), *norm.inputs]
             for results, layer in ((expected, theirs.layers[0]), (got, ours.layers[0])):
                 results += [layer.conv_states[0][..., 1:], layer.recurrent_states[0]]
             require(all(map(_near, got, expected)))
         unknown = [each.name for each in parameters[4:] if each.kind is not each.VAR_KEYWORD]
         return _Form((*_PACKING_ARGUMENTS, *unknown))
+
+    @classmethod
+    def _other_boxes(cls, module: Any, probe: Probe) -> dict[str, nn.Module]:
+        """For the children that are no linear layer, convolution or norm."""
+        return {}
 
     @property
     def projection_names(self) -> Sequence[str]:
@@ -164,8 +174,8 @@ class FusedDeltaNet(Replacement[_Form], Projecting):
         x = x if mask is None else x * mask[:, :, None].to(x.dtype)
         return self._mix(x, States.zeros(self, x) if layer is None else States.advanced_in(layer, self, x))
 
-    def _projected(self, x: Tensor) -> _Projected:
-        return _Projected(*(part.flatten(0, 1) for part in project(self, self._projections, x)))
+    def _projected(self, x: Tensor) -> Projected:
+        return Projected(*(part.flatten(0, 1) for part in project(self, self._projections, x)))
 
     def _mix(self, x: Tensor, states: States) -> Tensor:
         qkv, z, b, a = self._projected(x)
@@ -187,9 +197,11 @@ class FusedDeltaNet(Replacement[_Form], Projecting):
             b,
             states.recurrent.mT,
             states.starts,
-            a_log=self.A_log,
-            dt_bias=self.dt_bias,
+            **self._gate_parameters(),
         )
+
+    def _gate_parameters(self) -> dict[str, Any]:
+        return {"a_log": self.A_log, "dt_bias": self.dt_bias}
 
     def _output(self, x: Tensor, gate: Tensor) -> Tensor:
         norm, out_proj, flat = self.norm, self.out_proj, (*x.shape[:2], -1)
@@ -208,9 +220,9 @@ class InterleavedDeltaNet(FusedDeltaNet):
 
     _projections = ("in_proj_qkvz", "in_proj_ba")
 
-    def _projected(self, x: Tensor) -> _Projected:
+    def _projected(self, x: Tensor) -> Projected:
         parts = project(self, self._projections, x)
         qkvz, ba = (part.flatten(0, 1).unflatten(1, (self.num_k_heads, -1)) for part in parts)
         values = self.num_v_heads // self.num_k_heads * self.head_v_dim
         q, k, v, z = qkvz.split([self.head_k_dim, self.head_k_dim, values, values], 2)
-        return _Projected((q, k, v), z, *ba.chunk(2, 2))
+        return Projected((q, k, v), z, *ba.chunk(2, 2))

@@ -1,15 +1,16 @@
 """Multi-head latent attention. Few queries attend to the cache as it is, and many to its expansion."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import DynamicLayer
 
-from ferrule.ops.attention import rope
+from ferrule.ops.attention import PAIRS, rope
+from ferrule.ops.elementwise import multiply_add
 from ferrule.ops.mla import mla_decode, mla_prefill, mla_write_cache
 from ferrule.ops.quant import dequantize, quantized_moe
 from ferrule.runtime.quant_type import FLOAT_TYPES
@@ -24,19 +25,35 @@ from ferrule.transformers.modules.replacement import Replacement, is_watched, re
 from ferrule.transformers.private import attention_implementation
 from ferrule.transformers.recognise.probe import BlackBox, Probe, agree, require, widths_of
 
-_OPS = ("add", "mul", "neg", "sub")
+ATTENTION_OPS = ("add", "mul", "neg", "sub")
 _MAX_WIDTH = 1280
 # Absorbed, a query costs over three times as much for each key. Up to here, expanding the keys costs more.
 _FEW_QUERIES = 64
 
 
+class Heads(NamedTuple):
+    q_nope: Tensor
+    q_rope: Tensor
+    latent: Tensor
+    k_rope: Tensor
+    """The part of the keys that all heads share."""
+    q_latent: Tensor | None
+    """What the queries were expanded from."""
+
+
 @dataclass(frozen=True)
-class _Form:
+class Form:
     parameters: tuple[str, ...]
-    pairs: str
+    pairs: str | None
+    """None in a layer that has no rotary embedding."""
     is_complex: bool
     """The rotary embedding comes as one complex tensor."""
     scale: float
+
+    def rotated(self, heads: Heads, embeddings: Any) -> tuple[Tensor, Tensor]:
+        if self.pairs is None:
+            return heads.q_rope, heads.k_rope
+        return rope(heads.q_rope, heads.k_rope, *_cos_and_sin(embeddings), pairs=self.pairs)
 
 
 def _cos_and_sin(embeddings: Any) -> tuple[Tensor, Tensor]:
@@ -46,7 +63,7 @@ def _cos_and_sin(embeddings: Any) -> tuple[Tensor, Tensor]:
     return cos, sin
 
 
-class LatentAttention(Projecting, Replacement[_Form]):
+class LatentAttention(Projecting, Replacement[Form]):
     config: Any
     layer_idx: int
     num_heads: int
@@ -69,41 +86,52 @@ class LatentAttention(Projecting, Replacement[_Form]):
         return max(widest, module.v_head_dim) <= _MAX_WIDTH and module.qk_rope_head_dim > 0
 
     @classmethod
-    def find_form(cls, module: Any, original_class: Any, probe: Probe) -> _Form | None:
+    def find_form(cls, module: Any, original_class: Any, probe: Probe) -> Form | None:
         try:
             return cls._find_form(module, original_class, probe, is_complex=False)
         except AttributeError:  # It took the pair for a tensor.
             return cls._find_form(module, original_class, probe, is_complex=True)
 
     @classmethod
-    def _find_form(cls, module: Any, original_class: Any, probe: Probe, is_complex: bool) -> _Form | None:
+    def _find_form(cls, module: Any, original_class: Any, probe: Probe, is_complex: bool) -> Form | None:
+        twin, spy, x, embeddings = cls._trial(module, original_class, probe, is_complex)
+        parameters = spy.run(ATTENTION_OPS, twin, x, embeddings)[1]
+        require(len(spy.returned) == 2)
+        twin.__class__ = replaced_class(cls, original_class)  # type: ignore[arg-type]
+        return twin._confirmed(spy, x, embeddings, parameters)
+
+    @staticmethod
+    def _trial(module: Any, kind: Any, probe: Probe, is_complex: bool, **others: nn.Module) -> tuple[Any, ...]:
+        """A twin with black boxes for all children but the `others`, its spy, and its two inputs."""
         ranks = {"q_a_layernorm": module.q_lora_rank, "kv_a_layernorm": module.kv_lora_rank}
-        boxes = {name: BlackBox(probe, *widths_of(child) or [ranks[name]]) for name, child in module.named_children()}
-        twin, spy = probe.twin(module, original_class, boxes), AttentionProbe(probe, module.layer_idx)
+        children = {name: child for name, child in module.named_children() if name not in others}
+        boxes = {name: BlackBox(probe, *widths_of(child) or [ranks[name]]) for name, child in children.items()}
         x, halves = probe.random(2, 3, module.config.hidden_size), probe.random(2, 2, 3, module.qk_rope_head_dim // 2)
         embeddings = torch.complex(*halves) if is_complex else tuple(halves.repeat(1, 1, 1, 2))
-        expected, parameters = spy.run(_OPS, twin, x, embeddings)
-        scale = spy.options.pop("scaling")
-        require(not any(spy.options.values()) and all(len(box.inputs) == 1 for box in boxes.values()))
+        return probe.twin(module, kind, boxes | others), AttentionProbe(probe, module.layer_idx), x, embeddings
 
-        twin.__class__ = replaced_class(cls, original_class)  # type: ignore[arg-type]
-        q_nope, q_rope, latent, k_rope = twin._heads(x)
-        k, v = twin._expanded(torch.cat(spy.held, -1)[:, 0])
-        require(agree(latent, spy.new[0][:, 0]) and agree(twin.o_proj(spy.result.flatten(2)), expected))
+    def _confirmed(self, spy: AttentionProbe, x: Tensor, embeddings: Any, parameters: tuple[str, ...]) -> Form | None:
+        """The form in which this twin computes what the original code has shown to the spy."""
+        scale, boxes = spy.options.pop("scaling"), [each for each in self.children() if isinstance(each, BlackBox)]
+        require(not any(spy.options.values()) and all(len(box.inputs) == 1 for box in boxes))
+        heads = self._heads(x)
+        k, v = self._expanded(torch.cat(spy.held, -1)[:, 0])
+        require(agree(heads.latent, spy.new[0][:, 0]) and agree(self.o_proj(spy.result.flatten(2)), spy.returned[0]))
         require(agree(k.transpose(1, 2), spy.heads[1]) and agree(v.transpose(1, 2), spy.heads[2]))
-        for pairs in ("halves", "adjacent", "adjacent_to_halves"):
-            q, key = rope(q_rope, k_rope, *_cos_and_sin(embeddings), pairs=pairs)
-            if agree(torch.cat([q_nope, q], -1).transpose(1, 2), spy.heads[0]) and agree(
+        for pairs in PAIRS if "position_embeddings" in parameters else (None,):
+            form = Form(parameters, pairs, isinstance(embeddings, Tensor) and pairs is not None, scale)
+            q, key = form.rotated(heads, embeddings)
+            if agree(torch.cat([heads.q_nope, q], -1).transpose(1, 2), spy.heads[0]) and agree(
                 key.transpose(1, 2), spy.new[1]
             ):
-                return _Form(parameters, pairs, is_complex, scale)
+                return form
         return None
 
     @property
     def projection_names(self) -> Sequence[str]:
         return "q_proj" if self.q_lora_rank is None else "q_a_proj", "kv_a_proj_with_mqa"
 
-    def _serves(self, form: _Form, x: Tensor, cache: Any, rest: dict[str, Any]) -> bool:
+    def _serves(self, form: Form, x: Tensor, cache: Any, rest: dict[str, Any]) -> bool:
         implementation = attention_implementation(self.config)
         if implementation != AS_SDPA and not (
             implementation == AS_EAGER and may_skip_eager(self, (self.num_heads,) * 2, rest | {"scaling": form.scale})
@@ -129,9 +157,9 @@ class LatentAttention(Projecting, Replacement[_Form]):
         if mask is not None and seen is None:
             return self.original_forward(*positional, **named)
 
-        q_nope, q_rope, latent, k_rope = self._heads(x)
-        q_rope, k_rope = rope(q_rope, k_rope, *_cos_and_sin(embeddings), pairs=form.pairs)
-        rows = _appended(cache, self.layer_idx, latent, k_rope[:, :, 0]).to(x.dtype)
+        heads = self._heads(x)
+        q_rope, k_rope = form.rotated(heads, embeddings)
+        rows = appended(cache, self.layer_idx, heads.latent, k_rope[:, :, 0]).to(x.dtype)
         if seen is None:
             if queries > 1:  # With no mask they are the first tokens, even in a cache of fixed size.
                 rows = rows[:, :queries]
@@ -139,22 +167,21 @@ class LatentAttention(Projecting, Replacement[_Form]):
         is_few = queries == 1 or queries <= min(_FEW_QUERIES, rows.shape[1] - 1)
         matrices = self._matrices(x.dtype) if is_few else None
         if matrices is None:
-            result = self._attend_expanded(torch.cat([q_nope, q_rope], -1), rows, seen, form.scale)
+            result = self._attend_expanded(torch.cat([heads.q_nope, q_rope], -1), rows, seen, form.scale)
         else:
-            absorbed = torch.cat([torch.einsum("bshn,hnl->bshl", q_nope, matrices[0]), q_rope], -1)
-            result = torch.einsum(
-                "bshl,hvl->bshv", self._attend_absorbed(absorbed, rows, seen, form.scale), matrices[1]
+            result = absorbing(
+                matrices, heads.q_nope, q_rope, lambda q: self._attend_absorbed(q, rows, seen, form.scale)
             )
         return apply_linear(self.o_proj, result.flatten(2)), None
 
-    def _heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The queries' two parts, the latent, and the part of the keys that all heads share."""
+    def _heads(self, x: Tensor) -> Heads:
         q, joined = project(self, self.projection_names, x)
-        if self.q_lora_rank is not None:
-            q = apply_linear(self.q_b_proj, self.q_a_layernorm(q))
+        q_latent = None if self.q_lora_rank is None else self.q_a_layernorm(q)
+        if q_latent is not None:
+            q = apply_linear(self.q_b_proj, q_latent)
         q_nope, q_rope = q.unflatten(-1, (self.num_heads, -1)).split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
         latent, k_rope = joined.split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
-        return q_nope, q_rope, self.kv_a_layernorm(latent), k_rope[:, :, None]
+        return Heads(q_nope, q_rope, self.kv_a_layernorm(latent), k_rope[:, :, None], q_latent)
 
     def _expanded(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values, `[..., heads, size]`."""
@@ -186,28 +213,49 @@ class LatentAttention(Projecting, Replacement[_Form]):
         return mla_prefill(q.flatten(0, 1), k, v, q_starts, k_starts, scale)[0].unflatten(0, (sequences, -1))
 
     def _step(
-        self, form: _Form, x: Tensor, embeddings: Any, layer: StepLayer, seen: SeenKeys, matrices: tuple[Tensor, ...]
+        self, form: Form, x: Tensor, embeddings: Any, layer: StepLayer, seen: SeenKeys, matrices: tuple[Tensor, ...]
     ) -> Tensor:
         """In a recording, whose passes move the work on the weights out of the step."""
-        if seen.angles is None or seen.angles[0] is not embeddings:
-            seen.angles = embeddings, _cos_and_sin(embeddings)
-        q_nope, q_rope, latent, k_rope = self._heads(x)
+        q_nope, q_rope, latent, k_rope, _ = self._heads(x)
         keys, rank, qtype = layer.keys, self.kv_lora_rank, FLOAT_TYPES[x.dtype]
         rows = keys.as_strided((*keys.shape[:3], rank + self.qk_rope_head_dim), keys.stride())[:, 0]
         head_ids = torch.arange(self.num_heads, device=x.device).repeat(x.shape[:2].numel(), 1)
-        absorbed, rotated = x.new_empty(*q_nope.shape[:3], rows.shape[-1]), k_rope.new_empty(k_rope.shape)
+        absorbed = x.new_empty(*q_nope.shape[:3], rows.shape[-1])
         by_token = absorbed.flatten(0, 1)[..., :rank]
         quantized_moe(q_nope.flatten(0, 1), matrices[0].mT.contiguous(), qtype, head_ids, out=by_token)
-        rope(q_rope, k_rope, *seen.angles[1], pairs=form.pairs, out=(absorbed[..., rank:], rotated))
-        mla_write_cache(latent.flatten(0, 1), rotated.flatten(0, 2), rows, layer.claim().rows)
+        if form.pairs is None:
+            multiply_add(q_rope, out=absorbed[..., rank:])
+        else:
+            if seen.angles is None or seen.angles[0] is not embeddings:
+                seen.angles = embeddings, _cos_and_sin(embeddings)
+            k_rope = rope(
+                q_rope,
+                k_rope,
+                *seen.angles[1],
+                pairs=form.pairs,
+                out=(absorbed[..., rank:], k_rope.new_empty(k_rope.shape)),
+            )[1]
+        mla_write_cache(latent.flatten(0, 1), k_rope.flatten(0, 2), rows, layer.claim().rows)
         result = self._attend_absorbed(absorbed, rows, seen, form.scale)
         return quantized_moe(result.flatten(0, 1), matrices[1], qtype, head_ids).view(*x.shape[:2], -1)
 
 
-def _appended(cache: Any, index: int, latent: Tensor, k_rope: Tensor) -> Tensor:
+def absorbing(
+    matrices: tuple[Tensor, ...], q_nope: Tensor, q_rope: Tensor, attend: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """The keys' matrices go into the queries, and those of the values onto the result."""
+    absorbed = torch.cat([torch.einsum("bshn,hnl->bshl", q_nope, matrices[0]), q_rope], -1)
+    return torch.einsum("bshl,hvl->bshv", attend(absorbed), matrices[1])
+
+
+def appended(cache: Any, index: int, latent: Tensor, k_rope: Tensor) -> Tensor:
     """All rows, `[sequences, tokens, width]`. The cache holds their two halves as its keys and values."""
     layer: Any = cache.layers[index] if cache is not None and index < len(cache.layers) else None
-    grows = type(layer) is DynamicLayer and cache.get_seq_length(index) > 0 and not cache.offloading
+    grows = (
+        getattr(type(layer), "update", None) is DynamicLayer.update
+        and cache.get_seq_length(index) > 0
+        and not cache.offloading
+    )
     if not grows or torch.compiler.is_compiling() or layer.keys.dtype != latent.dtype:
         halves = latent[:, None], k_rope[:, None]
         return torch.cat(halves if cache is None else cache.update(*halves, index), -1)[:, 0]
