@@ -35,10 +35,16 @@ def rows_of(cache: Tensor, pages: Tensor, length: int, scale: Tensor | None, fir
     return values_of(cache[pages].flatten(0, 1)[first % size :][: length - first], scale)
 
 
-def write_slots(cache: Tensor, values: Tensor, slots: Tensor, scale: Tensor | None) -> None:
+def checked_slot_count(cache: Tensor, slots: Tensor) -> int:
+    """How many slots the cache has. On the CPU, a slot past them is refused."""
     count = cache.shape[:2].numel()
     if len(outside := slots[slots >= count]):
         refuse_on_cpu(cache, f"slots must be below {count}, got {outside[0].item()}")
+    return count
+
+
+def write_slots(cache: Tensor, values: Tensor, slots: Tensor, scale: Tensor | None) -> None:
+    count = checked_slot_count(cache, slots)
     kept = (slots >= 0) & (slots < count)
     values = values[kept].to(torch.float32)
     rows = values.to(cache.dtype)

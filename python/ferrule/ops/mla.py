@@ -9,7 +9,7 @@ from ferrule.ops._arguments import pair
 from ferrule.ops._fakes import derive_fakes, fake
 from ferrule.ops._fallback import fallback, refuse_on_cpu
 from ferrule.ops._inference import call, write, write_pair
-from ferrule.ops._paged import rows_of, values_of, write_outside_graph, write_slots
+from ferrule.ops._paged import checked_slot_count, rows_of, values_of, write_outside_graph, write_slots
 from ferrule.runtime.library import ops
 
 Attended = tuple[Tensor, Tensor]
@@ -243,9 +243,7 @@ def _mla_sparse_fallback(
     cache_scale: Tensor | None,
     q_scale: Tensor | None,
 ) -> None:
-    count, size = cache.shape[:2].numel(), max(cache.shape[1], 1)
-    if len(outside := slots[slots >= count]):
-        refuse_on_cpu(cache, f"slots must be below {count}, got {outside[0].item()}")
+    count, size = checked_slot_count(cache, slots), max(cache.shape[1], 1)
     for token, row in enumerate(slots.long()):
         one, own = slice(token, token + 1), row[row >= 0]
         if (own >= count).any():
