@@ -13,7 +13,7 @@
 
 namespace ferrule {
 
-enum class DeviceType : std::uint8_t { kCpu = 0, kCuda = 1, kXpu = 2, kOther = 255 };
+enum class DeviceType : std::uint8_t { kCpu = 0, kCuda = 1, kXpu = 2, kNpu = 3, kOther = 255 };
 
 struct Device {
   DeviceType type = DeviceType::kCpu;
