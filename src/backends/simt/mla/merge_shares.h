@@ -44,8 +44,9 @@ struct MergeShares {
     // The team sets the order of the sums.
     const int size = work.own_slots > 0 ? 2 : min_of(static_cast<int>(std::bit_ceil(wanted)), int{kMaxTeam});
     const int64_t batches = ceil_div(rows(work) * ceil_div(work.args.out.width, kPack) * size, kMaxThreads);
-    // If nothing has parts, more work-groups would take longer to start and end than the decode does.
-    const int64_t groups = min_of<int64_t>(batches, 4 * Simt::limits(queue).cores);
+    // With this many sequences, perhaps none has parts. Idle work-groups would then outlast the decode.
+    const bool may_be_whole = 2 * work.args.keys.sequences > work.workers;
+    const int64_t groups = may_be_whole ? min_of<int64_t>(batches, 4 * Simt::limits(queue).cores) : batches;
     Simt::launch(queue, {groups, kMaxThreads, size > 1 ? int{sizeof(Sum)} * kMaxThreads : 0},
                  MergeShares{work, size, batches, groups});
   }
