@@ -158,8 +158,8 @@ struct WgmmaDecode {
 
     /// Each copy of a warp fills whole rows of an atom. With gaps between its pieces, it is several times slower.
     FERRULE_INLINE void fetch(int stage) {
-      Simt::await_copies<kStages -
-                         1>();  // They have landed, but only this orders them before the thread's next copies.
+      // The earlier copies have landed, but only this orders them before the thread's next ones.
+      Simt::await_copies<kStages - 1>();
       if (first_ < block_.keys.end) {
         const uint32_t tile = shared_address(aligned_shared()) + stage * kTileBytes;
         FERRULE_UNROLL
