@@ -4,7 +4,7 @@ add_library(ferrule_headers INTERFACE)
 target_include_directories(ferrule_headers INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS formats/*.cpp gguf/*.cpp graph/*.cpp ops/*.cpp runtime/*.cpp backends/reference/*.cpp
-     ../bindings/c/*.cpp)
+     backends/ascend/*.cpp ../bindings/c/*.cpp)
 add_library(ferrule SHARED ${sources})
 foreach(name memory module parallel gemm/driver gemm/expert_shares gemm/fused_driver portable)
   target_sources(ferrule PRIVATE backends/cpu/${name}.cpp)

@@ -25,7 +25,7 @@ TensorView view(const char* name, const ferrule_tensor* tensor) {
   require(rank >= 0 && rank <= kMaxRank, name, " must have 0 to ", kMaxRank, " dimensions, got ", rank);
   require(rank == 0 || sizes != nullptr, name, " must have a shape, got NULL");
   require(dtype >= FERRULE_FLOAT32 && dtype <= FERRULE_BOOL, name, " has the unknown dtype ", dtype);
-  require(device_type >= FERRULE_CPU && device_type <= FERRULE_XPU, name, " has the unknown device type ", device_type);
+  require(device_type >= FERRULE_CPU && device_type <= FERRULE_NPU, name, " has the unknown device type ", device_type);
   const Dims shape(std::span(sizes, rank));
   return {data,
           static_cast<DType>(dtype),

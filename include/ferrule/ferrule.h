@@ -17,7 +17,7 @@
 extern "C" {
 #endif
 
-#define FERRULE_ABI_VERSION 3
+#define FERRULE_ABI_VERSION 4
 
 /* The library serves this header if its version is at least FERRULE_ABI_VERSION. */
 FERRULE_API int32_t ferrule_abi_version(void);
@@ -50,7 +50,7 @@ enum {
   FERRULE_BOOL = 10
 };
 
-enum { FERRULE_CPU = 0, FERRULE_CUDA = 1, FERRULE_XPU = 2 };
+enum { FERRULE_CPU = 0, FERRULE_CUDA = 1, FERRULE_XPU = 2, FERRULE_NPU = 3 };
 
 typedef struct ferrule_tensor {
   const void* data; /* An output's is written all the same. */
@@ -74,7 +74,7 @@ typedef struct ferrule_recording ferrule_recording;
 
 /* Zeros are the defaults. */
 typedef struct ferrule_context {
-  void* stream;                   /* A cudaStream_t, or a sycl::queue*. */
+  void* stream;                   /* A cudaStream_t, a sycl::queue* or an aclrtStream. */
   const ferrule_threads* threads; /* NULL stands for OpenMP. */
   void* workspace;                /* On the tensors' device. One buffer serves all calls on a stream. */
   size_t workspace_bytes;
@@ -93,7 +93,8 @@ typedef struct ferrule_option {
   const void* next;
 } ferrule_option;
 
-/* Succeeds if the back end "cpu", "cuda", "sycl" or "reference" can run here. Otherwise the message says why not. */
+/* Succeeds if the back end "cpu", "cuda", "sycl", "ascend" or "reference" can run here. If not, the message says why.
+ */
 FERRULE_API ferrule_status ferrule_check_backend(const char* name);
 
 /* A recording holds the addresses of its calls' data and workspace. It needs no ferrule_tensor after the call. */

@@ -17,6 +17,7 @@ uint8_t* aligned(void* address) {
 
 Call::Call(const Context& context, const char* op, Device device)
     : context_(context), op_(op), status_(find_target(context, device, target_)) {
+  if (status_) status_ = check_has_op(device.type, op);
   if (context.recording == nullptr) return;
   recorded_ = std::make_unique<graph::Op>();
   recorded_->device = device;
@@ -90,9 +91,12 @@ Step Call::prepare(const Target& target, int args_kind, const void* args) {
   }
   step.kernel = target.backend->choose(args_kind, args, step.queue);
   if (step.kernel.run == nullptr) {
-    status_ = {StatusCode::kNoKernel, text("the ", target.name, " back end has no kernel for these arguments")};
+    // A back end may give the reason in place of a name.
+    const std::string reason = step.kernel.name != nullptr ? text(": ", step.kernel.name) : "";
+    status_ = {StatusCode::kNoKernel, text("the ", target.name, " back end has no kernel for these arguments", reason)};
   }
   step.queue.scratch = take_workspace(step.kernel.scratch_bytes);
+  step.queue.scratch_limit = step.kernel.scratch_bytes;  // As the kernel runs, this is all that it has.
   return step;
 }
 

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <span>
 
+#include "backends/ascend/module.h"
 #include "backends/cpu/module.h"
 #include "backends/reference/module.h"
 #include "base/text.h"
@@ -22,6 +23,7 @@ struct Family {
   const char* name;
   DeviceType device_type;
   const Loaded& (*load)();
+  std::span<const std::string_view> ops = {};  // Empty if it has every op.
 };
 
 std::string environment(const char* name) {
@@ -45,6 +47,11 @@ const Loaded& load_sycl() {
   return loaded;
 }
 
+const Loaded& load_ascend() {
+  static const Loaded loaded{{&ascend::module(), {}}, {}};
+  return loaded;
+}
+
 const Loaded& load_reference() {
   static const Loaded loaded{{&reference::module(), {}}, {}};
   return loaded;
@@ -55,6 +62,7 @@ constexpr Family kFamilies[] = {
     {"cpu", DeviceType::kCpu, load_cpu},
     {"cuda", DeviceType::kCuda, load_cuda},
     {"sycl", DeviceType::kXpu, load_sycl},
+    {"ascend", DeviceType::kNpu, load_ascend, ascend::kOps},
     {"reference", DeviceType::kCpu, load_reference},
 };
 
@@ -117,7 +125,8 @@ Status find_target(const Context& context, Device device, Target& target) {
     const size_t colon = context.backend.find(':');
     const Family* wanted = find_family(context.backend.substr(0, colon), &Family::name);
     if (wanted == nullptr) return {StatusCode::kInvalidArgument, text("there is no back end '", context.backend, "'")};
-    if (device.type == DeviceType::kCpu && wanted->device_type == DeviceType::kCuda) {
+    const bool reaches_host = wanted->device_type == DeviceType::kCpu || wanted->device_type == DeviceType::kXpu;
+    if (device.type == DeviceType::kCpu && !reaches_host) {
       return {StatusCode::kInvalidArgument, text("the ", wanted->name, " back end cannot reach tensors on the cpu")};
     }
     // Tensors on a GPU stay with its own back end.
@@ -138,6 +147,14 @@ Status find_target(const Context& context, Device device, Target& target) {
   const bool wished = named || device.type == DeviceType::kCpu;
   return {wished ? StatusCode::kInvalidArgument : StatusCode::kNoKernel,
           text("the ", family->name, " back end cannot run: ", problem)};
+}
+
+Status check_has_op(DeviceType type, std::string_view op) {
+  const Family* family = find_family(type, &Family::device_type);
+  if (family == nullptr || family->ops.empty() || std::ranges::count(family->ops, op) > 0) return {};
+  std::string message = text("the ", family->name, " back end does not have this op, only");
+  for (const std::string_view name : family->ops) message += text(name == family->ops.front() ? " " : ", ", name);
+  return {StatusCode::kNoKernel, message};
 }
 
 const DeviceApi* device_api(DeviceType type) {

@@ -19,6 +19,9 @@ struct Target {
 /// The back end for tensors on `device`: the device's own, unless the context names another that reaches them.
 Status find_target(const Context& context, Device device, Target& target);
 
+/// Fails for an op that the device's back end does not have at all.
+Status check_has_op(DeviceType type, std::string_view op);
+
 /// The device memory functions of a GPU back end, or null.
 const DeviceApi* device_api(DeviceType type);
 
