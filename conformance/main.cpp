@@ -75,6 +75,12 @@ std::vector<Target> find_targets(const Options& options) {
   return targets;
 }
 
+// The Ascend back end has only the norms.
+bool applies(const Case& test, const Target& target) {
+  return target.device.type != DeviceType::kNpu ||
+         std::string_view(test.name).find("_norm: ") != std::string_view::npos;
+}
+
 // Returns why it failed, or nothing.
 std::string run_case(const Case& test, const Target& target, uint64_t seed) {
   Fixture fixture(target.backend, target.device, seed);
@@ -99,12 +105,16 @@ int run(const Options& options) {
   }
   expect(!cases.empty(), "no case matches '", options.filter, "'");
   const std::vector<Target> targets = find_targets(options);
-  const size_t total = cases.size() * targets.size();
+  size_t total = 0;
+  for (const Target& target : targets) {
+    for (const Case* test : cases) total += applies(*test, target) ? 1 : 0;
+  }
   print(options.json ? text(R"({"total": )", total, "}") : text("seed ", options.seed));
 
   size_t failed = 0;
   for (const Target& target : targets) {
     for (const Case* test : cases) {
+      if (!applies(*test, target)) continue;
       if (options.json) {
         print(text(R"({"backend": )", json_string(target.backend), R"(, "case": )", json_string(test->name), "}"));
       }

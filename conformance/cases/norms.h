@@ -48,6 +48,7 @@ inline Tensor gated_norm_of(Fixture& fixture, const TensorView& x, const std::op
 inline void expect_fast_path(const Fixture& fixture) {
   const std::string& kernel = fixture.kernel();
   expect(kernel.find(" + ") == std::string::npos, "it ran as ", kernel);
+  if (fixture.device().type == DeviceType::kNpu) return;  // aclnn's ops always need workspace.
   expect(kernel.find("streaming") == std::string::npos && fixture.workspace_used() == 0,
          "it left the fast path: ", kernel);
 }
