@@ -25,7 +25,7 @@ TARGETS = [
         for info in backend_infos()
         # SYCL compiles at run time, so its other width is left to the C++ suite.
         for variant in (info.variants[:1] if info.name == "sycl" else info.variants)
-        if info.name != "cuda"
+        if info.name not in ("cuda", "ascend")
     ),
     *([("cuda", "cuda")] if HAS_CUDA else []),
     *((device, "native") for device in DEVICES),

@@ -205,6 +205,17 @@ def test_verify_leaves_out_the_ascend_route(capsys, monkeypatch):
     assert capsys.readouterr().out.endswith("2 passed, 0 failed\n")
 
 
+def test_verify_allows_a_back_end_without_the_chosen_cases(capsys, tmp_path, monkeypatch):
+    program = tmp_path / "program"
+    program.write_text(f"""#!/bin/sh\n[ "$3" = ascend ] && echo '{{"total": 0}}' || exec {verify.PROGRAM} "$@"\n""")
+    program.chmod(0o755)
+    monkeypatch.setattr(verify, "PROGRAM", program)
+    assert main(["verify", "--backend", "ascend", "--backend", "reference", "--filter", "known"]) == 0
+    assert capsys.readouterr().out.endswith("2 passed, 0 failed\n")
+    assert main(["verify", "--backend", "ascend", "--filter", "known"]) == 1
+    assert "no case of ascend matches 'known'" in capsys.readouterr().err
+
+
 def test_verify_reports_a_failure_and_a_crash(capsys, tmp_path, monkeypatch):
     events = [{"total": 3}, {"backend": "gpu", "case": "a"}, {"failure": "off by 1"}, {"backend": "gpu", "case": "b"}]
     program = tmp_path / "program"

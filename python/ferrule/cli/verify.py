@@ -43,7 +43,7 @@ def _run_backend(backend: str, options: argparse.Namespace, progress: ProgressLi
     flags = {"--backend": backend, "--device": options.device, "--filter": options.filter, "--seed": options.seed}
     command = [str(PROGRAM), "--json", *(str(part) for pair in flags.items() for part in pair)]
     outcomes: list[Outcome] = []
-    running, total = "starting", 0
+    running, total = "starting", None
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, errors="replace") as process:
             # Drivers may print lines of their own.
@@ -51,14 +51,14 @@ def _run_backend(backend: str, options: argparse.Namespace, progress: ProgressLi
                 total = event.get("total", total)
                 if "case" in event:
                     backend, running = event["backend"], event["case"]
-                    progress(f"checking {backend}", len(outcomes) + 1, total)
+                    progress(f"checking {backend}", len(outcomes) + 1, total or 0)
                 elif "failure" in event:
                     outcomes.append(Outcome(backend, running, event["failure"]))
                     running = "finishing"
         errors.seek(0)
-        if process.returncode == _USAGE_ERROR and total == 0:
+        if process.returncode == _USAGE_ERROR and total is None:
             raise ValueError(errors.read())
-        if len(outcomes) < total or process.returncode not in (0, 1) or total == 0:
+        if total is None or len(outcomes) < total or process.returncode not in (0, 1):
             outcomes.append(Outcome(backend, running, _ending(process.returncode, errors.read())))
     return outcomes
 
@@ -81,10 +81,12 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("--device must be at least 0, and --seed between 0 and 999999999")
     if options.report:
         options.report.touch()  # A bad path should not cost a whole run.
-    # The Ascend route is Python's, so the C++ suite cannot run it.
+    # The route through torch_npu is Python's, so the C++ suite cannot run it.
     backends = options.backend or [info.name for info in backend_infos() if info.variants and info.name != "npu"]
     with ProgressLine(quiet=options.json) as progress:
         outcomes = [outcome for backend in backends for outcome in _run_backend(backend, options, progress)]
+    if not outcomes:
+        raise ValueError(f"no case of {', '.join(backends)} matches {options.filter!r}")
     passed = all(outcome.failure is None for outcome in outcomes)
 
     machine = describe_machine()

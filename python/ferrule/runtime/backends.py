@@ -44,8 +44,9 @@ def backend_infos() -> list[BackendInfo]:
 
 
 def backends() -> list[str]:
-    """The back ends that can run on this machine."""
-    return [info.name for info in backend_infos() if info.variants]
+    """The back ends that can run PyTorch's tensors on this machine."""
+    # `ascend` serves C and C++. PyTorch's tensors on the same device go to `npu`.
+    return [info.name for info in backend_infos() if info.variants and info.name != "ascend"]
 
 
 def _check_backend(name: str) -> None:
