@@ -14,7 +14,8 @@ constexpr size_t kPadding = 32;
 
 size_t padded(size_t bytes) { return round_up(bytes + kPadding, kScratchAlignment); }
 
-// The second phase frees an executor. CANN documents this pair of calls for freeing one in any other way.
+// The second phase frees an executor. CANN documents this pair of calls for freeing one in any other way. The first
+// refuses some executors, such as those from its cache, which the second frees all the same.
 struct DiscardExecutor {
   void operator()(aclOpExecutor* executor) const {
     cann().aclSetAclOpExecutorRepeatable(executor);

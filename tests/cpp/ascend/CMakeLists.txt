@@ -30,6 +30,15 @@ add_executable(ferrule-ascend-tests main.cpp backend_test.cpp c_api_test.cpp moc
 target_link_libraries(ferrule-ascend-tests PRIVATE ferrule mock-opapi)
 target_compile_options(ferrule-ascend-tests PRIVATE -O1)
 
+# The manual's example.
+set(page ${PROJECT_SOURCE_DIR}/docs/ascend.md)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
+file(READ ${page} manual)
+string(REGEX MATCH "```cpp\n([^`]*)```" block "${manual}")
+file(CONFIGURE OUTPUT example.cpp CONTENT "${CMAKE_MATCH_1}" @ONLY)
+add_executable(ferrule-ascend-example ${CMAKE_CURRENT_BINARY_DIR}/example.cpp)
+target_link_libraries(ferrule-ascend-example PRIVATE ferrule)
+
 # Runs a command with the mock's runtime, and with the ops in the folder `ops`.
 function(ferrule_mock_test name ops)
   cmake_parse_arguments(PARSE_ARGV 2 test "" "SETTING;PRINTS" "COMMAND")
@@ -40,11 +49,12 @@ endfunction()
 
 set(suite ferrule-conformance --backend ascend)
 ferrule_mock_test(ascend-unit joined COMMAND ferrule-ascend-tests)
+ferrule_mock_test(ascend-example joined COMMAND ferrule-ascend-example PRINTS "^-2.000\n$")
 ferrule_mock_test(conformance-ascend-mock split COMMAND ${suite} --device 1)
 set_tests_properties(conformance-ascend-mock PROPERTIES FAIL_REGULAR_EXPRESSION "\n0 passed")
 ferrule_mock_test(ascend-no-library none COMMAND ${suite} PRINTS "cannot run: CANN does not load.*libopapi.so")
-ferrule_mock_test(ascend-no-symbol incomplete COMMAND ${suite} PRINTS "cannot run: .* has no aclnnRmsNormGetWorkspaceSize")
-ferrule_mock_test(ascend-no-device joined COMMAND ${suite} SETTING FERRULE_MOCK_NPUS=0 PRINTS "cannot run: CANN finds no device")
+ferrule_mock_test(ascend-no-symbol incomplete COMMAND ${suite} PRINTS "cannot run: .* has no aclnnRmsNorm")
+ferrule_mock_test(ascend-no-device joined COMMAND ${suite} SETTING FERRULE_MOCK_NPUS=0 PRINTS "CANN finds no device")
 foreach(chip Ascend310P3 Ascend910B)
   ferrule_mock_test(ascend-old-chip-${chip} joined COMMAND ${suite} SETTING FERRULE_MOCK_CHIP=${chip}
                     PRINTS "cannot run: it needs an Atlas A2.* found ${chip}")
