@@ -26,11 +26,13 @@ struct AclnnOp {
   AclnnLaunch* launch;
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is declared.
 #define FERRULE_CANN_FIND(library, name) reinterpret_cast<decltype(&::name)>((library).find(#name))
 #define FERRULE_CANN_FUNCTION(library, name) decltype(&::name) name = FERRULE_CANN_FIND(library, name)
 #define FERRULE_CANN_OP(library, name)                                                                           \
   AclnnOp<decltype(::name##GetWorkspaceSize)> name = {#name, FERRULE_CANN_FIND(library, name##GetWorkspaceSize), \
                                                       FERRULE_CANN_FIND(library, name)}
+// NOLINTEND(bugprone-macro-parentheses)
 
 struct Cann {
   Library runtime{"libascendcl.so"};

@@ -15,7 +15,7 @@ struct Machine {
   std::string problem;  // Why none can run.
 };
 
-// Earlier chips lack bf16, and their RMS norm rounds twice or is absent. "Ascend910B" with no number is one of those.
+// Earlier chips lack bf16, and some of the ops. "Ascend910B" with no number is one of those.
 bool is_supported(std::string_view chip) {
   return (chip.starts_with("Ascend910B") && chip != "Ascend910B") || chip.starts_with("Ascend910_9") ||
          chip.starts_with("Ascend950");

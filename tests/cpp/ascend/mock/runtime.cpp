@@ -111,14 +111,16 @@ int answer(const std::function<void()>& body) {
     body();
     return ACL_SUCCESS;
   } catch (const Refusal& refusal) {
-    recent_message = refusal.message;
+    recent_message = refusal.what();
     return refusal.code;
   }
 }
 
 void count_down_to_fault() {
   int& calls = machine.controls.calls_before_fault;
-  require(calls < 0 || calls-- > 0, kInnerError, "an injected fault");
+  if (calls < 0) return;
+  --calls;
+  require(calls >= 0, kInnerError, "an injected fault");
 }
 
 void require_device() { require(current != nullptr, kNoContext, "the thread has no context"); }

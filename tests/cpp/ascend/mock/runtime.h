@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <stdexcept>
 #include <string>
 
 #include "base/text.h"
@@ -20,9 +21,10 @@ inline constexpr int kNullArgument = 161001;
 inline constexpr int kInvalidArgument = 161002;
 inline constexpr int kInnerError = 561000;
 
-struct Refusal {
+struct Refusal : std::runtime_error {
+  Refusal(int code, const std::string& message) : std::runtime_error(message), code(code) {}
+
   int code;
-  std::string message;
 };
 
 template <class... Parts>
