@@ -9,7 +9,7 @@
 namespace ferrule {
 
 struct BackendInfo {
-  std::string name;                   // "cpu", "cuda", "sycl" or "reference".
+  std::string name;                   // "cpu", "cuda", "sycl", "ascend" or "reference".
   DeviceType device_type;             // Where its tensors live.
   std::vector<std::string> variants;  // Those that can run here, the default first. Empty if none can.
   std::vector<std::string> devices;   // A description of each device.

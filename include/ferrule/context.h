@@ -29,7 +29,7 @@ class FERRULE_API Tracer {
 
 /// Where and how ops run. The default uses the default stream, OpenMP, and no workspace.
 struct Context {
-  /// The device's stream: a `cudaStream_t`, or a `sycl::queue*`.
+  /// The device's stream: a `cudaStream_t`, a `sycl::queue*` or an `aclrtStream`.
   void* stream = nullptr;
   /// Null means OpenMP.
   const Threads* threads = nullptr;

@@ -30,7 +30,8 @@ inline void append_text(std::string& text, Device device) {
   } else if (device.type == DeviceType::kOther) {
     text += "another kind of device";
   } else {
-    text += (device.type == DeviceType::kCuda ? "cuda:" : "xpu:") + std::to_string(device.index);
+    text += device.type == DeviceType::kCuda ? "cuda:" : device.type == DeviceType::kXpu ? "xpu:" : "npu:";
+    text += std::to_string(device.index);
   }
 }
 

@@ -24,12 +24,12 @@ struct Queue {
   const Threads* threads = nullptr;
   uint8_t* scratch = nullptr;       // The `scratch_bytes` that the kernel asked for, with any contents.
   bool host_tensors = false;        // A GPU back end was asked to run CPU tensors.
-  size_t scratch_limit = SIZE_MAX;  // The most that the caller can give.
+  size_t scratch_limit = SIZE_MAX;  // The most that the caller can give, or has given once the kernel runs.
   bool is_batch_invariant = false;  // See `Context`.
 };
 
 struct Kernel {
-  const char* name = nullptr;
+  const char* name = nullptr;                                        // With no kernel, it may say why.
   ErrorText (*run)(const void* args, const Queue& queue) = nullptr;  // Null if the back end has no kernel.
   size_t scratch_bytes = 0;
 };
