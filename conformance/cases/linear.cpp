@@ -38,9 +38,9 @@ void check_linear(Fixture& fixture, DType dtype, DType weight_type, int64_t toke
 }
 
 const Case kSizes("linear: no operand is rounded, at any size", [](Fixture& fixture) {
-  constexpr int64_t kShapes[][3] = {{1, 37, 1288}, {1, 3, 5},   {3, 16, 2048},  {6, 50, 136},
-                                    {9, 17, 64},   {31, 5, 33}, {32, 113, 258}, {65, 33, 520},
-                                    {300, 20, 31}, {2, 3, 0},   {0, 3, 8}};
+  constexpr int64_t kShapes[][3] = {{1, 37, 1288},   {1, 3, 5},      {3, 16, 2048},   {6, 50, 136},  {9, 17, 64},
+                                    {31, 5, 33},     {32, 113, 258}, {65, 33, 520},   {300, 20, 31}, {13, 9, 8},
+                                    {101, 150, 776}, {131, 530, 40}, {35, 140, 2122}, {2, 3, 0},     {0, 3, 8}};
   for (const DType dtype : kFloatTypes) {
     for (const auto& [tokens, rows, width] : kShapes) {
       check_linear(fixture, dtype, dtype, tokens, rows, width, Layout::kDense);

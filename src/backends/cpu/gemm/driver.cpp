@@ -33,7 +33,23 @@ struct Pass {
 int64_t least_panels(const GemmSteps& gemm, const MatmulArgs& args, const ExpertShares& routed, const Queue& queue) {
   if (gemm.prepared_bytes(routed.pair_count / std::ssize(routed.shares), args.x.width) <= kL2Bytes) return 1;
   const int64_t panels = std::ssize(routed.shares) * ceil_div(args.out.width, kPanelRows);
-  return std::clamp<int64_t>(panels / (2 * queue.threads->count()), 1, kRowChunkPanels);
+  // As many units for each thread, and at least two.
+  const int64_t threads = queue.threads->count();
+  return ceil_div(panels, threads * max_of<int64_t>(ceil_div(panels, threads * kRowChunkPanels), 2));
+}
+
+void prepare_tokens(const GemmSteps& gemm, const Prepared& prepared, const Rows& x, int64_t first, const Queue& queue) {
+  const int64_t unit = gemm.prepare_group != nullptr ? kPreparedGroup : 1;
+  parallel_for(queue, ceil_div(prepared.tokens, unit), 4 * unit * x.width, [&](int64_t begin, int64_t end) {
+    int64_t token = begin * unit;
+    const int64_t end_token = min_of(end * unit, prepared.tokens);
+    for (; unit > 1 && token + unit <= end_token; token += unit) {
+      const uint8_t* rows[kPreparedGroup];
+      for (int64_t i = 0; i < unit; ++i) rows[i] = x.row(first + token + i);
+      gemm.prepare_group(prepared, token, rows);
+    }
+    for (; token < end_token; ++token) gemm.prepare(prepared, token, x.row(first + token), x.dtype);
+  });
 }
 
 }  // namespace
@@ -54,10 +70,7 @@ void run_gemm(const GemmSteps& gemm, const MatmulArgs& args, const Queue& queue)
   const int64_t panels = ceil_div(args.out.width, kPanelRows);
   for (int64_t first_token = 0; first_token < args.x.count; first_token += pass.tokens) {
     const Prepared prepared{queue.scratch, min_of(pass.tokens, args.x.count - first_token), args.x.width};
-    parallel_for(queue, prepared.tokens, 4 * args.x.width, [&](int64_t begin, int64_t end) {
-      for (int64_t token = begin; token < end; ++token)
-        gemm.prepare(prepared, token, args.x.row(first_token + token), args.x.dtype);
-    });
+    prepare_tokens(gemm, prepared, args.x, first_token, queue);
     const ExpertShares routed(args, first_token, prepared.tokens, queue.scratch + pass.shares_at, gemm.batch_tokens);
     for (int64_t i = 0, pair = first_token * args.pairs_per_token; args.has_experts && i < routed.pair_count; ++i) {
       if (args.expert_ids[pair + i] < 0) memset(args.out.row(pair + i), 0, args.out.row_bytes());

@@ -39,6 +39,7 @@ struct Batch {
 /// One chunk of K for this many tokens takes about 200 KiB, and stays in L2 while several panels use it.
 inline constexpr int64_t kMaxBatch = 256;
 inline constexpr int64_t kRowChunkPanels = 8;
+inline constexpr int64_t kPreparedGroup = 16;
 inline constexpr size_t kL2Bytes = 256 << 10;
 
 struct GemmSteps {
@@ -46,6 +47,8 @@ struct GemmSteps {
   void (*prepare)(const Prepared& prepared, int64_t token, const void* values, DType dtype);
   void (*multiply)(const Batch& batch, int64_t first_panel, int64_t end_panel);
   int64_t batch_tokens = kMaxBatch;
+  /// If set, it prepares `kPreparedGroup` tokens faster than `prepare` does one by one.
+  void (*prepare_group)(const Prepared& prepared, int64_t first_token, const uint8_t* const* rows) = nullptr;
 };
 
 size_t gemm_scratch_bytes(const GemmSteps& gemm, const MatmulArgs& args);

@@ -28,7 +28,7 @@ struct Layout {
       const MatmulArgs& product = args.parts[part].product;
       is_shared[part] = part > 0 && product.weight.type == args.parts[part - 1].product.weight.type;
       prepared_at[part] = is_shared[part] ? prepared_at[part - 1] : round_up(bytes, kCacheLine);
-      bytes = prepared_at[part] + steps.gemm(product.weight.type)->prepared_bytes(product.x.count, product.x.width);
+      bytes = prepared_at[part] + steps.gemm(product)->prepared_bytes(product.x.count, product.x.width);
     }
   }
 };
@@ -42,7 +42,7 @@ class FusedRun {
   FusedRun(const FusedSteps& steps, const FusedMatmulArgs& args, const Queue& queue)
       : steps_(steps), args_(args), queue_(queue), unit_rows_(args.has_rope() ? args.rope.q.width : kPanelRows) {
     for (int part = 0; part < args.part_count; ++part) {
-      gemms_[part] = steps.gemm(args.parts[part].product.weight.type);
+      gemms_[part] = steps.gemm(args.parts[part].product);
       first_units_[part] = args.is_gated() ? 0 : units_;
       units_ = first_units_[part] + ceil_div(args.parts[part].product.out.width, unit_rows_);
     }

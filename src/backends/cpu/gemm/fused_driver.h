@@ -8,7 +8,7 @@ namespace ferrule::cpu {
 
 /// One instruction set's kernels.
 struct FusedSteps {
-  const GemmSteps* (*gemm)(QuantType type);
+  const GemmSteps* (*gemm)(const MatmulArgs& args);
   Kernel (*choose)(int args_kind, const void* args, const Queue& queue);
   /// Of all tokens. The heads are counted through q, k and v.
   void (*rotate_heads)(const RopeArgs& args, int64_t first_head, int64_t end_head);
