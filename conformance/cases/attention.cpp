@@ -108,6 +108,14 @@ const Case kSizes("attention: every head size, group and number of queries", [](
   }
 });
 
+const Case kPrompts("attention: prompts that fill several blocks of queries", [](Fixture& fixture) {
+  for (const int64_t queries : {86, 130}) {
+    Problem problem{fixture.pick(kFloatTypes), queries, 2, 3, 24, 150, {150, 131}};
+    if (queries == 130) problem.options.window = 37;
+    problem.check(fixture);
+  }
+});
+
 const Case kLengths("attention: lengths around each tile and part", [](Fixture& fixture) {
   for (const double length : {1, 31, 32, 33, 48, 49, 64, 65, 129, 1537, 4100}) {
     for (const int64_t queries : {1, 9}) {

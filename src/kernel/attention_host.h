@@ -46,6 +46,19 @@ class CacheHead {
     return {paged_->key(page, head_, index), paged_->value(page, head_, index)};
   }
 
+  /// The slots of keys in rising order. It looks up each page once.
+  FERRULE_INLINE void find(Slot* slots, const int* keys, int count) const {
+    for (int i = 0; i < count;) {
+      const int first = keys[i];
+      const Slot slot = (*this)[first];
+      const int64_t end = paged_ == nullptr
+                              ? INT64_MAX
+                              : (paged_->keys.column(first) + int64_t{1}) * paged_->keys.cache.page_size.value;
+      for (; i < count && keys[i] < end; ++i)
+        slots[i] = {slot.key + (keys[i] - first) * key_pitch, slot.value + (keys[i] - first) * value_pitch};
+    }
+  }
+
   /// From slot to slot, within a page.
   const int64_t key_pitch;
   const int64_t value_pitch;

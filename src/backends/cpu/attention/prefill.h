@@ -8,7 +8,7 @@
 
 namespace ferrule::cpu {
 
-template <class Simd>
+template <class Simd, int kQueries = FloatPanel<Simd>::kWidth>
 class PrefillAttention {
  public:
   /// With fewer queries, the empty lanes cost more than the decode kernel's sums across lanes.
@@ -18,6 +18,10 @@ class PrefillAttention {
   }
 
   static void run(const HostAttention& args, const Queue& queue) {
+    // AVX-512 has the registers for twice the queries, which then share the loads and conversions of each key.
+    if constexpr (Simd::kLanes == 16 && kWidth == 32) {
+      if (args.sequence_tokens * args.group >= 8 * kWidth) return PrefillAttention<Simd, 2 * kWidth>::run(args, queue);
+    }
     const int64_t blocks = ceil_div(args.sequence_tokens * args.group, kWidth);
     const int64_t count = args.tokens / args.sequence_tokens * args.key_heads * blocks;
     parallel_for(queue, count, (min_of(args.window, args.capacity) + 8) * args.q.width * 8,
@@ -31,7 +35,8 @@ class PrefillAttention {
   }
 
  private:
-  using Lanes = QueryLanes<Simd>;
+  using Lanes = QueryLanes<Simd, kQueries>;
+  using Mask = typename Lanes::Mask;
   static constexpr int kWidth = Lanes::kWidth;
   static constexpr int kTileKeys = Lanes::kTileKeys;
   static constexpr int kMaxSize = AttentionArgs::kMaxHeadSize;
@@ -40,7 +45,7 @@ class PrefillAttention {
   struct Token {
     KeyRange range;
     const uint8_t* mask;
-    uint32_t lanes;
+    Mask lanes;
   };
 
   PrefillAttention(const HostAttention& args, int64_t cache_head, int64_t first_query)
@@ -55,7 +60,7 @@ class PrefillAttention {
       const int64_t head = (first_query + lane) % args.group;
       if (lane == 0 || head == 0)
         tokens_[token_count_++] = {args.visible(token), args.mask.exists() ? args.mask.row(token) : nullptr, 0};
-      tokens_[token_count_ - 1].lanes |= 1U << lane;
+      tokens_[token_count_ - 1].lanes |= Mask{1} << lane;
       out_rows_[lane] = args.first_row(token, key_head) + head;
       read_values<Simd>(query, args.q.row(out_rows_[lane]), args.q.dtype, width_, 1);
     });
@@ -81,8 +86,8 @@ class PrefillAttention {
     }
   }
 
-  uint32_t seers_of(int key) const {
-    uint32_t lanes = 0;
+  Mask seers_of(int key) const {
+    Mask lanes = 0;
     for (int i = 0; i < token_count_; ++i) {
       const Token& token = tokens_[i];
       const bool sees =
@@ -96,13 +101,22 @@ class PrefillAttention {
   FloatTile floats_of(const uint8_t* CacheHead::Slot::* row, int64_t pitch, int count) {
     const DType dtype = args_.keys.dtype;
     if (dtype == DType::kFloat32 && args_.paged == nullptr && tile_keys_[count - 1] - tile_keys_[0] == count - 1)
-      return {reinterpret_cast<const float*>(cache_[tile_keys_[0]].*row), pitch / int64_t{sizeof(float)}};
-    for (int i = 0; i < count; ++i)
-      read_values<Simd>(buffer_ + i * width_, cache_[tile_keys_[i]].*row, dtype, width_, 1);
-    return {buffer_, width_};
+      return {reinterpret_cast<const float*>(slots_[0].*row), pitch / int64_t{sizeof(float)}};
+    const int64_t width = width_;
+    visit_value_type(dtype, [&]<class T>(T) {
+      for (int key = 0; key < count; ++key) {
+        const auto* values = reinterpret_cast<const T*>(slots_[key].*row);
+        float* to = buffer_ + key * width;
+        for_each_vector<Simd>(0, width, [&](int64_t i, int64_t lanes) FERRULE_INLINE_LAMBDA {
+          store_some<Simd>(to + i, lanes, load_values<Simd>(values + i, lanes));
+        });
+      }
+    });
+    return {buffer_, width};
   }
 
   void add_tile(int count) {
+    cache_.find(slots_, tile_keys_, count);
     typename Lanes::Line probabilities[kTileKeys];
     queries_.weigh_keys(probabilities, floats_of(&CacheHead::Slot::key, cache_.key_pitch, count), count, seers_,
                         [&](auto products) FERRULE_INLINE_LAMBDA { return scores_of<Simd>(args_, products); });
@@ -111,7 +125,7 @@ class PrefillAttention {
 
   typename Lanes::Line lines_[2 * kMaxSize];
   Lanes queries_;
-  float buffer_[kTileKeys * kMaxSize];
+  alignas(kCacheLine) float buffer_[max_of(kTileKeys, kWidth) * kMaxSize];
   const HostAttention& args_;
   int64_t width_;
   int64_t lanes_;
@@ -120,7 +134,8 @@ class PrefillAttention {
   Token tokens_[kWidth];
   int token_count_ = 0;
   int tile_keys_[kTileKeys];
-  uint32_t seers_[kTileKeys];  // The lanes that see each of those keys.
+  CacheHead::Slot slots_[kTileKeys];
+  Mask seers_[kTileKeys];  // The lanes that see each of those keys.
 };
 
 }  // namespace ferrule::cpu

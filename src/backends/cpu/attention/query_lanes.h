@@ -21,7 +21,8 @@ class QueryLanes {
   using Floats = typename Simd::Floats;
   static constexpr int kWidth = Panel::kWidth;
   static constexpr int kTileKeys = 48;
-  static constexpr uint32_t kAllLanes = ~0U;
+  using Mask = std::conditional_t<(kWidth > 32), uint64_t, uint32_t>;  // A bit for each lane.
+  static constexpr Mask kAllLanes = ~Mask{0};
 
   static int64_t lines_for(int64_t key_width, int64_t value_width) { return round_up(key_width, 4) + value_width; }
 
@@ -47,7 +48,7 @@ class QueryLanes {
 
   /// `seers` has the lanes that see each key, and `score` takes dot products to exponents of 2.
   template <class Score>
-  void weigh_keys(Line* probabilities, FloatTile keys, int count, const uint32_t* seers, const Score& score) {
+  void weigh_keys(Line* probabilities, FloatTile keys, int count, const Mask* seers, const Score& score) {
     memset(static_cast<void*>(probabilities), 0, count * sizeof(Line));
     Panel::multiply(
         probabilities, queries_, key_width_, [&](int64_t key) { return keys.first + key * keys.pitch; }, 1, 0, count);
@@ -71,16 +72,16 @@ class QueryLanes {
  private:
   /// Replaces dot products by probabilities, and rescales the earlier accumulators.
   template <class Score>
-  FERRULE_INLINE void to_probabilities(Line* probabilities, int count, int vector, const uint32_t* seers,
+  FERRULE_INLINE void to_probabilities(Line* probabilities, int count, int vector, const Mask* seers,
                                        const Score& score_of) {
-    const auto lane_bits = Simd::splat(1U)
-                           << bit_cast<typename Simd::Words>(Simd::lane_numbers() + vector * Simd::kLanes);
+    const auto lane_bits = Simd::splat(1U) << bit_cast<typename Simd::Words>(Simd::lane_numbers());
     const Floats none = Simd::splat(no_score());
     const Floats before = largest_.vectors[vector];
     Floats largest = before;
     for (int key = 0; key < count; ++key) {
       Floats score = score_of(probabilities[key].vectors[vector]);
-      if (seers[key] != kAllLanes) score = (lane_bits & seers[key]) != 0 ? score : none;
+      if (seers[key] != kAllLanes)
+        score = (lane_bits & static_cast<uint32_t>(seers[key] >> vector * Simd::kLanes)) != 0 ? score : none;
       probabilities[key].vectors[vector] = score;
       largest = largest < score ? score : largest;
     }
