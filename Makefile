@@ -12,7 +12,7 @@ TIDY_PASSES ?= $(HOME)/.cache/ferrule/tidy
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 
-export VLLM_ENV ?= $(HOME)/.cache/ferrule/vllm
+export VLLM_ENV ?= $(HOME)/.cache/ferrule/vllm-$(VLLM_RELEASE)
 
 BIN := $(abspath $(VENV))/bin
 BUILD := build/dev
@@ -38,6 +38,9 @@ test: build
 	$(BIN)/pytest --random-order-bucket=global --random-order-seed=$(TEST_SEED) $(PYTEST_FLAGS)
 
 # These two need micromamba, for an environment of their own. The first also builds vLLM's CPU engine.
+# Later engines need triton-cpu on x86, which no registry has.
+vllm: export VLLM_RELEASE ?= 0.33.0
+vllm-layers: export VLLM_RELEASE ?= 0.36.0
 vllm: VLLM_BUILD = --engine
 vllm-layers: VLLM_TESTS = --ignore tests/vllm/test_engine.py --ignore tests/vllm/test_server.py
 vllm vllm-layers: build

@@ -2,9 +2,8 @@
 # Makes an environment with vLLM from its source package. Its Python code is enough for layers. With --engine, its CPU
 # extension is built too.
 set -euo pipefail
-prefix=${VLLM_ENV:-$HOME/.cache/ferrule/vllm}
-# Later releases need triton-cpu on x86, which no registry has.
-version=0.33.0
+version=${VLLM_RELEASE:-0.36.0}
+prefix=${VLLM_ENV:-$HOME/.cache/ferrule/vllm-$version}
 packages=(python=3.13 pip pytorch-cpu=2.14 gxx=13 libnuma cmake ninja)
 wheels=(vllm-gguf-plugin==0.0.5 numba pytest)
 site=$prefix/lib/python3.13/site-packages

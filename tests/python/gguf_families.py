@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from any_model import VOCABULARY, tiny_config
 from ferrule.cli import main
@@ -94,7 +96,7 @@ FAMILIES = {
     "qwen3_5_moe_text": _DELTANET | {"rope_parameters": _SECTIONS},
     "deepseek_v2": _LATENT | {"routed_scaling_factor": 1.5, "n_group": 1},
     "deepseek_v3": _LATENT | _NO_MTP,
-    "gpt_oss": {"rope_parameters": _YARN},
+    "gpt_oss": {"rope_parameters": _YARN | {"beta_fast": 32.0, "beta_slow": 1.0}},
     "glm4_moe": _NO_MTP | {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 1.5},
     "dots1": _NORMALISED | _ROUTED | {"num_key_value_heads": 4},
     "afmoe": {"mup_enabled": True, "route_scale": 1.5},
@@ -153,10 +155,12 @@ def randomize(model):
 
 def family_model(name, **changes):
     kind = name.split()[0]
-    if kind not in CONFIG_MAPPING:
+    if kind not in CONFIG_MAPPING_NAMES:
         pytest.skip(f"this Transformers has no {kind}")
     torch.manual_seed(0)
-    config = tiny_config(CONFIG_MAPPING[kind], **json.loads(json.dumps(FAMILIES[name] | changes)))
+    config = tiny_config(
+        getattr(transformers, CONFIG_MAPPING_NAMES[kind]), **json.loads(json.dumps(FAMILIES[name] | changes))
+    )
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
     if name.endswith("groups") and not any(hasattr(each, "group_size") for each in model.modules()):
         pytest.skip("this Transformers has no grouped norm for Mamba 2")

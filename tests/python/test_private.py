@@ -38,6 +38,13 @@ def test_what_a_custom_loop_is_given():
     assert model.generate(IDS, past_key_values=DynamicCache(), **options)[0]
 
 
+def test_a_state_dict_is_given_the_makers_names():
+    model = original_model("qwen3moe")
+    state = model.state_dict()
+    gate = private.as_saved(model, state)["model.layers.0.mlp.experts.1.gate_proj.weight"]
+    assert torch.equal(gate, state["model.layers.0.mlp.experts.gate_up_proj"][1, :32])
+
+
 def test_the_hooks_that_capture_outputs_are_known():
     model = original_model("llama")
     model(IDS, output_hidden_states=True)

@@ -26,3 +26,14 @@ def batch_of(contexts, counts, table, page_size):
         slot_mapping=torch.tensor(slots),
         is_prefilling=torch.tensor(contexts) == 0,
     )
+
+
+def spec_of(layer, config):
+    """Of its cache. The method was renamed in vLLM 0.35."""
+    if hasattr(layer, "get_kv_cache_config"):
+        return getattr(layer.get_kv_cache_config(config), "spec", None)
+    return layer.get_kv_cache_spec(config)
+
+
+def builder_of(layer, name, config):
+    return layer.get_attn_backend().get_builder_cls()(spec_of(layer, config), [name], config, torch.device("cpu"))

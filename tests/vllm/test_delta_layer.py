@@ -6,7 +6,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
 import ferrule
-from batches import batch_of
+from batches import batch_of, builder_of
 from oracles import relative_error
 from tiny_models import original_model
 
@@ -45,9 +45,7 @@ def test_prefill_decode_and_drafts_in_mixed_batches(configure, backend, architec
     original = model.model.layers[0].linear_attn
     config = configure(model, speculative_config=DRAFTS, enable_prefix_caching=False)
     layer = layer_like(original, config, architecture == "qwen3_next")
-    builder = layer.get_attn_backend().get_builder_cls()(
-        layer.get_kv_cache_spec(config), [NAME], config, torch.device("cpu")
-    )
+    builder = builder_of(layer, NAME, config)
     table = torch.randperm(12).view(3, 4) + 1
     histories, accepted = [torch.empty(0, 64)] * 3, torch.ones(3, dtype=torch.int32)
     for step in STEPS:
@@ -57,7 +55,7 @@ def test_prefill_decode_and_drafts_in_mixed_batches(configure, backend, architec
         metadata, x = builder.build(0, batch, accepted[:requests], drafts), torch.randn(sum(counts), 64)
         with set_forward_context({NAME: metadata}, config), ferrule.use_backend(backend), ferrule.trace() as calls:
             got = layer(x)
-        assert {call.op for call in calls} == {"causal_conv1d", "gated_delta_rule", "gated_rms_norm"}
+        assert {call.op for call in calls} == {"causal_conv1d", "gated_delta_rule", "gated_rms_norm", "linear"}
         for i, ((count, standing), new, part) in enumerate(zip(step, x.split(counts), got.split(counts), strict=True)):
             assert relative_error(part, original(torch.cat((histories[i], new))[None])[0, -count:]) < 1e-4
             histories[i], accepted[i] = torch.cat((histories[i], new[:standing])), standing or 1

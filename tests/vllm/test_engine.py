@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ferrule
 from ferrule import QuantType
+from test_models import MODELS as WHOLE_MODELS
 from tiny_models import original_model, write_gguf
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,7 +93,17 @@ def test_a_random_model(generate, tmp_path, architecture, ranks):
     original, prompts = saved(architecture, tmp_path), random_prompts()
     result = generate(tmp_path, prompts, ranks)
     assert [MODELS[architecture][1] - set(ops) for ops in result["ops"]] == [set()] * ranks
+    assert "leaves replay" not in result["log"]
     assert result["log"].count(f"Ferrule {ferrule.__version__} replaces") == 1
+    assert_greedy(result, original, prompts, 2e-3)
+
+
+@pytest.mark.parametrize(("name", "op"), [("deepseek_v32", "mla_sparse"), ("kimi_linear", "gated_delta_rule")])
+def test_a_model_that_vllm_alone_cannot_run_here(generate, tmp_path, name, op):
+    original, prompts = WHOLE_MODELS[name][0](), [ids[:100] for ids in random_prompts()]
+    original.save_pretrained(tmp_path)
+    result = generate(tmp_path, prompts, max_model_len=128, enable_prefix_caching=False)
+    assert op in result["ops"][0]
     assert_greedy(result, original, prompts, 2e-3)
 
 
@@ -101,7 +112,8 @@ def test_smollm2_gives_the_same_tokens_as_without(generate):
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     prompts = tokenizer(["The capital of France is", "def fibonacci(n):", "Once upon a time, " * 9]).input_ids
     ours, own = (generate(SMOL, prompts, variables={"FERRULE_VLLM_DISABLE": off}) for off in ("", "all"))
-    assert (ours["ops"], own["ops"]) == ([["add_rms_norm", "rms_norm"]], [[]])
+    assert own["ops"] == [[]]
+    assert {"linear", "paged_attention", "add_rms_norm+linear+glu"} <= set(ours["ops"][0])
     assert ours["tokens"] == own["tokens"]
 
 
@@ -123,16 +135,17 @@ def test_smollm2_on_two_ranks(generate, tmp_path):
 
 def test_compiled_mode_and_its_cache(generate, tmp_path):
     original, prompts = saved("qwen35", tmp_path), random_prompts()
-    for disabled in ("gated_rms_norm", ""):
+    for disabled in ("linear", ""):
         result = generate(tmp_path, prompts, variables={"FERRULE_VLLM_DISABLE": disabled}, enforce_eager=False)
-        assert MODELS["qwen35"][1] - set(result["ops"][0]) == {disabled} - {""}
+        assert {"linear", "gated_delta_rule"} - set(result["ops"][0]) == {disabled} - {""}
+        assert "leaves replay" not in result["log"]
         assert_greedy(result, original, prompts, 2e-3)
 
 
 def test_mla_can_be_disabled_in_vllm(generate, tmp_path):
     original, prompts = saved("deepseek_v2", tmp_path), random_prompts()
     result = generate(tmp_path, prompts, variables={"VLLM_MLA_DISABLE": "1"})
-    assert result["ops"] == [["add_rms_norm", "rms_norm"]]
+    assert not [op for op in result["ops"][0] if op.startswith("mla_")]
     assert_greedy(result, original, prompts, 2e-3)
 
 

@@ -1,13 +1,18 @@
+from functools import partial
+from unittest.mock import patch
+
 import pytest
 import torch
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.model_loader import get_model
 
 import ferrule
 from ferrule import QuantType
-from ferrule.vllm.gguf.cuts import own_columns, own_rows
+from ferrule.vllm.gguf.block_tensor import BlockTensor
 from ferrule.vllm.gguf.loader import FerruleGgufConfig
+from ferrule.vllm.gguf.store import Store
 from oracles import relative_error
 from tiny_models import original_model, write_gguf
 
@@ -19,6 +24,11 @@ def retyped(types):
             tensors[name] = (values.half() if qtype == QuantType.F16 else ferrule.quantize(values, qtype)), qtype
 
     return edit
+
+
+def result_of(output):
+    """In vLLM's own models, a linear layer returns its bias too."""
+    return output[0] if isinstance(output, tuple) else output
 
 
 @pytest.fixture
@@ -36,19 +46,21 @@ def load(configure, tmp_path):
 @pytest.mark.parametrize("is_known", [True, False])
 def test_a_llama_with_parts_of_three_types(load, monkeypatch, backend, is_known):
     if not is_known:
-        monkeypatch.setattr("ferrule.vllm.gguf.loader._KNOWN_TYPES", set())
+        monkeypatch.setattr("ferrule.vllm.gguf.loader.ARCHITECTURES", ())
     types = {"blk.0.attn_k.weight": QuantType.Q5_1, "blk.0.attn_v.weight": QuantType.F16}
     x, ids = torch.randn(5, 64), torch.tensor([0, 263, 7])
     with ferrule.use_backend(backend):
         model, original, _ = load("llama", edit=retyped(types), attention_bias=True)
         layer, original_layer = model.model.layers[0], original.model.layers[0]
         with ferrule.trace() as calls:
-            parts = layer.self_attn.qkv_proj(x)[0].split([64, 32, 32], 1)
+            parts = result_of(layer.self_attn.qkv_proj(x)).split([64, 32, 32], 1)
         assert [(call.op, call.backend) for call in calls] == [("quantized_matmul", backend)] * 3
         for name, part in zip("qkv", parts, strict=True):
             assert relative_error(part, getattr(original_layer.self_attn, f"{name}_proj")(x)) < 0.06
         assert (
-            relative_error(layer.mlp.down_proj(torch.ones(1, 96))[0], original_layer.mlp.down_proj(torch.ones(1, 96)))
+            relative_error(
+                result_of(layer.mlp.down_proj(torch.ones(1, 96))), original_layer.mlp.down_proj(torch.ones(1, 96))
+            )
             < 0.02
         )
         assert relative_error(model.embed_input_ids(ids), original.model.embed_tokens(ids)) < 0.01
@@ -76,7 +88,7 @@ def test_experts_whose_projections_differ_in_type(load, backend):
 def test_experts_with_a_clamped_activation_are_refused(load):
     experts = load("qwen3moe")[0].model.layers[0].mlp.experts.routed_experts
     experts.swiglu_limit = 7.0
-    with pytest.raises(ValueError, match="must have a plain activation"):
+    with pytest.raises(ValueError, match="the activation has a limit"):
         experts.quant_method.process_weights_after_loading(experts)
 
 
@@ -85,30 +97,58 @@ def test_a_missing_matrix_is_named(load):
         load("llama", edit=lambda _, tensors: tensors.pop("blk.1.ffn_up.weight"))
 
 
-def test_a_fused_matrix_of_the_file_is_split(configure):
-    configure()
-    layer = MergedColumnParallelLinear(64, [32, 16], bias=False, quant_config=FerruleGgufConfig())
-    data, x = ferrule.quantize(torch.randn(48, 64), "q4_0"), torch.randn(3, 64)
-    assert len(list(layer.load_weights([("qweight_type", torch.tensor(2)), ("qweight", data)]))) == 2
+def loaded(kind, *sizes, data, qtype, rank=0, ranks=1):
+    """A layer that vLLM's own code has filled, as that of one rank."""
+    config = FerruleGgufConfig()
+    with (
+        patch.object(linear, "get_tensor_model_parallel_rank", lambda: rank),
+        patch.object(linear, "get_tensor_model_parallel_world_size", lambda: ranks),
+    ):
+        layer = kind(*sizes, bias=False, quant_config=config, prefix="w")
+    shape = ferrule.dequantize(data, qtype).shape
+    layer.weight.weight_loader(layer.weight, BlockTensor.stored(config.store, shape, qtype, lambda: data))
     layer.quant_method.process_weights_after_loading(layer)
-    assert relative_error(layer(x)[0], x @ ferrule.dequantize(data, "q4_0").T) < 0.02
-    with pytest.raises(ValueError, match="rows of 64 values in the GGUF file, and of 96 in the config"):
-        own_columns(data, QuantType.Q4_0, 96, 0, 1, "w")
+    ((matrix, _),) = layer.quant_method.matrices
+    return matrix.unpack()
 
 
-def test_cuts_keep_blocks_whole():
-    data = ferrule.quantize(torch.randn(8, 768), "q4_k")
-    values = ferrule.dequantize(data, "q4_k")
+def test_cuts_keep_blocks_whole(configure):
+    configure()
+    data = ferrule.quantize(torch.randn(48, 768), "q4_k")
+    load = partial(loaded, data=data, qtype=QuantType.Q4_K)
+    assert torch.equal(load(RowParallelLinear, 768, 48, rank=1, ranks=3), data[:, 144:288])
     assert torch.equal(
-        ferrule.dequantize(own_columns(data, QuantType.Q4_K, 256, 1, 3, "w"), "q4_k"), values[:, 256:512]
+        load(MergedColumnParallelLinear, 768, [32, 16], rank=1, ranks=2), data[[*range(16, 32), *range(40, 48)]]
     )
-    with pytest.raises(ValueError, match="w cannot be cut for 2 ranks: each would get 384 values of a row, and Q4_K"):
-        own_columns(data, QuantType.Q4_K, 384, 0, 2, "w")
-    assert [own_rows(torch.arange(4), 2, rank, 4, "w").tolist() for rank in range(4)] == [
-        [0, 1],
-        [0, 1],
-        [2, 3],
-        [2, 3],
-    ]
-    with pytest.raises(ValueError, match="w has 8 rows in the GGUF file, which do not give 2 ranks 3 each"):
-        own_rows(data, 3, 0, 2, "w")
+    # Four ranks share two key heads.
+    assert torch.equal(
+        load(QKVParallelLinear, 768, 6, 4, 2, rank=1, ranks=4), data[[*range(6, 12), *range(24, 30), *range(36, 42)]]
+    )
+    with pytest.raises(
+        ValueError, match="w cannot be cut between the ranks: each would get 384 values of a row, and Q4_K"
+    ):
+        load(RowParallelLinear, 768, 48, ranks=2)
+
+
+@pytest.mark.parametrize(
+    ("change", "keeps_blocks"),
+    [
+        (lambda x: x.view(2, 3, 4, 64).transpose(0, 1).reshape(24, 64), True),
+        (lambda x: x.T.contiguous().half().T, True),
+        (lambda x: torch.cat(x.chunk(2)[::-1])[torch.arange(24).flip(0)], True),
+        (lambda x: x.T.reshape(24, 64), False),
+        (lambda x: x.view(24, 2, 32).transpose(1, 2).flatten(1), False),
+        (lambda x: torch.cat((x[:, 7:], x[:, :7]), 1), False),
+        (lambda x: x.clone().mul_(3) + 1, False),
+    ],
+)
+def test_any_change_of_a_loader_gives_the_right_values(change, keeps_blocks):
+    store, data = Store(), ferrule.quantize(torch.randn(24, 64), "q8_0")
+    weight = BlockTensor.empty(store, (24, 64), torch.float32)
+    assert not weight.is_loaded()
+    weight.copy_(change(BlockTensor.stored(store, weight.shape, QuantType.Q8_0, lambda: data)))
+    assert weight.is_loaded()
+    assert [qtype for qtype, _ in weight.blocks()] == [QuantType.Q8_0 if keeps_blocks else QuantType.F32]
+    torch.testing.assert_close(weight.floats(), change(ferrule.dequantize(data, "q8_0")).float(), rtol=1e-3, atol=0)
+    with pytest.raises(ValueError, match="writes a part of a matrix's rows"):
+        weight[:, :32] = 1

@@ -1,5 +1,6 @@
 """vLLM's own `MLAAttention` and metadata over our back end, beside attention with all keys expanded."""
 
+import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -8,10 +9,12 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
+from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
 from vllm.v1.attention.selector import get_attn_backend
 
 import ferrule
-from batches import batch_of
+from batches import batch_of, builder_of, spec_of
+from ferrule.vllm.layers import selection
 from oracles import relative_error
 from tiny_models import original_model
 
@@ -33,7 +36,8 @@ def layer_in(config, **options):
         **SIZES | options,
     )
     projection.quant_method.process_weights_after_loading(projection)
-    layer.process_weights_after_loading(torch.float32)
+    finish = layer.process_weights_after_loading  # Before vLLM 0.35, it takes the dtype.
+    finish(*[torch.float32] * len(inspect.signature(finish).parameters))
     layer._k_scale.fill_(0.02)
     return layer
 
@@ -50,9 +54,9 @@ def expanded(layer, q, latents, k_rope):
 def test_prefill_in_chunks_and_decode_with_drafts(configure, backend, cache_dtype, error):
     config = configure(original_model("deepseek_v2", **SIZES), kv_cache_dtype=cache_dtype, speculative_config=DRAFTS)
     layer = layer_in(config)
-    spec = layer.get_kv_cache_spec(config)
+    spec = spec_of(layer, config)
     layer.kv_cache = torch.full((40, PAGE, 576), 127 if cache_dtype == "fp8" else torch.nan, dtype=spec.dtype)
-    builder = layer.get_attn_backend().get_builder_cls()(spec, ["0.attn"], config, torch.device("cpu"))
+    builder = builder_of(layer, "0.attn", config)
     builder.chunked_prefill_workspace_size = 3 * PAGE  # So that a context takes several chunks.
     table = torch.randperm(39).view(3, 13) + 1
     inputs = [(torch.randn(200, HEADS, 192), torch.randn(200, 512), torch.randn(200, 1, 64)) for _ in table]
@@ -97,6 +101,19 @@ def test_vllm_keeps_a_back_end_that_is_asked_for_or_that_we_lack(configure):
     assert get_attn_backend(576, torch.float32, "auto", use_mla=True).get_name() == "CPU_MLA"
 
 
-def test_a_sliding_window_is_refused(configure):
-    with pytest.raises(NotImplementedError, match="cannot apply sliding_window"):
+def test_a_sliding_window_is_left_to_vllm(configure, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    chosen = []
+    monkeypatch.setattr(CPUMLAImpl, "__init__", lambda impl, **named: chosen.append(named["sliding_window"]) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
         layer_in(configure(original_model("deepseek_v2", **SIZES)), sliding_window=32)
+    assert chosen == [32]
+
+
+def test_where_vllm_may_be_faster_ours_must_be_asked_for(configure, monkeypatch):
+    monkeypatch.setattr(selection, "slower_reason", lambda part: "it is faster")
+    original = original_model("deepseek_v2", **SIZES)
+    configure(original)
+    assert get_attn_backend(320, torch.float16, "auto", use_mla=True).get_name() != "FERRULE_MLA"
+    configure(original, attention_backend="FERRULE_MLA")
+    assert get_attn_backend(320, torch.float16, "auto", use_mla=True).get_name() == "FERRULE_MLA"

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention.mla_attention import _DecodeConcatQuantFP8
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm, RMSNormGated
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
@@ -17,15 +18,15 @@ INPUTS = {
 }
 
 
-@pytest.fixture(params=[("forward_cpu", "cpu"), ("forward_cuda", "cpu"), ("forward_xpu", "sycl")], ids="-".join)
+@pytest.fixture(params=["cpu", "sycl"])
 def forward(request, configure):
-    """Calls a device's method, and checks that one of Ferrule's ops ran."""
-    method, backend = request.param
+    """Calls a layer, and checks that one of Ferrule's ops ran."""
+    backend = request.param
     configure()
 
     def call(layer, *arguments):
         with ferrule.use_backend(backend), ferrule.trace() as calls:
-            result = getattr(layer, method)(*arguments)
+            result = layer(*arguments)
         assert [call.backend for call in calls] == [backend]
         return result
 
@@ -69,6 +70,12 @@ def test_the_gated_norm(forward, make, options, has_gate):
     layer = with_weights(RMSNormGated(256, eps=0.1, **options))
     inputs = make(), make() if has_gate else None
     torch.testing.assert_close(forward(layer, *inputs), layer.forward_native(*inputs))
+
+
+@pytest.mark.parametrize(("kind", "arguments"), [(SiluAndMul, []), (GeluAndMul, []), (GeluAndMul, ["tanh"])])
+def test_gated_activations(forward, make, kind, arguments):
+    layer, x = kind(*arguments), make(torch.float32)
+    torch.testing.assert_close(forward(layer, x), layer.forward_native(x))
 
 
 @pytest.mark.parametrize("x", [torch.arange(1536.0).view(6, 256).sin(), torch.arange(1536.0).view(256, 6).sin().T])
@@ -117,20 +124,12 @@ def test_what_has_no_kernel_is_left_to_vllm(configure):
 
 
 @pytest.mark.parametrize(("custom_ops", "count"), [(["none"], 1), (["none", "-gemma_rms_norm"], 0)])
-def test_compiled_mode_has_it_unless_vllm_is_told_otherwise(configure, custom_ops, count):
+def test_compiled_code_keeps_vllm_s_op_for_its_fusions(configure, custom_ops, count):
     configure(enforce_eager=False, compilation_config={"custom_ops": custom_ops})
     layer, inputs = with_weights(GemmaRMSNorm(256)), torch.randn(2, 5, 256).unbind()
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
-    compiled(*inputs)
     with ferrule.trace() as calls:
         got = compiled(*inputs)
+        assert not calls
+        torch.testing.assert_close(got, layer(*inputs))
     assert len(calls) == count
-    torch.testing.assert_close(got, layer.forward_native(*inputs))
-
-
-@pytest.mark.parametrize(("custom_ops", "path"), [(["none"], "native"), (["none", "+quant_fp8"], "cuda")])
-def test_what_is_left_to_vllm_takes_the_path_that_it_would_choose(configure, monkeypatch, custom_ops, path):
-    configure(enforce_eager=False, compilation_config={"custom_ops": custom_ops})
-    for each in ("native", "cuda"):
-        monkeypatch.setattr(QuantFP8, f"forward_{each}", lambda *_, each=each: each)
-    assert QuantFP8(True, GroupShape.PER_TENSOR).forward_cuda(torch.ones(2, 8), torch.ones(1, 1)) == path

@@ -2,13 +2,15 @@ import logging
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 from vllm import envs
 from vllm.model_executor import custom_op
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
-from ferrule.vllm import plugin
+from ferrule.vllm import defaults, plugin
 from ferrule.vllm.layers.norms import FerruleGemmaRMSNorm, FerruleRMSNorm
 
 
@@ -42,8 +44,8 @@ def test_vllm_finds_it_and_it_says_one_line():
     out = subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.STDOUT, text=True, env=variables)
     (line,) = (line for line in out.splitlines() if "Ferrule 0" in line)
     assert line.endswith(
-        "replaces rms_norm, gemma_rms_norm, gated_rms_norm, concat_quant_fp8, mla, deltanet, gguf. "
-        "vLLM keeps quant_fp8 (FERRULE_VLLM_DISABLE names it)."
+        "replaces rms_norm, gemma_rms_norm, gated_rms_norm, concat_quant_fp8, mla, deltanet, kda, gguf, activations, "
+        "linear, experts, attention, sparse_mla, replay. vLLM keeps quant_fp8 (FERRULE_VLLM_DISABLE names it)."
     )
 
 
@@ -57,26 +59,42 @@ def test_a_part_is_switched_off_by_name(configure, register):
     assert envs.compile_factors() != before
 
 
-@pytest.mark.parametrize(
-    ("version", "variables", "words"),
-    [
-        ("0.33.0", {"FERRULE_VLLM_DISABLE": "all"}, "FERRULE_VLLM_DISABLE names it"),
-        ("0.33.0", {"VLLM_BATCH_INVARIANT": "1"}, "VLLM_BATCH_INVARIANT is set"),
-        ("0.330.0", {}, "vLLM 0.330.0 is not the known 0.33"),
-        ("dev", {}, "vLLM dev is not the known"),
-    ],
-)
-def test_vllm_keeps_everything(register, monkeypatch, version, variables, words):
-    monkeypatch.setattr(plugin, "version", lambda _: version)
-    (summary,) = register(**variables)
+def test_vllm_keeps_everything(register):
+    (summary,) = register(FERRULE_VLLM_DISABLE="all")
     assert "replaces nothing" in summary
-    assert words in summary
     assert not custom_op.op_registry_oot
 
 
-def test_another_version_can_be_tried(register, monkeypatch):
-    monkeypatch.setattr(plugin, "version", lambda _: "0.99.0")
-    assert register(FERRULE_VLLM_ANY_VERSION="1")[0].endswith("replaces rms_norm, gemma_rms_norm.")
+def test_a_part_is_left_out_if_vllm_has_a_new_argument(register, monkeypatch):
+    monkeypatch.setattr(RMSNorm, "forward_native", lambda self, x, residual=None, scale=None: x)
+    (summary,) = register()
+    assert "replaces gemma_rms_norm. vLLM keeps rms_norm (MissingHookError" in summary
+    assert "takes self, x, residual, scale" in summary
+
+
+@pytest.mark.parametrize(
+    ("device", "left"),
+    [
+        ("avx2", set()),
+        ("amx", {"linear", "experts", "attention", "mla", "deltanet"}),
+        ("ampere", set()),
+        ("hopper", {"mla", "deltanet"}),
+        ("xpu", set(plugin.PARTS) - {"gguf"}),
+    ],
+)
+def test_defaults_leave_to_vllm_what_may_be_faster_there(monkeypatch, device, left):
+    platform = SimpleNamespace(
+        is_cpu=lambda: device in ("avx2", "amx"),
+        is_zen_cpu=lambda: False,
+        is_xpu=lambda: device == "xpu",
+        has_device_capability=lambda wanted: wanted <= {"ampere": 80, "hopper": 90}[device],
+    )
+    monkeypatch.setattr(defaults, "current_platform", platform)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: device == "amx")
+    monkeypatch.setenv("FERRULE_VLLM_ENABLE", "")
+    assert set(filter(defaults.slower_reason, plugin.PARTS)) == left
+    monkeypatch.setenv("FERRULE_VLLM_ENABLE", "deltanet")
+    assert set(filter(defaults.slower_reason, plugin.PARTS)) == left - {"deltanet"}
 
 
 def test_a_missing_hook_or_a_rival_costs_only_its_part(register):

@@ -39,10 +39,10 @@ def await_server(server, url):
     raise TimeoutError("the server did not start")
 
 
-def test_the_extra_asks_for_this_vllm():
+def test_the_extra_accepts_this_vllm():
     (words,) = (words for words in LINES if words[0] == "pip")
     output = subprocess.check_output([*words, "--dry-run", "--no-build-isolation"], cwd=ROOT, text=True)
-    assert "Requirement already satisfied: vllm==" in output
+    assert "Requirement already satisfied: vllm>=" in output
 
 
 @pytest.mark.hub

@@ -98,7 +98,7 @@ def chosen_backend() -> str:
     return _state.backend
 
 
-def _set_batch_invariant(is_on: bool) -> None:
+def set_batch_invariant(is_on: bool) -> None:
     _state.is_batch_invariant = is_on
     functions.ferrule_py_set_batch_invariant(int(is_on))
 
@@ -113,10 +113,10 @@ class _BatchInvariant(Scope[None]):
         self._previous = _state.is_batch_invariant
 
     def enter(self) -> None:
-        _set_batch_invariant(self._is_on)
+        set_batch_invariant(self._is_on)
 
     def restore(self) -> None:
-        _set_batch_invariant(self._previous)
+        set_batch_invariant(self._previous)
 
 
 def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:

@@ -39,6 +39,8 @@ class Recording:
         self._is_optimized = False
         self.has_read_values = False
         """After `optimize`: whether the block read a constant with `tolist` or `numpy`, and so holds its values."""
+        self.buffer_bytes = 0
+        """After `optimize`: the size of the results and temporaries that it keeps."""
         self._replayer: Replayer | None = None
 
     def replay(self) -> None:
@@ -55,12 +57,20 @@ class Recording:
         self._check_whole("optimize")
         if self._is_optimized:
             raise RuntimeError("optimize: a recording can be optimised only once")
-        varying, kept = _storages("inputs", inputs), _storages("outputs", outputs)
+        self._optimize(_storages("inputs", inputs), _storages("outputs", outputs))
+
+    def optimize_without_constants(self, outputs: Iterable[Tensor]) -> None:
+        """For the library's own use. As `optimize`, with every tensor from outside the block as an input."""
+        self._optimize(self._recorder.storages - self._recorder.allocated, _storages("outputs", outputs))
+
+    def _optimize(self, varying: set[UntypedStorage], kept: set[UntypedStorage]) -> None:
         recorder = self._recorder
         recorder.check_host_reads(varying)
         self.has_read_values = bool(recorder.host_reads)
         self._is_whole = False  # In case of an interrupt while the two sides disagree.
+        buffers = set(recorder.allocated)
         recorder.optimize(varying, kept)
+        self.buffer_bytes = sum(each.nbytes() for each in buffers & recorder.storages)
         self._replayer = Replayer(recorder, varying)
         recorder.foreign_ops.clear()  # The replayer has those that are left.
         self._is_whole = self._is_optimized = True

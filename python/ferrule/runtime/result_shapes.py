@@ -94,6 +94,8 @@ def _from_meta(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def _infer(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not traits.returned and func.namespace != "aten":
+        return None  # A custom op that only writes its arguments needs no fake.
     if traits.is_pointwise:
         try:
             return _from_samples(func, traits, args, kwargs)

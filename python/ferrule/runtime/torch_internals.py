@@ -87,3 +87,8 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """On a GPU, in one launch."""
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def wrapper_tensor(kind: type[torch.Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a subclass with no memory, whose `__torch_dispatch__` gets every op."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # type: ignore[attr-defined]

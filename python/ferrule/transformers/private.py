@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationMixin
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.generation.continuous_batching import PagedAttentionCache
 
@@ -89,6 +90,11 @@ def use_block_tables(manager: Any, columns: int | None) -> None:
 
 def restore_when_stopped(manager: Any, implementation: str) -> None:
     manager._original_attn_impl = implementation
+
+
+def as_saved(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict under the names and in the shapes that the makers' checkpoints have."""
+    return revert_weight_conversion(model, state)
 
 
 def is_idle_hook(hook: Any) -> bool:

@@ -6,11 +6,11 @@ import logging
 import multiprocessing
 import os
 import sys
-from importlib.metadata import version
+from collections.abc import Callable
 
 import ferrule
+from ferrule.vllm.settings import DISABLE, ENABLE, parts_named_by
 
-KNOWN_RELEASE = "0.33"
 # Each part's module, whose `install` gets the part's name.
 PARTS = {
     "rms_norm": "layers.norms",
@@ -20,56 +20,67 @@ PARTS = {
     "concat_quant_fp8": "layers.fp8",
     "mla": "layers.mla",
     "deltanet": "layers.deltanet",
+    "kda": "layers.kda",
     "gguf": "gguf.loader",
+    "activations": "layers.activations",
+    "linear": "layers.linear",
+    "experts": "layers.experts",
+    "attention": "layers.attention",
+    "sparse_mla": "layers.sparse_mla",
+    "replay": "replay.steps",
 }
-_DISABLE = "FERRULE_VLLM_DISABLE"
-_ANY_VERSION = "FERRULE_VLLM_ANY_VERSION"
+_CPU_PARTS = ("activations", "linear", "experts", "attention", "sparse_mla", "replay")
+# These can also be asked for by name, so they compare themselves with vLLM's when a back end is chosen.
+_BACKENDS = ("mla", "attention")
 
 # Below vLLM's own, so that it has its handlers and its level.
 _log = logging.getLogger("vllm.ferrule")
 
 
-def _unsupported_reason() -> str | None:
-    """It must not ask for a device: a process that has started CUDA cannot fork its workers."""
-    from vllm import envs
+def _prepare() -> str | None:
+    """Why no part can be used. It must not ask for a device: a process that has started CUDA cannot fork."""
     from vllm.platforms import current_platform
 
-    found = version("vllm")
-    if found.split(".")[:2] != KNOWN_RELEASE.split(".") and os.environ.get(_ANY_VERSION) != "1":
-        return f"vLLM {found} is not the known {KNOWN_RELEASE}; {_ANY_VERSION}=1 tries it"
+    from ferrule.vllm import invariance
+
     if not (current_platform.is_cpu() or current_platform.is_cuda() or current_platform.is_xpu()):
         return f"there are no kernels for {type(current_platform).__name__}"
-    return "VLLM_BATCH_INVARIANT is set" if envs.VLLM_BATCH_INVARIANT else None
-
-
-def _reason(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+    invariance.install()
+    return None
 
 
 def _install(part: str) -> str | None:
-    try:
-        importlib.import_module(f"ferrule.vllm.{PARTS[part]}").install(part)
-    except Exception as error:
-        _log.debug("Ferrule's part %s failed", part, exc_info=True)
-        return _reason(error)
+    from vllm.platforms import current_platform
+
+    from ferrule.vllm.defaults import slower_reason
+
+    if part in _CPU_PARTS and not current_platform.is_cpu():
+        return "they are for the CPU"
+    if part not in _BACKENDS and (reason := slower_reason(part)):
+        return reason
+    importlib.import_module(f"ferrule.vllm.{PARTS[part]}").install(part)
     return None
+
+
+def _attempt(step: Callable[[], str | None]) -> str | None:
+    try:
+        return step()
+    except Exception as error:
+        _log.debug("A part of Ferrule failed", exc_info=True)
+        return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def _install_all(disabled: set[str]) -> dict[str, str | None]:
     """For each part, why vLLM keeps its own."""
-    try:
+    reasons = dict.fromkeys(PARTS if "all" in disabled else disabled, f"{DISABLE} names it")
+    unusable = None if "all" in disabled else _attempt(_prepare)
+    found = {part: reasons.get(part) or unusable or _attempt(functools.partial(_install, part)) for part in PARTS}
+    if installed := [part for part, reason in found.items() if reason is None]:
         from vllm import envs
 
-        unsupported = _unsupported_reason()
-    except Exception as error:
-        unsupported = _reason(error)
-    reasons = {
-        part: f"{_DISABLE} names it" if {part, "all"} & disabled else unsupported or _install(part) for part in PARTS
-    }
-    if installed := [part for part, reason in reasons.items() if reason is None]:
         # These variables are the key of vLLM's cache of compiled models, which must tell ours from its own.
         envs.environment_variables["VLLM_FERRULE_PARTS"] = lambda: " ".join([ferrule.__version__, *installed])
-    return reasons
+    return found
 
 
 def _summary(reasons: dict[str, str | None]) -> str:
@@ -91,7 +102,7 @@ def _announce(line: str) -> None:
 
 @functools.cache
 def register() -> None:
-    disabled = set(os.environ.get(_DISABLE, "").lower().replace(",", " ").split())
-    _announce(_summary(_install_all(disabled)))
-    if unknown := sorted(disabled - {*PARTS, "all"}):
-        _log.warning("%s has the unknown names %r. The parts are %s.", _DISABLE, unknown, ", ".join(PARTS))
+    _announce(_summary(_install_all(parts_named_by(DISABLE))))
+    for variable in (DISABLE, ENABLE):
+        if unknown := sorted(parts_named_by(variable) - {*PARTS, "all"}):
+            _log.warning("%s has the unknown names %r. The parts are %s.", variable, unknown, ", ".join(PARTS))

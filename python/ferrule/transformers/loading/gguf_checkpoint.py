@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING
+import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from ferrule.gguf.architectures import architecture_of
 from ferrule.gguf.architectures.architecture import Architecture
@@ -46,9 +47,10 @@ class Checkpoint:
 
 
 def _config_class(model_type: str) -> Any:
-    if model_type not in CONFIG_MAPPING:
+    if model_type not in CONFIG_MAPPING_NAMES:
         raise ValueError(f"it needs the model type {model_type}, which the installed Transformers lacks")
-    return CONFIG_MAPPING[model_type]
+    # Not `CONFIG_MAPPING`, in which libraries such as vLLM put classes of their own.
+    return getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
 
 
 def _read(file: GgufFile) -> tuple[Architecture, Config, list[str]]:

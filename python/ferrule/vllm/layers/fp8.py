@@ -1,14 +1,12 @@
 """vLLM's quantisation of activations, and of the queries of latent decode."""
 
-from typing import Any
-
 from torch import Tensor
 from vllm.model_executor.layers.attention.mla_attention import _DecodeConcatQuantFP8
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 
 from ferrule.compat import scaled_fp8_quant
 from ferrule.ops.fp8 import concat_quantize_fp8, quantize_fp8
-from ferrule.vllm.layers.replacement import Replacement, replace, unsupported_input
+from ferrule.vllm.layers.replacement import Replacement, unsupported_input
 
 
 class FerruleQuantFP8(Replacement, QuantFP8):
@@ -42,19 +40,9 @@ class FerruleConcatQuantFP8(Replacement, _DecodeConcatQuantFP8):
     ) -> str | None:
         return unsupported_input(decode_ql_nope)
 
-    def forward_xpu(self, *arguments: Any, **named: Any) -> Tensor:
-        """vLLM's own is inherited from a class with other arguments."""
-        return self._forward(self.forward_native, *arguments, **named)
-
     def run(self, decode_ql_nope: Tensor, decode_q_pe: Tensor, scale: Tensor, scale_ub: Tensor | None = None) -> Tensor:
         return concat_quantize_fp8(decode_ql_nope, decode_q_pe, scale)
 
 
-_CLASSES = {
-    "quant_fp8": (QuantFP8, FerruleQuantFP8),
-    "concat_quant_fp8": (_DecodeConcatQuantFP8, FerruleConcatQuantFP8),
-}
-
-
 def install(part: str) -> None:
-    replace(*_CLASSES[part])
+    (FerruleQuantFP8 if part == "quant_fp8" else FerruleConcatQuantFP8).install()

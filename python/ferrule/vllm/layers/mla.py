@@ -1,9 +1,11 @@
 """A back end for multi-head latent attention. vLLM keeps the projections, the metadata and the cache's pages."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonBackend,
     MLACommonImpl,
@@ -12,18 +14,19 @@ from vllm.model_executor.layers.attention.mla_attention import (
 )
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionCGSupport
-from vllm.v1.attention.backends.registry import register_backend
 
 from ferrule.compat import concat_and_cache_mla
 from ferrule.ops.mla import Attended, merge_attention, mla_decode, mla_gather_cache, mla_prefill
-from ferrule.vllm.layers.replacement import missing_kernels, say_why
-
-NAME = "FERRULE_MLA"
-_PATH = f"{__name__}.FerruleMLABackend"
-_AMPERE_TO_HOPPER = (8, 9)
+from ferrule.vllm.hooks import check_overrides, wrap
+from ferrule.vllm.layers.replacement import missing_kernels
+from ferrule.vllm.layers.selection import offer
 
 
-def _scale_of(cache: Tensor, scale: Tensor) -> Tensor | None:
+def joined(q: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+    return q if isinstance(q, Tensor) else torch.cat(q, -1)
+
+
+def cache_scale(cache: Tensor, scale: Tensor) -> Tensor | None:
     return scale if cache.dtype == torch.float8_e4m3fn else None
 
 
@@ -32,9 +35,6 @@ class FerruleMLAImpl(MLACommonImpl):
     supports_pcp = False
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
-        # vLLM chooses a latent back end without regard to this, and the base class drops it.
-        if named.get("sliding_window"):
-            raise NotImplementedError(f"{NAME} cannot apply sliding_window: set FERRULE_VLLM_DISABLE=mla")
         super().__init__(*arguments, **named)
         self.supports_quant_query_input = False  # FP8 queries would cost digits, and save our kernels no time.
 
@@ -60,7 +60,7 @@ class FerruleMLAImpl(MLACommonImpl):
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, None]:
         decode, cache = attn_metadata.decode, kv_c_and_k_pe_cache
-        queries = (q if isinstance(q, Tensor) else torch.cat(q, -1)).unflatten(0, (len(decode.seq_lens), -1))
+        queries = joined(q).unflatten(0, (len(decode.seq_lens), -1))
         result, _ = mla_decode(
             queries,
             cache,
@@ -68,7 +68,7 @@ class FerruleMLAImpl(MLACommonImpl):
             decode.seq_lens,
             self.scale,
             latent_dim=self.kv_lora_rank,
-            cache_scale=_scale_of(cache, layer._k_scale),
+            cache_scale=cache_scale(cache, layer._k_scale),
         )
         return result.flatten(0, 1), None
 
@@ -111,7 +111,7 @@ def _gather(chunk: Any, block_table: Tensor, cache: Tensor, scale: Tensor, dtype
     table = block_table[chunk.request_slice].gather(1, pages.clamp_(max=block_table.shape[1] - 1))
     lengths = chunk.cu_seq_lens.diff()
     return mla_gather_cache(
-        cache, table, lengths, chunk.num_context_tokens, cache_scale=_scale_of(cache, scale), dtype=dtype
+        cache, table, lengths, chunk.num_context_tokens, cache_scale=cache_scale(cache, scale), dtype=dtype
     )
 
 
@@ -126,7 +126,11 @@ class FerruleMLABackend(MLACommonBackend):
 
     @staticmethod
     def get_name() -> str:
-        return NAME
+        return "FERRULE_MLA"
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
 
     @staticmethod
     def get_impl_cls() -> type:
@@ -137,32 +141,27 @@ class FerruleMLABackend(MLACommonBackend):
         return FerruleMLAMetadataBuilder
 
 
-def _unsupported_reasons(is_asked_for: bool, selector: Any) -> list[str]:
+def unsupported_reasons(backend: Any, selector: Any) -> list[str]:
     if reason := missing_kernels(current_platform.device_type):
         return [reason]
-    capability = current_platform.get_device_capability()
-    if current_platform.is_cuda() and capability.major not in _AMPERE_TO_HOPPER and not is_asked_for:
-        return [f"its kernels are not tuned for this GPU; --attention-backend {NAME} uses them"]
     if selector.kv_cache_dtype in ("float16", "bfloat16") and selector.dtype != getattr(torch, selector.kv_cache_dtype):
         return ["the cache's dtype is not the model's"]
-    return FerruleMLABackend.validate_configuration(device_capability=capability, **selector._asdict())
+    capability = current_platform.get_device_capability()
+    return backend.validate_configuration(device_capability=capability, **selector._asdict())
+
+
+def _make_layer(original: Any, *arguments: Any, **named: Any) -> None:
+    """Older releases choose a latent back end without regard to the window."""
+    choose = mla_attention.get_attn_backend
+    if named.get("sliding_window"):
+        mla_attention.get_attn_backend = partial(choose, has_sliding_window=True)
+    try:
+        original(*arguments, **named)
+    finally:
+        mla_attention.get_attn_backend = choose
 
 
 def install(part: str) -> None:
-    """An entry in vLLM's registry would not do: the platforms choose among fixed names, and try no second one."""
-    register_backend(NAME, _PATH)
-    choose_original = current_platform.get_attn_backend_cls
-
-    def choose(selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
-        if attn_selector_config.use_mla:
-            is_asked_for = selected_backend is not None and selected_backend.name == NAME
-            if selected_backend is not None and not is_asked_for:
-                say_why(part, f"{selected_backend.name} is asked for")
-            elif reasons := _unsupported_reasons(is_asked_for, attn_selector_config):
-                say_why(part, "; ".join(reasons))
-                selected_backend = None
-            else:
-                return _PATH
-        return choose_original(selected_backend, attn_selector_config, num_heads)
-
-    type(current_platform).get_attn_backend_cls = staticmethod(choose)
+    check_overrides(FerruleMLAImpl, "do_kv_cache_update", "forward_mqa", "forward_mha")
+    wrap(mla_attention.MLAAttention, "__init__", _make_layer)
+    offer(part, FerruleMLABackend, (True, False), partial(unsupported_reasons, FerruleMLABackend))

@@ -4,7 +4,7 @@ from torch import Tensor
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm, RMSNormGated
 
 from ferrule.ops.norm import add_rms_norm, gated_rms_norm, rms_norm
-from ferrule.vllm.layers.replacement import Replacement, replace, unsupported_input
+from ferrule.vllm.layers.replacement import Replacement, unsupported_input
 
 Normed = Tensor | tuple[Tensor, Tensor]
 
@@ -51,12 +51,12 @@ class FerruleRMSNormGated(Replacement, RMSNormGated):
         )
 
 
-_CLASSES = {
-    "rms_norm": (RMSNorm, FerruleRMSNorm),
-    "gemma_rms_norm": (GemmaRMSNorm, FerruleGemmaRMSNorm),
-    "gated_rms_norm": (RMSNormGated, FerruleRMSNormGated),
+_CLASSES: dict[str, type[Replacement]] = {
+    "rms_norm": FerruleRMSNorm,
+    "gemma_rms_norm": FerruleGemmaRMSNorm,
+    "gated_rms_norm": FerruleRMSNormGated,
 }
 
 
 def install(part: str) -> None:
-    replace(*_CLASSES[part])
+    _CLASSES[part].install()

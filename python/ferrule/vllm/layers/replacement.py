@@ -9,6 +9,7 @@ from vllm.logger import init_logger
 
 from ferrule.runtime.backends import has_kernels
 from ferrule.runtime.quant_type import FLOAT_TYPES
+from ferrule.vllm.hooks import check_signature, hook, replace
 
 _log = init_logger("vllm.ferrule")
 
@@ -32,41 +33,26 @@ def unsupported_input(x: Tensor, *alike: Tensor | None) -> str | None:
     return None
 
 
-def replace(original: Any, ours: Any) -> None:
-    original.register_oot(ours)
-    ours.name = original.name  # Users' settings name the op by this, and registering has changed it.
-
-
 class Replacement:
     """Comes before a `CustomOp` among a class's bases. `unsupported_reason` and `run` take `forward`'s arguments."""
 
     name: str
     unsupported_reason: Any
     run: Any
-    forward_native: Any
-    _enforce_enable: bool
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self._is_switched_off = f"-{self.name}" in get_cached_compilation_config().custom_ops
+
+    def forward(self, *arguments: Any, **named: Any) -> Any:
+        # In compiled code, vLLM's passes and Inductor fuse its own op with the neighbours, which is faster still.
+        if not (torch.compiler.is_compiling() or self._is_switched_off):
+            if (reason := self.unsupported_reason(*arguments, **named)) is None:
+                return self.run(*arguments, **named)
+            say_why(self.name, reason)
+        return super().forward(*arguments, **named)  # type: ignore[misc]
 
     @classmethod
-    def enabled(cls) -> bool:
-        """Under Inductor too, where vLLM's default is off."""
-        return f"-{cls.name}" not in get_cached_compilation_config().custom_ops
-
-    def dispatch_forward(self, *arguments: Any, **named: Any) -> Any:
-        # Where the original layer is off, vLLM's fusion passes trace it and count on its formula.
-        self._is_original_on = self._enforce_enable or super().enabled()  # type: ignore[misc]
-        return super().dispatch_forward(*arguments, **named)  # type: ignore[misc]
-
-    def _forward(self, original: Any, *arguments: Any, **named: Any) -> Any:
-        if (reason := self.unsupported_reason(*arguments, **named)) is None:
-            return self.run(*arguments, **named)
-        say_why(self.name, reason)
-        return (original if self._is_original_on else self.forward_native)(*arguments, **named)
-
-    def forward_cpu(self, *arguments: Any, **named: Any) -> Any:
-        return self._forward(super().forward_cpu, *arguments, **named)  # type: ignore[misc]
-
-    def forward_cuda(self, *arguments: Any, **named: Any) -> Any:
-        return self._forward(super().forward_cuda, *arguments, **named)  # type: ignore[misc]
-
-    def forward_xpu(self, *arguments: Any, **named: Any) -> Any:
-        return self._forward(super().forward_xpu, *arguments, **named)  # type: ignore[misc]
+    def install(cls) -> None:
+        check_signature(hook(cls.__bases__[-1], "forward_native"), cls.run)
+        replace(cls, "forward")
