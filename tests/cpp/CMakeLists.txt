@@ -9,7 +9,6 @@ add_test(NAME unit COMMAND ferrule-unit-tests)
 add_subdirectory(ascend)
 
 if(TARGET ferrule_sycl)
-  list(APPEND sycl_flags -I${PROJECT_SOURCE_DIR})
   ferrule_sycl_object(test_object ${CMAKE_CURRENT_SOURCE_DIR}/sycl/module_test.cpp)
   list(FILTER sycl_objects EXCLUDE REGEX "/module.o$")
   ferrule_sycl_link(ferrule-sycl-tests-program ferrule-sycl-tests "$<TARGET_FILE:ferrule>" ${test_object} ${sycl_objects})

@@ -11,10 +11,7 @@ namespace ferrule::intel {
 
 template <int kLanes>
 struct MatrixKernels {
-  /// Up to this many tokens, a GEMV that reads the matrix again for each costs less than dequantising it to memory.
-  static bool prefers_matvec(const MatmulArgs& args, const Queue& queue) {
-    return queue.is_batch_invariant || args.out.count <= 8 * args.experts;
-  }
+  static bool prefers_matvec(const MatmulArgs& args, const Queue& queue) { return prefers_gemv(args, queue); }
 
   static Kernel choose(const MatmulArgs& args, const Queue& queue) {
     using Matmul = simt::Matmul<Simt<kLanes>>;

@@ -143,7 +143,7 @@ struct Simt {
     }
   };
 
- private:
+ protected:
   using Atomic = sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device>;
   using Vector = uint32_t __attribute__((vector_size(16)));
   using Bytes = int8_t __attribute__((vector_size(4)));

@@ -1,6 +1,7 @@
 #include "backends/sycl/xmx_check.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <memory>
 #include <mutex>
 #include <random>
@@ -15,9 +16,9 @@
 namespace ferrule::intel {
 namespace {
 
-// More than one tile in each dimension, and no dimension a multiple of the tile.
-constexpr int kTokens = 75;
-constexpr int kRows = 83;
+// More than one sub-group's tile in each dimension, and no dimension a multiple of it. Every tensor makes a `Surface`.
+constexpr int kTokens = 76;
+constexpr int kRows = 88;
 constexpr int kWidth = 152;
 
 bool has_sub_groups(const sycl::device& device, size_t width) {
@@ -28,12 +29,15 @@ bool has_sub_groups(const sycl::device& device, size_t width) {
 int xmx_columns(const sycl::device& device) {
   namespace experimental = sycl::ext::oneapi::experimental;
   using experimental::matrix::matrix_type;
-  if (!device.is_gpu() || !device.has(sycl::aspect::ext_intel_matrix)) return 0;
+  // The CPU device runs joint_matrix on AMX, which is of use only to test these kernels.
+  if (!device.is_gpu() && std::getenv("FERRULE_SYCL_AMX") == nullptr) return 0;
+  if (!device.has(sycl::aspect::ext_intel_matrix)) return 0;
   for (const auto& shape : device.get_info<experimental::info::device::matrix_combinations>()) {
     const bool fits = shape.atype == matrix_type::bf16 && shape.btype == matrix_type::bf16 &&
-                      shape.ctype == matrix_type::fp32 && shape.ksize == 16 &&
+                      shape.ctype == matrix_type::fp32 && (shape.ksize == 16 || shape.max_ksize >= 16) &&
                       (shape.msize == 8 || shape.max_msize >= 8);
-    if (fits && (shape.nsize == 8 || shape.nsize == 16)) return static_cast<int>(shape.nsize);
+    if (fits && (shape.nsize == 16 || shape.max_nsize >= 16)) return 16;
+    if (fits && shape.nsize == 8) return 8;
   }
   return 0;
 }
@@ -48,28 +52,36 @@ std::shared_ptr<T> upload(const std::vector<T>& values, sycl::queue& queue) {
 }
 
 // Small whole numbers, whose sums are exact in any order.
-std::vector<float> results_of(Gemm gemm, sycl::queue& queue) {
+template <class Launch>
+std::vector<float> gemm_results(const Launch& gemm, sycl::queue& queue) {
   std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): both products must get the same operands.
   std::vector<BFloat16> values(size_t{kTokens + kRows} * kWidth);
   for (BFloat16& value : values) value = to_bfloat16(static_cast<float>(random() % 31) - 15);
-  std::vector<float> results(size_t{kTokens} * kRows, quiet_nan());
-
   const auto operands = upload(values, queue);
-  const auto out = upload(results, queue);
-  gemm({{operands.get(), kTokens},
-        {operands.get() + kTokens * kWidth, kRows},
-        kWidth,
-        Rows::dense(out.get(), DType::kFloat32, kTokens, kRows),
-        0,
-        0},
-       {.stream = &queue});
-  queue.copy(out.get(), results.data(), results.size()).wait_and_throw();
+
+  std::vector<float> results;
+  const auto multiply = [&]<class T>(T unwritten) {
+    std::vector<T> own(size_t{kTokens} * kRows, unwritten);
+    const auto out = upload(own, queue);
+    gemm(simt::TiledGemmArgs{{operands.get(), kTokens},
+                             {operands.get() + kTokens * kWidth, kRows},
+                             kWidth,
+                             Rows::dense(out.get(), kDTypeOf<T>, kTokens, kRows),
+                             0,
+                             0},
+         Queue{.stream = &queue});
+    queue.copy(out.get(), own.data(), own.size()).wait_and_throw();
+    for (const T value : own) results.push_back(to_float(value));
+  };
+  multiply(quiet_nan());
+  multiply(to_bfloat16(quiet_nan()));
   return results;
 }
 
 // One causal sequence with one head. Its sums are not exact, but a misplaced operand changes them by far more.
-std::vector<float> results_of(Flash<MlaPrefillArgs> flash, sycl::queue& queue) {
-  constexpr int kDepth = 48;
+template <class Launch>
+std::vector<float> flash_results(const Launch& flash, sycl::queue& queue) {
+  constexpr int kDepth = 96;
   std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): likewise.
   std::vector<BFloat16> values(size_t{4} * kTokens * kDepth);
   for (BFloat16& value : values) value = to_bfloat16(static_cast<float>(random() % 31) / 8 - 2);
@@ -83,7 +95,7 @@ std::vector<float> results_of(Flash<MlaPrefillArgs> flash, sycl::queue& queue) {
   const TokenRuns runs{{starts.get()}, 1, kTokens};
   const MlaPrefillArgs args{common, rows(2), rows(3), runs, runs, true};
   const Queue own{.stream = &queue};
-  flash({args, simt::FlashLayout::of(args, facts(own).limits).rows}, own);
+  flash(simt::FlashWork<MlaPrefillArgs>{args, simt::FlashLayout::of(args, facts(own).limits).rows}, own);
   queue.copy(tensors.get(), values.data(), kTokens * kDepth).wait_and_throw();
   std::vector<float> results(size_t{kTokens} * kDepth);
   std::transform(values.begin(), values.begin() + kTokens * kDepth, results.begin(),
@@ -91,40 +103,76 @@ std::vector<float> results_of(Flash<MlaPrefillArgs> flash, sycl::queue& queue) {
   return results;
 }
 
-template <class Function>
-std::string compare(Function candidate, Function trusted, float tolerance, sycl::queue& queue) {
-  bool agrees = false;
-  const ErrorText error = catch_error([&] {
-    agrees = std::ranges::equal(results_of(candidate, queue), results_of(trusted, queue),
-                                [&](float a, float b) { return magnitude(a - b) <= tolerance; });
-  });
+template <class Agrees>
+std::string refusal(const Agrees& agrees) {
+  bool does = false;
+  const ErrorText error = catch_error([&] { does = agrees(); });
   if (error != nullptr) return text("it did not run: ", std::string_view(error).substr(0, 200));
-  return agrees ? "" : "its results were wrong";
+  return does ? "" : "its results were wrong";
+}
+
+template <class Launch>
+std::string compare_gemm(const Launch& candidate, sycl::queue& queue) {
+  const Gemm trusted = has_sub_groups(queue.get_device(), 16) ? sub_group_gemm<16> : sub_group_gemm<32>;
+  return refusal([&] { return gemm_results(candidate, queue) == gemm_results(trusted, queue); });
+}
+
+template <class Launch>
+std::string compare_flash(const Launch& candidate, sycl::queue& queue) {
+  const Flash<MlaPrefillArgs> trusted = has_sub_groups(queue.get_device(), 16)
+                                            ? sub_group_flash<16, BFloat16, MlaPrefillArgs>
+                                            : sub_group_flash<32, BFloat16, MlaPrefillArgs>;
+  return refusal([&] {
+    return std::ranges::equal(flash_results(candidate, queue), flash_results(trusted, queue),
+                              [](float a, float b) { return magnitude(a - b) <= 0x1p-5F; });
+  });
+}
+
+template <class Args>
+void run_chosen(Choose choose_kernel, const Args& args, const Queue& queue) {
+  const Kernel kernel = choose_kernel(kArgsKind<Args>, &args, queue);
+  if (kernel.run == nullptr || kernel.scratch_bytes > 0) throw std::runtime_error("no kernel takes it as it is");
+  if (const ErrorText error = kernel.run(&args, queue)) throw std::runtime_error(error);
+}
+
+MatmulArgs as_matmul(const simt::TiledGemmArgs& args) {
+  const auto rows = [&](const simt::Operand& operand) {
+    return Rows::dense(const_cast<BFloat16*>(operand.values), DType::kBFloat16, operand.rows, args.width);
+  };
+  return {args.out,
+          rows(args.x),
+          {rows(args.weight).as_bytes(), args.width, args.weight.rows, QuantType::kBF16, WeightLayout::kGguf}};
 }
 
 XmxVerdict check_xmx(sycl::queue& queue) {
   int columns = 0;
   // The query throws for a GPU that is newer than the runtime.
-  if (catch_error([&] { columns = xmx_columns(queue.get_device()); }) != nullptr || columns == 0) return {0, "no XMX"};
-  std::string failure = compare_with_sub_groups(columns == 16 ? xmx_gemm<16> : xmx_gemm<8>, queue);
+  if (catch_error([&] { columns = xmx_columns(queue.get_device()); }) != nullptr || columns == 0)
+    return {0, false, "no XMX"};
+  std::string failure = compare_gemm(columns == 16 ? xmx_gemm<16> : xmx_gemm<8>, queue);
   if (failure.empty())
-    failure =
-        compare_with_sub_groups(columns == 16 ? xmx_flash<16, MlaPrefillArgs> : xmx_flash<8, MlaPrefillArgs>, queue);
-  if (failure.empty()) return {columns, "XMX passed its self-check"};
-  return {0, text("XMX is off after its self-check: ", failure)};
+    failure = compare_flash(columns == 16 ? xmx_flash<16, MlaPrefillArgs> : xmx_flash<8, MlaPrefillArgs>, queue);
+  if (!failure.empty()) return {0, false, text("XMX is off after its self-check: ", failure)};
+  // The GPUs whose tiles have 16 columns are those with 2D block loads. An old driver refuses to compile them.
+  if (columns != 16 || !queue.get_device().is_gpu()) return {columns, false, "XMX passed its self-check"};
+  failure = compare_with_sub_groups(choose_xmx2d, queue);
+  if (failure.empty()) return {columns, true, "XMX passed its self-check, with 2D block loads"};
+  return {columns, false, text("XMX passed its self-check, but not with 2D block loads: ", failure)};
 }
 
 }  // namespace
 
-std::string compare_with_sub_groups(Gemm candidate, sycl::queue& queue) {
-  return compare(candidate, has_sub_groups(queue.get_device(), 16) ? sub_group_gemm<16> : sub_group_gemm<32>, 0, queue);
-}
+std::string compare_with_sub_groups(Gemm candidate, sycl::queue& queue) { return compare_gemm(candidate, queue); }
 
 std::string compare_with_sub_groups(Flash<MlaPrefillArgs> candidate, sycl::queue& queue) {
-  const Flash<MlaPrefillArgs> trusted = has_sub_groups(queue.get_device(), 16)
-                                            ? sub_group_flash<16, BFloat16, MlaPrefillArgs>
-                                            : sub_group_flash<32, BFloat16, MlaPrefillArgs>;
-  return compare(candidate, trusted, 0x1p-5F, queue);
+  return compare_flash(candidate, queue);
+}
+
+std::string compare_with_sub_groups(Choose candidate, sycl::queue& queue) {
+  const auto gemm = [&](const auto& args, const Queue& own) { run_chosen(candidate, as_matmul(args), own); };
+  const auto flash = [&](const auto& work, const Queue& own) { run_chosen(candidate, work.args, own); };
+  const std::string failure = compare_gemm(gemm, queue);
+  return failure.empty() ? compare_flash(flash, queue) : failure;
 }
 
 const XmxVerdict& xmx_verdict(const Queue& queue) {

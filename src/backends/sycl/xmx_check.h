@@ -9,7 +9,8 @@
 namespace ferrule::intel {
 
 struct XmxVerdict {
-  int columns;  // Of the matrix units' tile: 8 or 16, or 0 if they must not be used.
+  int columns;           // Of the matrix units' tile: 8 or 16, or 0 if they must not be used.
+  bool has_block_loads;  // The xmx2d kernels may be used too.
   std::string summary;
 };
 
@@ -19,5 +20,7 @@ const XmxVerdict& xmx_verdict(const Queue& queue);
 /// Why `candidate` cannot replace the sub-group GEMM, or nothing if it gives the same results. Waits for the device.
 std::string compare_with_sub_groups(Gemm candidate, sycl::queue& queue);
 std::string compare_with_sub_groups(Flash<MlaPrefillArgs> candidate, sycl::queue& queue);
+/// Both comparisons, for the kernels that `candidate` chooses.
+std::string compare_with_sub_groups(Choose candidate, sycl::queue& queue);
 
 }  // namespace ferrule::intel

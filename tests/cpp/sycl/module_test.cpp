@@ -1,4 +1,5 @@
-// What the conformance suite cannot reach: the caller's own queue, and the self-check that guards XMX.
+// What the conformance suite cannot reach: the caller's own queue, the self-check that guards XMX, and the
+// rules of its emulation.
 #include <atomic>
 #include <chrono>
 #include <cstdio>
@@ -7,6 +8,7 @@
 #include "backends/sycl/xmx_check.h"
 #include "conformance/expect.h"
 #include "ferrule/norm.h"
+#include "tests/cpp/sycl/emulated_unit.h"
 
 namespace ferrule::intel {
 namespace {
@@ -47,6 +49,68 @@ void the_self_check_accepts_only_a_right_product(sycl::queue& queue) {
   expect(xmx_verdict({.stream = &queue}).columns == 0, "XMX is on for a CPU");
 }
 
+Kernel chooses_nothing(int /*args_kind*/, const void* /*args*/, const Queue& /*queue*/) { return {}; }
+
+template <class Args>
+void spoil(const Args& args, const Queue& queue) {
+  Args wrong = args;
+  if constexpr (std::is_same_v<Args, MatmulArgs>) {
+    wrong.x.width -= 8;
+  } else {
+    wrong.causal = false;
+  }
+  choose_emulated(kArgsKind<Args>, &wrong, queue).run(&wrong, queue);
+}
+
+template <class Args>
+Kernel chooses_a_wrong(int args_kind, const void* args, const Queue& queue) {
+  return args_kind == kArgsKind<Args> ? make_kernel<spoil<Args>>("wrong") : choose_emulated(args_kind, args, queue);
+}
+
+void the_self_check_accepts_only_right_block_loads(sycl::queue& queue) {
+  const std::string refusal = compare_with_sub_groups(choose_emulated, queue);
+  expect(refusal.empty(), "the emulated kernels were refused: ", refusal);
+  for (const Choose wrong : {chooses_a_wrong<MatmulArgs>, chooses_a_wrong<MlaPrefillArgs>})
+    expect(compare_with_sub_groups(wrong, queue) == "its results were wrong", "a wrong kernel passed");
+  expect(compare_with_sub_groups(chooses_nothing, queue).starts_with("it did not run"), "no kernel passed");
+  // The hardware's own kernels, on a device that cannot compile them, as with an old driver.
+  expect(compare_with_sub_groups(choose_xmx2d, queue).starts_with("it did not run"), "a CPU ran 2D block loads");
+}
+
+struct LoadsABlock {
+  using Xmx = EmulatedUnit<ShuffleProduct>;
+  Surface surface;
+  int column = 0;
+  int lanes = kFragmentSide;
+  int rows_a_lane = 0;
+
+  FERRULE_INLINE void operator()(const Xmx& xmx) const {
+    if (xmx.lane() < lanes) xmx.load<8, 1>(surface, xmx.lane() * rows_a_lane, column);
+  }
+};
+
+void the_emulation_refuses_what_the_hardware_leaves_undefined(sycl::queue& queue) {
+  auto* base = sycl::aligned_alloc_device<uint8_t>(64, 4096, queue);
+  const Surface good{base, 64, 8, 80};
+  const std::pair<LoadsABlock, std::string_view> loads[] = {{{good}, "nothing"},
+                                                            {{{base + 32, 64, 8, 80}}, "the base"},
+                                                            {{{base, 60, 8, 80}}, "the width is"},
+                                                            {{{base, 66, 8, 80}}, "the width is"},
+                                                            {{{base, 64, 0, 80}}, "the height"},
+                                                            {{{base, 64, 8, 72}}, "the pitch"},
+                                                            {{{base, 96, 8, 80}}, "the pitch"},
+                                                            {{good, 1}, "the column"},
+                                                            {{good, 0, 15}, "the lanes"},
+                                                            {{good, 0, 16, 1}, "the lanes"}};
+  for (const auto& load : loads) {
+    const ErrorText error =
+        catch_error([&] { LoadsABlock::Xmx::launch({.stream = &queue}, {1, kFragmentSide}, load.first); });
+    const std::string_view broken = error == nullptr ? "nothing" : error;
+    expect(broken.find(load.second) != std::string_view::npos, "expected ", load.second, ", got ", broken);
+  }
+  sycl::free(base, queue);
+}
+
 // The queue is held up until the call has returned, so a call that waited, or used another queue, would fail.
 void a_call_joins_the_callers_queue_and_does_not_wait(sycl::queue& queue) {
   float* values = sycl::malloc_shared<float>(8, queue);
@@ -79,6 +143,8 @@ int main() {
   try {
     sycl::queue queue(sycl::cpu_selector_v, sycl::property::queue::in_order{});
     ferrule::intel::the_self_check_accepts_only_a_right_product(queue);
+    ferrule::intel::the_self_check_accepts_only_right_block_loads(queue);
+    ferrule::intel::the_emulation_refuses_what_the_hardware_leaves_undefined(queue);
     ferrule::intel::a_call_joins_the_callers_queue_and_does_not_wait(queue);
     return 0;
   } catch (const std::exception& failure) {
