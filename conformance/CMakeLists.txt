@@ -28,4 +28,19 @@ if(TARGET ferrule_sycl)
   set_tests_properties(conformance-sycl-sg16 PROPERTIES COST 1000)
   set_tests_properties(conformance-sycl-sg32 PROPERTIES ENVIRONMENT
                        "SYCL_PROGRAM_APPEND_COMPILE_OPTIONS=-cl-opt-disable;CL_CONFIG_CPU_O0_VECTORIZATION=true")
+
+  # The cases that reach the xmx2d kernels, on an emulation that is in the module only if the tests are built.
+  if(FERRULE_TESTS)
+    set(cases "around XMX's tiles" "mla_prefill: batch" "paged_attention: batch" "quantized_matmul: many tokens"
+        "quantized_matmul: known values" "quantized_moe: ids past" "mla_decode: workers" "mla_decode: NaN"
+        "mla_decode: large scores" "mla_decode: a length past" "mla_prefill: a NaN" "mla_prefill: starts outside"
+        "paged_attention: windows" "paged_attention: an index past" "gated_delta_rule: strong decay"
+        "gated_delta_rule: one key" "gated_delta_rule: a NaN" "gated_delta_rule: an index past")
+    list(TRANSFORM cases PREPEND "--filter;")
+    add_test(NAME conformance-sycl-xmx COMMAND ferrule-conformance --backend sycl:xmx_emulated --kernel xmx2d ${cases})
+    set_tests_properties(conformance-sycl-xmx PROPERTIES ENVIRONMENT FERRULE_TEST_XMX=1)
+    if(FERRULE_SYCL STREQUAL "AUTO")
+      set_tests_properties(conformance-sycl-xmx PROPERTIES SKIP_REGULAR_EXPRESSION "^sycl:xmx_emulated cannot run")
+    endif()
+  endif()
 endif()

@@ -1,5 +1,7 @@
 #include "conformance/fixture.h"
 
+#include <algorithm>
+
 namespace ferrule::conformance {
 namespace {
 
@@ -30,7 +32,16 @@ Status Fixture::attempt(const Op& op) {
 
 void Fixture::on_call(const char* /*op*/, const char* backend, const char* kernel) {
   expect(backend_.starts_with(backend), "the call ran on ", backend);
-  kernel_ = kernel;
+  kernel_ = all_kernels_.emplace_back(kernel);
+}
+
+void Fixture::expect_kernel(std::string_view variant, std::string_view name) const {
+  expect(!backend_.ends_with(variant) || kernel_.find(name) != std::string::npos, "it did not run as ", name);
+}
+
+int64_t Fixture::calls_of(std::string_view name) const {
+  return std::ranges::count_if(all_kernels_,
+                               [&](const std::string& kernel) { return kernel.find(name) != std::string::npos; });
 }
 
 Tensor Fixture::input(DType dtype, const Dims& shape, const Values& values, Layout layout) const {

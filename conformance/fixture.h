@@ -26,6 +26,10 @@ class Fixture final : Tracer {
   void run(const Op& op) { expect_ok(attempt(op)); }
   /// The traced name of the last op's kernels.
   const std::string& kernel() const { return kernel_; }
+  /// On that variant, fails unless the last op ran a kernel with `name` in its own.
+  void expect_kernel(std::string_view variant, std::string_view name) const;
+  /// How many of the case's ops ran such a kernel.
+  std::int64_t calls_of(std::string_view name) const;
 
   size_t workspace_used() const { return workspace_used_; }
 
@@ -57,6 +61,7 @@ class Fixture final : Tracer {
   Device device_;
   std::mt19937_64 random_;
   std::string kernel_;
+  std::vector<std::string> all_kernels_;
   std::size_t workspace_used_ = 0;
   std::string attempt_;
   std::vector<Memory> workspaces_;  // Kept until the case ends, since a GPU may still be using one.

@@ -1,4 +1,5 @@
 // Runs every case on every back end and variant that is present, or on those that are named.
+#include <algorithm>
 #include <cstdio>
 #include <exception>
 #include <span>
@@ -11,12 +12,14 @@ namespace ferrule::conformance {
 namespace {
 
 constexpr char kUsage[] =
-    "usage: ferrule-conformance [--backend NAME[:VARIANT]]... [--device INDEX] [--filter TEXT] [--seed N] [--json]";
+    "usage: ferrule-conformance [--backend NAME[:VARIANT]]... [--device INDEX] [--filter TEXT]... [--kernel TEXT] "
+    "[--seed N] [--json]";
 
 struct Options {
   std::vector<std::string> backends;
   int device = 0;
-  std::string filter;
+  std::vector<std::string> filters;
+  std::string kernel;  // Each case must run a kernel with this in its name.
   uint64_t seed = 1;
   bool json = false;
 };
@@ -41,7 +44,9 @@ Options parse(std::span<char*> words) {
     if (flag == "--backend") {
       options.backends.push_back(value);
     } else if (flag == "--filter") {
-      options.filter = value;
+      options.filters.push_back(value);
+    } else if (flag == "--kernel") {
+      options.kernel = value;
     } else if (flag == "--device" && is_number) {
       options.device = std::stoi(value);
     } else {
@@ -81,15 +86,36 @@ bool applies(const Case& test, const Target& target) {
          std::string_view(test.name).find("_norm: ") != std::string_view::npos;
 }
 
-// Returns why it failed, or nothing.
-std::string run_case(const Case& test, const Target& target, uint64_t seed) {
-  Fixture fixture(target.backend, target.device, seed);
+struct Outcome {
+  std::string failure;  // Or nothing.
+  int64_t calls;        // Of the kernels that the options name.
+};
+
+Outcome run_case(const Case& test, const Target& target, const Options& options) {
+  Fixture fixture(target.backend, target.device, options.seed);
   try {
     test.run(fixture);
-    return {};
+    const int64_t calls = fixture.calls_of(options.kernel);
+    expect(options.kernel.empty() || calls > 0, "no call ran as ", options.kernel);
+    return {{}, calls};
   } catch (const std::exception& failure) {
-    return text(fixture.attempt_description(), " [", fixture.kernel(), "]: ", failure.what());
+    return {text(fixture.attempt_description(), " [", fixture.kernel(), "]: ", failure.what()), 0};
   }
+}
+
+std::vector<const Case*> find_cases(const std::vector<std::string>& filters) {
+  const auto matches = [](const Case* test, const std::string& filter) {
+    return std::string_view(test->name).find(filter) != std::string_view::npos;
+  };
+  std::vector<const Case*> cases;
+  for (const Case* test = Case::first(); test != nullptr; test = test->next) {
+    if (filters.empty() || std::ranges::any_of(filters, [&](const std::string& each) { return matches(test, each); }))
+      cases.push_back(test);
+  }
+  for (const std::string& filter : filters)
+    expect(std::ranges::any_of(cases, [&](const Case* test) { return matches(test, filter); }), "no case matches '",
+           filter, "'");
+  return cases;
 }
 
 // Flushed, so that a crash shows where it happened.
@@ -99,11 +125,7 @@ void print(const std::string& line) {
 }
 
 int run(const Options& options) {
-  std::vector<const Case*> cases;
-  for (const Case* test = Case::first(); test != nullptr; test = test->next) {
-    if (std::string_view(test->name).find(options.filter) != std::string_view::npos) cases.push_back(test);
-  }
-  expect(!cases.empty(), "no case matches '", options.filter, "'");
+  const std::vector<const Case*> cases = find_cases(options.filters);
   const std::vector<Target> targets = find_targets(options);
   size_t total = 0;
   for (const Target& target : targets) {
@@ -118,13 +140,14 @@ int run(const Options& options) {
       if (options.json) {
         print(text(R"({"backend": )", json_string(target.backend), R"(, "case": )", json_string(test->name), "}"));
       }
-      const std::string failure = run_case(*test, target, options.seed);
+      const auto [failure, calls] = run_case(*test, target, options);
       failed += failure.empty() ? 0 : 1;
       if (options.json) {
         print(text(R"({"failure": )", failure.empty() ? "null" : json_string(failure), "}"));
       } else {
         print(text(failure.empty() ? "ok    " : "FAIL  ", target.backend, "  ", test->name,
-                   failure.empty() ? "" : "\n      ", failure));
+                   options.kernel.empty() ? "" : text(" (calls: ", calls, ")"), failure.empty() ? "" : "\n      ",
+                   failure));
       }
     }
   }

@@ -258,6 +258,23 @@ const Case kSizes("gated_delta_rule: other sizes, layouts and types of state", [
   DeltaRule{{.starts = {0, 0}}}.fill(fixture).check(fixture);
 });
 
+const Case kXmxTiles("gated_delta_rule: around XMX's tiles", [](Fixture& fixture) {
+  for (const auto& [key_size, value_size] : {std::pair<int64_t, int64_t>{32, 160}, {64, 96}, {96, 64}, {128, 32}}) {
+    for (const bool is_kda : {false, true}) {
+      DeltaRule rule{Batch::of(fixture, {31, 32, 33, 40, 41, 48, 49, 63, 64, 65}),
+                     kBFloat16,
+                     key_size,
+                     value_size,
+                     2,
+                     is_kda ? 2 : 4,
+                     fixture.pick(kFloatTypes)};
+      rule.gating_channels(is_kda).fill(fixture).check(fixture,
+                                                       fixture.pick(std::array{Layout::kDense, Layout::kSliced}));
+      fixture.expect_kernel("xmx_emulated", "xmx2d_chunks");
+    }
+  }
+});
+
 const Case kTails("gated_delta_rule: every length from 1 to 200", [](Fixture& fixture) {
   Batch batch{{0}};
   for (int length = 1; length <= 200; ++length) batch.starts.push_back(batch.starts.back() + length);

@@ -8,9 +8,9 @@ namespace {
 using enum DType;
 
 void check_linear(Fixture& fixture, DType dtype, DType weight_type, int64_t tokens, int64_t rows, int64_t width,
-                  Layout layout) {
+                  Layout layout, bool may_have_bias = true) {
   fixture.trying(dtype, " by ", weight_type, " ", name_of(layout), ", ", tokens, " x ", rows, " x ", width);
-  const bool has_bias = fixture.below(2) == 0;
+  const bool has_bias = may_have_bias && fixture.below(2) == 0;
   const Values xs = fixture.normal(tokens * width, dtype);
   const Values weights = fixture.normal(rows * width, weight_type);
   const Values biases = fixture.normal(rows, weight_type);
@@ -45,6 +45,19 @@ const Case kSizes("linear: no operand is rounded, at any size", [](Fixture& fixt
     for (const auto& [tokens, rows, width] : kShapes) {
       check_linear(fixture, dtype, dtype, tokens, rows, width, Layout::kDense);
       check_linear(fixture, dtype, fixture.pick(kFloatTypes), tokens, rows, width, fixture.pick(kLayouts));
+    }
+  }
+});
+
+// A width that is no multiple of 32 ends within a block load. Sliced rows have NaN after that end.
+const Case kXmxTiles("linear: around XMX's tiles", [](Fixture& fixture) {
+  constexpr int64_t kShapes[][3] = {{9, 63, 32},    {31, 64, 40},   {32, 65, 56},   {33, 72, 136},
+                                    {255, 255, 32}, {256, 256, 48}, {257, 257, 40}, {290, 264, 72}};
+  for (const DType dtype : {kBFloat16, kFloat16}) {
+    for (const auto& [tokens, rows, width] : kShapes) {
+      check_linear(fixture, dtype, dtype, tokens, rows, width,
+                   fixture.pick(std::array{Layout::kDense, Layout::kSliced}), false);
+      fixture.expect_kernel("xmx_emulated", "xmx2d_matmul");
     }
   }
 });

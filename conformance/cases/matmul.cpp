@@ -105,6 +105,23 @@ const Case kEverySize("quantized_matmul: every type and size, plain and packed",
   }
 });
 
+// Rows of results that are a multiple of 16 bytes take block stores.
+const Case kXmxTiles("quantized_matmul: around XMX's tiles", [](Fixture& fixture) {
+  constexpr Size kEdges[] = {{9, 15, 32},    {31, 16, 96},   {32, 17, 128},  {33, 40, 160}, {127, 127, 32},
+                             {128, 128, 64}, {129, 129, 32}, {257, 136, 64}, {40, 33, 544}};
+  for (const QuantType id : {QuantType::kQ4_0, QuantType::kQ4_K, QuantType::kQ6_K, QuantType::kF32}) {
+    const QuantTypeInfo& type = *info_of(id);
+    for (const Size& size : kEdges) {
+      const Matrix matrix = random_blocks(fixture, type, size.rows, round_up(size.width - 1, type.block_size));
+      const Placed weight = place(fixture, matrix);
+      fixture.trying(type.name, " ", Dims{size.tokens, size.rows, matrix.width});
+      check_sparse(fixture, matrix, weight.weight, size.tokens, Layout::kSliced);
+      check_dense(fixture, matrix, weight.weight, size.tokens, kBFloat16);
+      fixture.expect_kernel("xmx_emulated", "xmx2d_matmul");
+    }
+  }
+});
+
 const Case kLarge("quantized_matmul: enough rows to fill a GPU", [](Fixture& fixture) {
   for (const Size& size :
        {Size{1, 80001, 32}, Size{2, 9001, 288}, Size{130, 4500, 96}, Size{16, 700, 2080}, Size{1030, 264, 64}}) {

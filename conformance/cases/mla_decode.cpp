@@ -114,6 +114,21 @@ const Case kSizes("mla_decode: other sizes, scales and layouts", [](Fixture& fix
   }
 });
 
+const Case kXmxTiles("mla_decode: around XMX's tiles", [](Fixture& fixture) {
+  using Sizes = std::array<int64_t, 4>;
+  for (const auto& [width, latent, heads, page_size] :
+       {Sizes{32, 32, 15, 16}, {96, 64, 129, 17}, {160, 128, 16, 24}, {192, 160, 17, 33}, {576, 512, 65, 64}}) {
+    const Values lengths = heads > 32 ? Values{33, 2} : Values{15, 16, 17, 31, 32, 33, 0, 200};
+    // Sliced queries have no one pitch, and so take no block loads.
+    for (const int64_t queries : {1, 2}) {
+      const DType dtype = queries == 1 ? kBFloat16 : kFloat16;
+      Decode{{dtype, width, page_size, lengths}, dtype, queries, heads, latent}.fill(fixture).check(
+          fixture, queries == 1 ? Layout::kDense : Layout::kSliced);
+      fixture.expect_kernel("xmx_emulated", "xmx2d_flash");
+    }
+  }
+});
+
 const Case kShares("mla_decode: long, ragged and many sequences, with any plan", [](Fixture& fixture) {
   Values many(300, 5);
   for (double& length : many)

@@ -17,6 +17,7 @@ struct Prefill {
   Values q = {};
   Values k = {};
   Values v = {};
+  bool is_batch_invariant = false;
 
   /// Three tokens of NaN follow as padding.
   Prefill& fill(Fixture& fixture) {
@@ -58,7 +59,8 @@ struct Prefill {
                         fixture.input(dtype, {keys, heads, width}, v, layout),
                         fixture.input(index_type(fixture), {std::ssize(q_starts)}, q_starts, layout),
                         fixture.input(index_type(fixture), {std::ssize(k_starts)}, k_starts, layout)};
-    return fixture.attempt([&](const Context& context) {
+    return fixture.attempt([&](Context context) {
+      context.batch_invariant = is_batch_invariant;
       return mla_prefill(context, result, in[0], in[1], in[2], in[3], in[4], scale, causal);
     });
   }
@@ -103,6 +105,34 @@ const Case kSizes("mla_prefill: other sizes and layouts", [](Fixture& fixture) {
   while (many.size() < 70) many.push_back(many.back() + static_cast<double>(fixture.below(4)));
   Prefill{kBFloat16, many, many, 2, 32, 16}.fill(fixture).check(fixture);
   Prefill{kBFloat16, {0}, {0}}.fill(fixture).check(fixture);
+});
+
+const Case kXmxTiles("mla_prefill: around XMX's tiles", [](Fixture& fixture) {
+  const Values starts{0, 15, 31, 48, 79, 111, 144, 271, 399, 528};
+  for (const auto& [depth, width] : {std::pair<int64_t, int64_t>{32, 32}, {64, 96}, {96, 160}}) {
+    const DType dtype = width == 96 ? kFloat16 : kBFloat16;
+    Prefill{dtype, starts, starts, 1, depth, width}.fill(fixture).check(fixture, Layout::kSliced);
+    fixture.expect_kernel("xmx_emulated", "xmx2d_flash");
+    Prefill{dtype, {0, 17, 50, 51}, {0, 48, 65, 98}, 2, depth, width, width > 32}.fill(fixture).check(fixture);
+    fixture.expect_kernel("xmx_emulated", "xmx2d_flash");
+  }
+});
+
+const Case kInvariant("mla_prefill: batch invariance", [](Fixture& fixture) {
+  Prefill prefill{kBFloat16, {0, 20, 200}, {0, 70, 250}, 1, 64, 64};
+  prefill.fill(fixture).is_batch_invariant = true;
+  const auto first_sequence = [&] {
+    const auto results = prefill.outputs(fixture);
+    expect_ok(prefill.attempt(fixture, {results[0], results[1]}));
+    Values out = results[0].values();
+    out.resize(20 * prefill.width);
+    return out;
+  };
+  const Values together = first_sequence();
+  prefill.q_starts.pop_back();
+  prefill.k_starts.pop_back();
+  prefill.q.resize(20 * prefill.depth);
+  expect_equal(first_sequence(), together);
 });
 
 const Case kApart("mla_prefill: a NaN stays in its sequence", [](Fixture& fixture) {

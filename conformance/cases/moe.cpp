@@ -105,6 +105,21 @@ const Case kEveryLayout("quantized_moe: strides", [](Fixture& fixture) {
   }
 });
 
+const Case kXmxTiles("quantized_moe: around XMX's tiles", [](Fixture& fixture) {
+  // The pairs of each expert, and last those with a negative id. Their mean sets the size of a tile.
+  for (const std::array<int, 4>& counts : {std::array{31, 32, 33, 0}, {127, 128, 129, 2}, {257, 0, 513, 40}}) {
+    Values ids;
+    for (int expert = 0; expert < 4; ++expert) ids.insert(ids.end(), counts[expert], expert < 3 ? expert : -1);
+    for (size_t i = 1; i < ids.size(); ++i) std::swap(ids[i], ids[fixture.below(static_cast<int64_t>(i) + 1)]);
+    for (const QuantType type : {QuantType::kQ8_0, QuantType::kBF16, QuantType::kF16}) {
+      fixture.trying(info_of(type)->name, ", ", ids.size(), " pairs");
+      const Experts experts{random_blocks(fixture, *info_of(type), int64_t{3} * 70, 96), 3};
+      check_moe(fixture, experts, experts.place(fixture).weight, 2, ids);
+      fixture.expect_kernel("xmx_emulated", "xmx2d_matmul");
+    }
+  }
+});
+
 const Case kManyExperts("quantized_moe: 1024 experts and more, and 65536 tokens", [](Fixture& fixture) {
   for (const auto& [count, tokens] : {std::pair<int64_t, int64_t>{1024, 65536}, {1024, 700}, {5000, 300}}) {
     fixture.trying(count, " experts, ", tokens, " tokens");

@@ -20,6 +20,7 @@ struct Problem {
   Values sinks = {};
   Values q = {};
   Paged paged = {};
+  bool is_batch_invariant = false;
 
   int64_t heads() const { return key_heads * group; }
   Dims shape() const { return {std::ssize(lengths), queries, heads(), size}; }
@@ -92,8 +93,10 @@ struct Problem {
                         fixture.input(fixture.pick(kFloatTypes), {std::ssize(sinks)}, sinks, layout)};
     AttentionOptions all = options;
     if (!sinks.empty()) all.sinks = in[3];
-    return fixture.attempt(
-        [&](const Context& context) { return paged_attention(context, out, in[0], caches, {in[1], in[2]}, all); });
+    return fixture.attempt([&](Context context) {
+      context.batch_invariant = is_batch_invariant;
+      return paged_attention(context, out, in[0], caches, {in[1], in[2]}, all);
+    });
   }
 
   void check(Fixture& fixture, Layout layout = Layout::kDense) const {
@@ -150,6 +153,34 @@ const Case kOptions("paged_attention: windows, caps and sinks", [](Fixture& fixt
       }
     }
   }
+});
+
+const Case kXmxTiles("paged_attention: around XMX's tiles", [](Fixture& fixture) {
+  using Sizes = std::array<int64_t, 4>;
+  for (const auto& [size, queries, group, page_size] :
+       {Sizes{32, 1, 17, 16}, {96, 3, 5, 17}, {128, 1, 1, 32}, {256, 4, 4, 24}, {32, 43, 3, 100}}) {
+    for (const DType dtype : {kBFloat16, kFloat16}) {
+      Problem problem{dtype, dtype, queries, 2, group, size, page_size, {15, 16, 17, 31, 32, 33, 0, 150}};
+      if (dtype == kFloat16) problem.options.window = 21;
+      problem.fill(fixture).check(fixture, fixture.pick(std::array{Layout::kDense, Layout::kSliced}));
+      fixture.expect_kernel("xmx_emulated", "xmx2d_flash");
+    }
+  }
+});
+
+const Case kInvariant("paged_attention: batch invariance", [](Fixture& fixture) {
+  Problem problem{kBFloat16, kBFloat16, 2, 2, 2, 64, 16, {900, 2000, 3}};
+  problem.fill(fixture).is_batch_invariant = true;
+  const auto first_sequence = [&] {
+    const Tensor out = fixture.output(kBFloat16, problem.shape());
+    expect_ok(problem.attempt(fixture, out));
+    Values values = out.values();
+    values.resize(values.size() / 3);
+    return values;
+  };
+  const Values together = first_sequence();
+  problem.lengths = {900, 0, 0};
+  expect_equal(first_sequence(), together);
 });
 
 const Case kShares("paged_attention: long, ragged and many sequences", [](Fixture& fixture) {
