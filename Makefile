@@ -9,6 +9,8 @@ TEST_SEED ?= 0
 PYTEST_FLAGS ?= -n 2
 COMPILERS ?= $(HOME)/.cache/ferrule/compilers
 TIDY_PASSES ?= $(HOME)/.cache/ferrule/tidy
+ISA_PASSES ?= $(HOME)/.cache/ferrule/isa
+ISA_FILES ?=
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 
@@ -102,10 +104,9 @@ sycl-asan: $(BUILD)/installed
 	$(BIN)/cmake --build build/sycl-asan
 	build/sycl-asan/lib/ferrule-conformance --backend sycl
 
-intel-isa: $(BUILD)/installed
+intel-isa: build
 	scripts/install_ocloc.sh
-	$(BIN)/cmake --preset cpp --log-level=WARNING -DFERRULE_SYCL=ON
-	PATH="$$HOME/.cache/ferrule/ocloc/bin:$$PATH" $(BIN)/python scripts/check_intel_isa.py build/cpp
+	PATH="$$HOME/.cache/ferrule/ocloc/bin:$$PATH" $(BIN)/python scripts/check_intel_isa.py $(BUILD) $(ISA_PASSES) --only="$(ISA_FILES)"
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 neon: $(BUILD)/installed

@@ -1,23 +1,54 @@
 """Compiles the SYCL kernels ahead of time for Intel's GPUs, and fails unless their machine code is as it should be."""
 
+import argparse
 import os
 import re
-import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-SOURCES = Path(__file__).parents[1] / "src/backends/sycl"
-# Each GPU's name for ocloc, and the files whose kernels it runs.
-GPUS = {
-    "Battlemage": ("bmg-g21", ("sub_group_16", "xmx_16")),
-    "Alchemist": ("acm-g10", ("sub_group_16", "xmx_8")),
-    "Ponte Vecchio": ("pvc", ("sub_group_16", "xmx_16")),
+from passes import passes
+from sources import ROOT
+
+# Each GPU's name for ocloc.
+GPUS = {"Battlemage": "bmg-g21", "Ponte Vecchio": "pvc", "Alchemist": "acm-g10"}
+# A prefetch is a load with no destination.
+INSTRUCTIONS = {
+    "dp4a": r"dp4a\b",
+    "dpas": r"dpas\b",
+    "2D block load": r"load_block2d\S* +\S+ +r\d",
+    "2D block prefetch": r"load_block2d\S* +\S+ +null",
+    "2D block store": r"store_block2d\b",
 }
-# The instruction that each kind of kernel must contain.
-REQUIRED = {r"^Matvec<": "dp4a", r"XmxMainloop": "dpas", r"XmxTile": "dpas"}
+STREAMS = ("dpas", "2D block load", "2D block prefetch")
+
+
+@dataclass(frozen=True)
+class Source:
+    gpus: tuple[str, ...]
+    required: dict[str, tuple[str, ...]]
+    """For each pattern of kernel names, the instructions that those kernels must contain."""
+
+
+TILES: dict[str, tuple[str, ...]] = {"XmxMainloop": ("dpas",), "XmxTile": ("dpas",)}
+SOURCES = {
+    "sub_group_16": Source(tuple(GPUS), {"^Matvec<": ("dp4a",)}),
+    "xmx2d": Source(
+        ("Battlemage", "Ponte Vecchio"),
+        {
+            "^Xmx2dGemm<": (*STREAMS, "2D block store"),
+            "^Xmx2dFlash<": STREAMS,
+            "^Xmx2dScan": (*STREAMS, "2D block store"),
+            "FragmentTile": ("dpas",),
+        },
+    ),
+    "xmx_16": Source(("Battlemage", "Ponte Vecchio"), TILES),
+    "xmx_8": Source(("Alchemist",), TILES),
+}
 
 
 @dataclass(frozen=True)
@@ -32,28 +63,30 @@ class Kernel:
             raise ValueError(f"the dump of {self.name} has no instruction count")
         return int(found[1])
 
-    def faults(self) -> list[str]:
+    def faults(self, source: Source) -> list[str]:
         spill = re.search(r"^//\.spill size (\d+)", self.assembly, re.MULTILINE)
         faults = [f"spills {spill[1]} bytes"] if spill and int(spill[1]) > 0 else []
-        for pattern, instruction in REQUIRED.items():
-            if re.search(pattern, self.name) and not re.search(
-                rf"^[^/\n]*\b{instruction}\b", self.assembly, re.MULTILINE
-            ):
-                faults.append(f"has no {instruction}")
-        return faults
+        wanted = [each for pattern, names in source.required.items() if re.search(pattern, self.name) for each in names]
+        return faults + [
+            f"has no {name}"
+            for name in wanted
+            if not re.search(rf"^[^/\n]*\b{INSTRUCTIONS[name]}", self.assembly, re.MULTILINE)
+        ]
 
 
-def faults_of(kernels: list[Kernel]) -> list[str]:
-    faults = [f"{kernel.name} {fault}" for kernel in kernels for fault in kernel.faults()]
-    absent = [pattern for pattern in REQUIRED if not any(re.search(pattern, kernel.name) for kernel in kernels)]
+def faults_of(kernels: list[Kernel], source: Source) -> list[str]:
+    faults = [f"{kernel.name} {fault}" for kernel in kernels for fault in kernel.faults(source)]
+    absent = [pattern for pattern in source.required if not any(re.search(pattern, each.name) for each in kernels)]
     return faults + [f"no kernel matches {pattern}" for pattern in absent]
 
 
 def short_name(symbol: str) -> str:
     name = subprocess.check_output(["c++filt", symbol], text=True)
     body = name.partition("Entry<")[2].rpartition(">")[0]
+    if "OnUnit<" in body:
+        body = body.partition("XeUnit, ")[2].rpartition(">")[0]
     return (
-        re.sub(r"ferrule::|\w+::Simt<\d+>::MatvecTuning|intel::Simt<\d+>,? ?|\w+::", "", body)
+        re.sub(r"ferrule::|\w+::Simt<\d+>::MatvecTuning|intel::(Simt<\d+>|XeUnit),? ?|\w+::", "", body)
         .replace(", >", ">")
         .replace("<>", "")
         .replace(" >", ">")
@@ -77,45 +110,62 @@ def read_kernels(dump: Path) -> list[Kernel]:
     return sorted(kernels.values(), key=lambda kernel: kernel.name)
 
 
-def run(command: list[str | Path], **variables: str) -> None:
+def run(command: list[str | Path], **variables: str) -> str:
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     if result.returncode != 0:
         sys.exit(result.stdout + result.stderr)
+    return result.stdout
 
 
-def main(build: Path) -> int:
-    compiler = [*(build / "sycl_command.txt").read_text().split(";"), "-fsycl-targets=spir64_gen"]
-    folder = build.absolute() / "isa"
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+def check(compiler: list[str], stem: str) -> list[str] | None:
+    """Prints the instruction counts and the faults. Returns the files that were read, or None if there are faults."""
+    source = SOURCES[stem]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        code = folder / "code.o"
+        run([*compiler, "-MMD", "-MF", folder / "read", "-c", ROOT / f"src/backends/sycl/{stem}.cpp", "-o", code])
+        read = [word for word in (folder / "read").read_text().split() if Path(word).is_relative_to(ROOT)]
 
-    def compile_source(stem: str) -> None:
-        run([*compiler, "-c", SOURCES / f"{stem}.cpp", "-o", folder / f"{stem}.o"])
+        def compile_for(gpu: str) -> list[Kernel]:
+            device = GPUS[gpu]
+            options = ["-fsycl-device-code-split=per_source", "-Xs", f"-device {device}", "-shared"]
+            dump = {
+                "IGC_ShaderDumpEnable": "1",
+                "IGC_ShaderDumpRegexFilter": r"\.asm$",
+                "IGC_DumpToCustomDir": str(folder / device),
+            }
+            run([*compiler, *options, code, "-o", folder / f"{device}.so"], **dump)
+            return read_kernels(folder / device)
 
-    def compile_for(gpu: str) -> list[Kernel]:
-        device, stems = GPUS[gpu]
-        objects = [folder / f"{stem}.o" for stem in stems]
-        options = ["-fsycl-device-code-split=per_source", "-Xs", f"-device {device}", "-shared"]
-        dump = {
-            "IGC_ShaderDumpEnable": "1",
-            "IGC_ShaderDumpRegexFilter": r"\.asm$",
-            "IGC_DumpToCustomDir": str(folder / device),
-        }
-        run([*compiler, *options, *objects, "-o", folder / f"{device}.so"], **dump)
-        return read_kernels(folder / device)
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            results = dict(zip(source.gpus, pool.map(compile_for, source.gpus), strict=True))
 
-    with ThreadPoolExecutor(len(GPUS)) as pool:
-        list(pool.map(compile_source, {stem for _, stems in GPUS.values() for stem in stems}))
-        results = dict(zip(GPUS, pool.map(compile_for, GPUS), strict=True))
+    counts = [{kernel.name: kernel.instructions for kernel in kernels} for kernels in results.values()]
+    print(f"{f'instructions in {stem}':52}", *(f"{gpu:>14}" for gpu in results))
+    for kernel in sorted({kernel for column in counts for kernel in column}):
+        print(f"{kernel:52}", *(f"{column.get(kernel, '-'):>14}" for column in counts))
+    faults = [f"{gpu}: {fault}" for gpu, kernels in results.items() for fault in faults_of(kernels, source)]
+    print(*faults, sep="\n", flush=True)
+    return None if faults else [*(word for word in read if Path(word).is_file()), __file__]
 
-    counts = {gpu: {kernel.name: kernel.instructions for kernel in kernels} for gpu, kernels in results.items()}
-    print(f"{'instructions':52}", *(f"{gpu:>14}" for gpu in GPUS))
-    for name in sorted({name for column in counts.values() for name in column}):
-        print(f"{name:52}", *(f"{column.get(name, '-'):>14}" for column in counts.values()))
-    faults = [f"{gpu}: {fault}" for gpu, kernels in results.items() for fault in faults_of(kernels)]
-    print(*faults or ["No kernel spills; matrix-vector kernels have dp4a, and matrix kernels dpas."], sep="\n")
-    return 1 if faults else 0
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path)
+    parser.add_argument("passes", type=Path, help="the folder that remembers the files that have passed")
+    parser.add_argument("--only", default="", metavar="PREFIX", help="of the files' names, such as xmx")
+    options = parser.parse_args()
+    command = options.build / "sycl_command.txt"
+    if not command.exists():
+        sys.exit(f"{options.build} has no SYCL module; see scripts/install_sycl.sh")
+    # The command has the linker's options too.
+    compiler = [*command.read_text().split(";"), "-fsycl-targets=spir64_gen", "-Wno-unused-command-line-argument"]
+    versions = run([compiler[0], "--version"]) + run(["ocloc", "--version"])
+    stems = [stem for stem in SOURCES if stem.startswith(options.only)]
+    clean = sum(passes(options.passes, [versions, *compiler, stem], partial(check, compiler, stem)) for stem in stems)
+    print(f"Intel's machine code: {clean} of {len(stems)} files have no spills and all their instructions")
+    return 0 if 0 < clean == len(stems) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main())

@@ -1,7 +1,7 @@
 import passes
 import public_surface
 import support_table
-from check_intel_isa import Kernel, faults_of
+from check_intel_isa import SOURCES, Kernel, faults_of
 
 
 def test_nothing_leaves_the_public_surface():
@@ -15,14 +15,30 @@ def test_the_support_table_is_current():
     assert support_table.updated(page) == page
 
 
+def test_the_isa_check_wants_block_loads_and_prefetches():
+    lines = {
+        "dpas": "  dpas.8x8 (16|M0) r1:f",
+        "2D block load": "  load_block2d.ugm.d32t.a64 (1|M0)  r12:8 [r9:1]",
+        "2D block prefetch": "  load_block2d.ugm.d16.a64.ca.ca (1|M0)  null:0 [r9:1]",
+        "2D block store": "  store_block2d.ugm.d16.a64 (1|M0)  [r9:1] r12:4",
+    }
+    others = [
+        Kernel(name, "\n".join(lines.values())) for name in ("Xmx2dFlash<Half>", "Xmx2dScan", "Solve<FragmentTile>")
+    ]
+    for missing in lines:
+        gemm = Kernel("Xmx2dGemm<FloatWeights>", "\n".join(line for name, line in lines.items() if name != missing))
+        assert faults_of([gemm, *others], SOURCES["xmx2d"]) == [f"{gemm.name} has no {missing}"]
+
+
 def test_the_isa_check_finds_each_fault():
     matvec = Kernel("Matvec<Q4_0, 1>", "//.instCount 1\n  dp4a (16|M0) r1.0<1>:d")
     matrix = Kernel("TiledGemm<XmxMainloop<16> >", "//.instCount 1\n  dpas.8x8 (16|M0) r1:f")
     flash = Kernel("FlashTiles<XmxTile<16>, MlaDecodeArgs>", matrix.assembly)
-    assert faults_of([matvec, matrix, flash]) == []
-    assert faults_of([matvec, flash]) == ["no kernel matches XmxMainloop"]
-    assert faults_of([flash, Kernel(matvec.name, "// dp4a"), Kernel(matrix.name, "//.spill size 64\n  mad")]) == [
-        f"{matvec.name} has no dp4a",
+    plain, tiles = SOURCES["sub_group_16"], SOURCES["xmx_16"]
+    assert faults_of([matvec], plain) == faults_of([matrix, flash], tiles) == []
+    assert faults_of([flash], tiles) == ["no kernel matches XmxMainloop"]
+    assert faults_of([Kernel(matvec.name, "// dp4a")], plain) == [f"{matvec.name} has no dp4a"]
+    assert faults_of([flash, Kernel(matrix.name, "//.spill size 64\n  mad")], tiles) == [
         f"{matrix.name} spills 64 bytes",
         f"{matrix.name} has no dpas",
     ]
