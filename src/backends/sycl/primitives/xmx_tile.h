@@ -21,6 +21,7 @@ class XmxTile {
                           int steps, simt::LocalTiles<float> room) {
     constexpr auto kOrder = kTransposes ? matrix::layout::col_major : matrix::layout::row_major;
     const sycl::sub_group group = simt.item.get_sub_group();
+    if (steps <= 0) return;  // A loop that may be skipped can crash the CPU device's compiler for AMX.
     FERRULE_UNROLL
     for (int part = 0; part < kParts; ++part) {
       matrix::joint_matrix<sycl::sub_group, float, matrix::use::accumulator, kXmxHeight, kColumns> product;
