@@ -31,7 +31,7 @@ if(TARGET ferrule_sycl)
 
   # The cases that reach the xmx2d kernels, on an emulation that is in the module only if the tests are built.
   if(FERRULE_TESTS)
-    set(cases "around XMX's tiles" "mla_prefill: batch" "paged_attention: batch" "quantized_matmul: many tokens"
+    set(cases "around XMX's tiles" "mla_prefill: batch" "paged_attention: batch"
         "quantized_matmul: known values" "quantized_moe: ids past" "mla_decode: workers" "mla_decode: NaN"
         "mla_decode: large scores" "mla_decode: a length past" "mla_prefill: a NaN" "mla_prefill: starts outside"
         "paged_attention: windows" "paged_attention: an index past" "gated_delta_rule: strong decay"

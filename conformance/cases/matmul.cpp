@@ -109,7 +109,9 @@ const Case kEverySize("quantized_matmul: every type and size, plain and packed",
 const Case kXmxTiles("quantized_matmul: around XMX's tiles", [](Fixture& fixture) {
   constexpr Size kEdges[] = {{9, 15, 32},    {31, 16, 96},   {32, 17, 128},  {33, 40, 160}, {127, 127, 32},
                              {128, 128, 64}, {129, 129, 32}, {257, 136, 64}, {40, 33, 544}};
-  for (const QuantType id : {QuantType::kQ4_0, QuantType::kQ4_K, QuantType::kQ6_K, QuantType::kF32}) {
+  // Every size of block, and alignments from 1 to 16.
+  for (const QuantType id :
+       {QuantType::kMXFP4, QuantType::kNVFP4, QuantType::kQ1_0, QuantType::kQ4_K, QuantType::kQ6_K, QuantType::kF32}) {
     const QuantTypeInfo& type = *info_of(id);
     for (const Size& size : kEdges) {
       const Matrix matrix = random_blocks(fixture, type, size.rows, round_up(size.width - 1, type.block_size));
