@@ -14,7 +14,7 @@ namespace ferrule::simt {
 /// A work-group (block) has one head of one chunk. A thread holds some channels of one token.
 template <class Simt, class Tile>
 struct SolveChannels : DeltaChunks {
-  static constexpr int kMaxThreads = kSubGroups * Simt::kLanes;
+  static constexpr int kMaxThreads = kUsualThreads;  // At any width: with fewer, a thread's share spills on Alchemist.
   static constexpr int kCoreThreads = 3 * kMaxThreads;
   static constexpr bool kDependentLaunch = true;
   static constexpr bool kWantsRegisters = true;
