@@ -8,12 +8,12 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from passes import passes
 from sources import ROOT
 
+CORES = len(os.sched_getaffinity(0))
 # Each GPU's name for ocloc.
 GPUS = {"Battlemage": "bmg-g21", "Ponte Vecchio": "pvc", "Alchemist": "acm-g10"}
 # A prefetch is a load with no destination.
@@ -137,15 +137,15 @@ def check(compiler: list[str], stem: str) -> list[str] | None:
             run([*compiler, *options, code, "-o", folder / f"{device}.so"], **dump)
             return read_kernels(folder / device)
 
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        with ThreadPoolExecutor(CORES) as pool:
             results = dict(zip(source.gpus, pool.map(compile_for, source.gpus), strict=True))
 
     counts = [{kernel.name: kernel.instructions for kernel in kernels} for kernels in results.values()]
-    print(f"{f'instructions in {stem}':52}", *(f"{gpu:>14}" for gpu in results))
-    for kernel in sorted({kernel for column in counts for kernel in column}):
-        print(f"{kernel:52}", *(f"{column.get(kernel, '-'):>14}" for column in counts))
+    table = [(f"instructions in {stem}", list(results))]
+    table += [(name, [str(column.get(name, "-")) for column in counts]) for name in sorted(set().union(*counts))]
     faults = [f"{gpu}: {fault}" for gpu, kernels in results.items() for fault in faults_of(kernels, source)]
-    print(*faults, sep="\n", flush=True)
+    lines = [f"{name:52}" + "".join(f"{cell:>15}" for cell in cells) for name, cells in table]
+    print("\n".join([*lines, *faults, ""]), flush=True)
     return None if faults else [*(word for word in read if Path(word).is_file()), __file__]
 
 
@@ -162,7 +162,12 @@ def main() -> int:
     compiler = [*command.read_text().split(";"), "-fsycl-targets=spir64_gen", "-Wno-unused-command-line-argument"]
     versions = run([compiler[0], "--version"]) + run(["ocloc", "--version"])
     stems = [stem for stem in SOURCES if stem.startswith(options.only)]
-    clean = sum(passes(options.passes, [versions, *compiler, stem], partial(check, compiler, stem)) for stem in stems)
+
+    def is_clean(stem: str) -> bool:
+        return passes(options.passes, [versions, *compiler, stem], lambda: check(compiler, stem))
+
+    with ThreadPoolExecutor(CORES) as pool:
+        clean = sum(pool.map(is_clean, stems))
     print(f"Intel's machine code: {clean} of {len(stems)} files have no spills and all their instructions")
     return 0 if 0 < clean == len(stems) else 1
 
