@@ -17,8 +17,8 @@ execute_process(COMMAND g++ -print-libgcc-file-name OUTPUT_VARIABLE libgcc OUTPU
 cmake_path(GET libgcc PARENT_PATH gcc_dir)
 
 # The system's libstdc++ is the one that programs load, whatever came with the compiler. Without the precise model and
-# the two -foffload flags, divisions are approximate and quantised bytes differ. Only device code passes wide vectors, so
-# the host's ABI for them does not matter.
+# the two -foffload flags, divisions are approximate and quantised bytes differ. Only device code passes wide vectors,
+# so the host's ABI for them does not matter.
 set(sycl_flags
     -fsycl -std=c++20 -O2 -fPIC -fvisibility=hidden -Wall -Wno-psabi --sysroot=/ --gcc-install-dir=${gcc_dir}
     -fp-model=precise -ffp-contract=off -Wno-overriding-option -foffload-fp32-prec-div -foffload-fp32-prec-sqrt
