@@ -112,7 +112,7 @@ const Case kPrompts("attention: prompts that fill several blocks of queries", []
   for (const int64_t queries : {86, 130}) {
     Problem problem{fixture.pick(kFloatTypes), queries, 2, 3, 24, 150, {150, 131}};
     if (queries == 130) problem.options.window = 37;
-    problem.check(fixture);
+    problem.fill(fixture).check(fixture);
   }
 });
 
