@@ -144,6 +144,7 @@ struct WgmmaDecode {
     publish_writes();
     tile_barrier();
     hand_over(tile, softmax.finish(work, block, top(), is_bad, true));
+    barrier_of<2, kWarpGroup>();  // Without it, racecheck does not see that the next barrier orders this write.
     tile_barrier();
   }
 
