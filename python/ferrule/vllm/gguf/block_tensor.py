@@ -31,6 +31,7 @@ class BlockTensor(Tensor):
     store: Store
     starts: Tensor
     columns: Tensor
+    finished: Any  # What the layers that share it compute with, once it is loaded.
     __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]
 
     @staticmethod
@@ -138,7 +139,7 @@ class BlockTensor(Tensor):
         return self.floats().view(shape)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         tensor, arguments, named = args[0], args[1:], kwargs or {}
         if isinstance(tensor, BlockTensor):
             if func in (_aten.view.default, _aten._unsafe_view.default):

@@ -30,7 +30,8 @@ def _groups() -> list[tuple[Any, Any, Tensor]] | None:
 
 def step_tensors() -> tuple[Any, list[Tensor]]:
     """What tells this step's recording from others, and the tensors to give it."""
-    key, tensors = [], []
+    key: list[Any] = []
+    tensors: list[Tensor] = []
     for layer, metadata, slots in _groups() or ():
         (run,) = runs_in(metadata)
         key += run.tokens.stop, run.block_table.shape, slots.shape, layer.kv_cache.data_ptr()

@@ -37,8 +37,8 @@ class _ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._members = [each.values() for module in modules for each in (module._modules, module._parameters)]
-        self._members += [module._buffers.values() for module in modules if module._buffers]
+        self._members: list[Any] = [module._buffers.values() for module in modules if module._buffers]
+        self._members += [each.values() for module in modules for each in (module._modules, module._parameters)]
         self._objects = list(chain(*self._members))
         self._tensors = [each for each in self._objects if isinstance(each, Tensor)]
         self._settings = self._read_settings()
