@@ -19,23 +19,12 @@ from tiny_models import original_model, write_gguf
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LATENTS = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-# As in DeepSeek's checkpoints. Without it vLLM's CPU engine disagrees with Transformers, with or without the plug-in.
-YARN = {
-    "rope_type": "yarn",
-    "factor": 4.0,
-    "original_max_position_embeddings": 64,
-    "mscale": 0.7,
-    "mscale_all_dim": 0.7,
-}
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64, "moe_intermediate_size": 64}
 DELTA = WIDE | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4}
 MODELS = {
     "llama": (WIDE, {"rms_norm", "add_rms_norm"}),
     "qwen35": (DELTA, {"add_rms_norm", "gated_rms_norm", "causal_conv1d", "gated_delta_rule"}),
-    "deepseek_v2": (
-        WIDE | LATENTS | {"rope_parameters": YARN},
-        {"add_rms_norm", "mla_write_cache", "mla_prefill", "mla_decode"},
-    ),
+    "deepseek_v2": (WIDE | LATENTS, {"add_rms_norm", "mla_write_cache", "mla_prefill", "mla_decode"}),
 }
 OPTIONS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 256, "kv_cache_memory_bytes": 1 << 28}
 NEW_TOKENS = 12
@@ -102,7 +91,9 @@ def test_a_random_model(generate, tmp_path, architecture, ranks):
 def test_a_model_that_vllm_alone_cannot_run_here(generate, tmp_path, name, op):
     original, prompts = WHOLE_MODELS[name][0](), [ids[:100] for ids in random_prompts()]
     original.save_pretrained(tmp_path)
-    result = generate(tmp_path, prompts, max_model_len=128, enable_prefix_caching=False)
+    # In one process, vLLM 0.33 cannot start a worker once Kimi's module has imported numba.
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    result = generate(tmp_path, prompts, variables=variables, max_model_len=128, enable_prefix_caching=False)
     assert op in result["ops"][0]
     assert_greedy(result, original, prompts, 2e-3)
 

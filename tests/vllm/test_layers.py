@@ -7,6 +7,7 @@ from vllm.model_executor.layers.attention.mla_attention import _DecodeConcatQuan
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm, RMSNormGated
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+from vllm.model_executor.layers.rotary_embedding import get_rope
 
 import ferrule
 
@@ -133,3 +134,19 @@ def test_compiled_code_keeps_vllm_s_op_for_its_fusions(configure, custom_ops, co
         assert not calls
         torch.testing.assert_close(got, layer(*inputs))
     assert len(calls) == count
+
+
+def test_the_rotary_kernel_for_the_cpu_gets_a_row_for_each_token(configure, monkeypatch):
+    configure()
+    layer, positions = get_rope(8, 64, dtype=torch.float32), torch.tensor([5, 9, 2])
+
+    def kernel(positions, query, key, *_):
+        assert query.dim() == key.dim() == 2
+        for given, rotated in zip((query, key), layer.forward_native(positions, query, key), strict=True):
+            given.copy_(rotated)
+
+    monkeypatch.setattr("vllm._custom_ops.rotary_embedding", kernel)
+    q, k = torch.randn(3, 4, 24)[..., 16:], torch.randn(3, 40)[:, None, 32:]
+    expected = layer.forward_native(positions, q.clone(), k.clone())
+    torch.testing.assert_close(layer.forward_cpu(positions, q, k), expected)
+    torch.testing.assert_close((q, k), expected)

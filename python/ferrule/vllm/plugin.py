@@ -46,6 +46,10 @@ def _prepare() -> str | None:
     if not (current_platform.is_cpu() or current_platform.is_cuda() or current_platform.is_xpu()):
         return f"there are no kernels for {type(current_platform).__name__}"
     invariance.install()
+    if current_platform.is_cpu():
+        from ferrule.vllm import cpu_rope
+
+        cpu_rope.install()
     return None
 
 
