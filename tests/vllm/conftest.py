@@ -8,6 +8,7 @@ import vllm.v1.worker.cpu.shm  # noqa: F401 - as in a worker, it makes `torch.ac
 from vllm.config import set_current_vllm_config
 from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.models import registry
 from vllm.plugins import load_general_plugins
 
@@ -35,6 +36,7 @@ def configure(tmp_path, tmp_path_factory):
         defaults = {"model": str(tmp_path), "skip_tokenizer_init": True, "dtype": "float32", "enforce_eager": True}
         with patch("vllm.triton_utils.HAS_TRITON", True):  # The runner needs it on x86, but no layer does.
             config = EngineArgs(**defaults | options).create_engine_config()
+        rotary_embedding._ROPE_DICT.clear()  # Its layers keep the kernels that an earlier config chose.
         stack.enter_context(set_current_vllm_config(config))
         if not torch.distributed.is_initialized():
             init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('group')}/store", 0, "gloo")

@@ -32,5 +32,5 @@ class FerruleKDA(DeltaRule, KimiGatedDeltaNetAttention):
 def install(part: str) -> None:
     FerruleKDA.install("_forward")
     if current_platform.is_cpu():
-        # vLLM would take its class for NVIDIA, whose latent attention calls CUDA kernels. This one has generic layers.
-        ModelRegistry.register_model("KimiLinearForCausalLM", "vllm.models.kimi_k3.amd.linear:KimiLinearForCausalLM")
+        # By name, so that only a process with this model imports it.
+        ModelRegistry.register_model("KimiLinearForCausalLM", "ferrule.vllm.layers.kimi_linear:KimiLinearForCausalLM")
