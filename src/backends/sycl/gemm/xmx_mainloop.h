@@ -22,8 +22,10 @@ template <int kColumns>
 class XmxMainloop : public Tile {
  public:
   FERRULE_INLINE explicit XmxMainloop(const Simt<kColumns>& simt) {
+    // The CPU device's compiler for AMX merges two equal tiles, and then loses one at a barrier. So the zeros differ.
     FERRULE_UNROLL
-    for (auto& sums : sums_) matrix::joint_matrix_fill(simt.item.get_sub_group(), sums, 0.0F);
+    for (int i = 0; i < kParts; ++i)
+      matrix::joint_matrix_fill(simt.item.get_sub_group(), sums_[i], i == 0 ? 0.0F : -0.0F);
   }
 
   FERRULE_INLINE void add(const Simt<kColumns>& simt, const BFloat16* x, const BFloat16* weight, int pitch) {
