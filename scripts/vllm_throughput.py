@@ -1,6 +1,6 @@
 """Prints vLLM's throughput with the plug-in, beside vLLM alone or, for a GGUF file, beside llama.cpp.
 
-A config's JSON file stands for random weights.
+Each time is the best of the rounds. A config's JSON file stands for random weights.
 """
 
 import argparse
@@ -8,11 +8,12 @@ import json
 import multiprocessing
 import os
 import random
-import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -24,29 +25,50 @@ from ferrule.bench.models.job import LLAMA_CPP, Job
 Times = dict[int, tuple[float, float]]
 
 
-def vllm_times(model: str, options: argparse.Namespace, disabled: str) -> Times:
-    os.environ.update(FERRULE_VLLM_DISABLE=disabled, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
-    from vllm import LLM, SamplingParams
+class Engine:
+    """Its methods run in a process of its own, since the plug-in's parts are chosen once for a process."""
 
-    length = options.prompt_tokens + options.new_tokens
-    defaults = {"dtype": "bfloat16", "max_model_len": length, "kv_cache_memory_bytes": 1 << 31}
-    weights = {"load_format": "dummy"} if options.model.endswith(".json") else {}
-    llm = LLM(model, skip_tokenizer_init=True, **defaults | weights | options.engine)
+    llm: Any
 
-    def seconds(requests: int, new_tokens: int) -> float:
+    @classmethod
+    def start(cls, model: str, options: argparse.Namespace, disabled: str) -> None:
+        os.environ.update(FERRULE_VLLM_DISABLE=disabled, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
+        from vllm import LLM
+
+        length = options.prompt_tokens + options.new_tokens
+        defaults = {"dtype": "bfloat16", "max_model_len": length, "kv_cache_memory_bytes": 1 << 31}
+        weights = {"load_format": "dummy"} if options.model.endswith(".json") else {}
+        cls.llm = LLM(model, skip_tokenizer_init=True, **defaults | weights | options.engine)
+
+    @classmethod
+    def seconds(cls, requests: int, prompt_tokens: int, new_tokens: int) -> float:
+        from vllm import SamplingParams
+
         greedy = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
-        prompts = [random.choices(range(3, 250), k=options.prompt_tokens) for _ in range(requests)]
+        prompts = [random.choices(range(3, 250), k=prompt_tokens) for _ in range(requests)]
         start = time.perf_counter()
-        llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
+        cls.llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
         return time.perf_counter() - start
 
-    def median(requests: int, new_tokens: int) -> float:
-        return statistics.median(seconds(requests, new_tokens) for _ in range(options.rounds))
 
-    times = {}
-    for requests in options.requests:
-        seconds(requests, min(options.new_tokens, 8))  # Warms up.
-        times[requests] = median(requests, 1), median(requests, options.new_tokens)
+def vllm_times(model: str, options: argparse.Namespace, *disabled: str) -> list[Times]:
+    """The engines take turns, so that a busy host slows them alike."""
+    times: list[Times] = [{} for _ in disabled]
+    with ExitStack() as stack:
+        engines = [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in disabled]
+        for engine, parts in zip(engines, disabled, strict=True):
+            engine.submit(Engine.start, model, options, parts).result()
+
+        def best(requests: int, new_tokens: int, rounds: int) -> list[float]:
+            sizes = requests, options.prompt_tokens, new_tokens
+            found = [[engine.submit(Engine.seconds, *sizes).result() for engine in engines] for _ in range(rounds)]
+            return [min(each) for each in zip(*found, strict=True)]
+
+        for requests in options.requests:
+            best(requests, min(options.new_tokens, 8), 1)  # Warms up.
+            firsts, lasts = (best(requests, count, options.rounds) for count in (1, options.new_tokens))
+            for each, first, last in zip(times, firsts, lasts, strict=True):
+                each[requests] = first, last
     return times
 
 
@@ -58,13 +80,8 @@ def llama_cpp_times(options: argparse.Namespace) -> Times:
         llama_cpp.check(job)
         if "error" in (found := llama_cpp.measure(job)):
             raise RuntimeError(found["error"])
-        times[requests] = statistics.median(found["time_to_first_token"]), statistics.median(found["end_to_end_time"])
+        times[requests] = min(found["time_to_first_token"]), min(found["end_to_end_time"])
     return times
-
-
-def in_own_process(model: str, options: argparse.Namespace, disabled: str) -> Times:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(vllm_times, model, options, disabled).result()
 
 
 def report(options: argparse.Namespace, peer: str, theirs: Times, ours: Times) -> None:
@@ -101,9 +118,10 @@ def main() -> None:
             config = AutoConfig.for_model(**json.loads(Path(model).read_text()) | options.config)
             config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
             config.save_pretrained(model := folder)
-        is_gguf = model.endswith(".gguf")
-        theirs = llama_cpp_times(options) if is_gguf else in_own_process(model, options, "all")
-        report(options, "llama.cpp" if is_gguf else "vLLM alone", theirs, in_own_process(model, options, ""))
+        if model.endswith(".gguf"):
+            report(options, "llama.cpp", llama_cpp_times(options), *vllm_times(model, options, ""))
+        else:
+            report(options, "vLLM alone", *vllm_times(model, options, "all", ""))
 
 
 if __name__ == "__main__":
