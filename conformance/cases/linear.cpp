@@ -49,6 +49,11 @@ const Case kSizes("linear: no operand is rounded, at any size", [](Fixture& fixt
   }
 });
 
+const Case kManyTokens("linear: enough tokens for each thread to take its own", [](Fixture& fixture) {
+  for (const Layout layout : {Layout::kDense, Layout::kSliced})
+    check_linear(fixture, kBFloat16, kBFloat16, 1565, 515, 22, layout);
+});
+
 // A width that is no multiple of 32 ends within a block load. Sliced rows have NaN after that end.
 const Case kXmxTiles("linear: around XMX's tiles", [](Fixture& fixture) {
   constexpr int64_t kShapes[][3] = {{9, 63, 32},    {31, 64, 40},   {32, 65, 56},   {33, 72, 136},

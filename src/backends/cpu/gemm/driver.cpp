@@ -38,18 +38,43 @@ int64_t least_panels(const GemmSteps& gemm, const MatmulArgs& args, const Expert
   return ceil_div(panels, threads * max_of<int64_t>(ceil_div(panels, threads * kRowChunkPanels), 2));
 }
 
+void prepare_range(const GemmSteps& gemm, const Prepared& prepared, const Rows& x, int64_t first, int64_t token,
+                   int64_t end_token) {
+  for (; gemm.prepare_group != nullptr && token + kPreparedGroup <= end_token; token += kPreparedGroup) {
+    const uint8_t* rows[kPreparedGroup];
+    for (int64_t i = 0; i < kPreparedGroup; ++i) rows[i] = x.row(first + token + i);
+    gemm.prepare_group(prepared, token, rows);
+  }
+  for (; token < end_token; ++token) gemm.prepare(prepared, token, x.row(first + token), x.dtype);
+}
+
 void prepare_tokens(const GemmSteps& gemm, const Prepared& prepared, const Rows& x, int64_t first, const Queue& queue) {
   const int64_t unit = gemm.prepare_group != nullptr ? kPreparedGroup : 1;
   parallel_for(queue, ceil_div(prepared.tokens, unit), 4 * unit * x.width, [&](int64_t begin, int64_t end) {
-    int64_t token = begin * unit;
-    const int64_t end_token = min_of(end * unit, prepared.tokens);
-    for (; unit > 1 && token + unit <= end_token; token += unit) {
-      const uint8_t* rows[kPreparedGroup];
-      for (int64_t i = 0; i < unit; ++i) rows[i] = x.row(first + token + i);
-      gemm.prepare_group(prepared, token, rows);
-    }
-    for (; token < end_token; ++token) gemm.prepare(prepared, token, x.row(first + token), x.dtype);
+    prepare_range(gemm, prepared, x, first, begin * unit, min_of(end * unit, prepared.tokens));
   });
+}
+
+constexpr int64_t kOwnTokens = 3 * kPreparedGroup;
+constexpr size_t kOwnBytes = 256 << 10;
+
+/// On a small matrix, passing prepared tokens between cores costs more than each core's reading the whole weight.
+bool shares_out_tokens(const GemmSteps& gemm, const MatmulArgs& args, const Queue& queue) {
+  constexpr int64_t kSmallBytes = 4 << 20;
+  return gemm.prepare_group != nullptr && !args.has_experts &&
+         args.x.count >= 4 * kOwnTokens * queue.threads->count() &&
+         args.out.width * args.weight.bytes.width <= kSmallBytes &&
+         gemm.prepared_bytes(kOwnTokens, args.x.width) <= kOwnBytes;
+}
+
+void multiply_own_tokens(const GemmSteps& gemm, const MatmulArgs& args, int64_t first, const Queue& queue) {
+  alignas(kCacheLine) uint8_t room[kOwnBytes];
+  const Prepared prepared{room, min_of(kOwnTokens, args.x.count - first), args.x.width};
+  prepare_range(gemm, prepared, args.x, first, 0, prepared.tokens);
+  Pairing pairs[kOwnTokens];
+  for (int64_t i = 0; i < prepared.tokens; ++i) pairs[i] = {i, first + i};
+  gemm.multiply({args.matrix(0), args.out, prepared, pairs, prepared.tokens, queue.is_batch_invariant}, 0,
+                ceil_div(args.out.width, kPanelRows));
 }
 
 }  // namespace
@@ -66,6 +91,12 @@ size_t gemm_scratch_bytes(const GemmSteps& gemm, const MatmulArgs& args) { retur
 
 void run_gemm(const GemmSteps& gemm, const MatmulArgs& args, const Queue& queue) {
   check_expert_ids(args);
+  if (shares_out_tokens(gemm, args, queue)) {
+    const int64_t cost = kOwnTokens * args.out.width * args.x.width;
+    return parallel_for(queue, ceil_div(args.x.count, kOwnTokens), cost, [&](int64_t begin, int64_t end) {
+      for (int64_t block = begin; block < end; ++block) multiply_own_tokens(gemm, args, block * kOwnTokens, queue);
+    });
+  }
   const Pass pass(gemm, args);
   const int64_t panels = ceil_div(args.out.width, kPanelRows);
   for (int64_t first_token = 0; first_token < args.x.count; first_token += pass.tokens) {
