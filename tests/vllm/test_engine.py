@@ -175,5 +175,5 @@ def test_a_gguf_file_on_two_ranks(generate, tmp_path, architecture, options):
 
 def test_a_cut_through_a_block_is_refused(generate, tmp_path):
     path = write_gguf(tmp_path / "m.gguf", saved("llama", tmp_path, intermediate_size=96), "llama", QuantType.Q8_0)
-    with pytest.raises(RuntimeError, match="down_proj cannot be cut for 2 ranks: each would get 48 values"):
+    with pytest.raises(RuntimeError, match="down_proj cannot be cut between the ranks: each would get 48 values"):
         generate(path, random_prompts(), 2)

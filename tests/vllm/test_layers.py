@@ -136,9 +136,10 @@ def test_compiled_code_keeps_vllm_s_op_for_its_fusions(configure, custom_ops, co
     assert len(calls) == count
 
 
-def test_the_rotary_kernel_for_the_cpu_gets_a_row_for_each_token(configure, monkeypatch):
+@pytest.mark.parametrize(("tokens", "heads"), [(3, 4), (3, 1), (1, 4), (1, 1)])
+def test_the_rotary_kernel_for_the_cpu_gets_a_row_for_each_token(configure, monkeypatch, tokens, heads):
     configure()
-    layer, positions = get_rope(8, 64, dtype=torch.float32), torch.tensor([5, 9, 2])
+    layer, positions = get_rope(8, 64, dtype=torch.float32), torch.tensor([5, 9, 2])[:tokens]
 
     def kernel(positions, query, key, *_):
         assert query.dim() == key.dim() == 2
@@ -146,7 +147,7 @@ def test_the_rotary_kernel_for_the_cpu_gets_a_row_for_each_token(configure, monk
             given.copy_(rotated)
 
     monkeypatch.setattr("vllm._custom_ops.rotary_embedding", kernel)
-    q, k = torch.randn(3, 4, 24)[..., 16:], torch.randn(3, 40)[:, None, 32:]
+    q, k = torch.randn(tokens, heads, 24)[..., 16:], torch.randn(tokens, 40)[:, None, 32:]
     expected = layer.forward_native(positions, q.clone(), k.clone())
     torch.testing.assert_close(layer.forward_cpu(positions, q, k), expected)
     torch.testing.assert_close((q, k), expected)

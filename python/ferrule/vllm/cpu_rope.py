@@ -13,7 +13,7 @@ from ferrule.vllm.hooks import wrap
 
 def _forward_cpu(original: Any, layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = None) -> Any:
     given = [each for each in (query, key) if each is not None]
-    rows = [each.flatten(positions.dim()) for each in given]
+    rows = [each.flatten(-2).clone() if each.dim() > positions.dim() + 1 else each for each in given]
     original(layer, positions, *rows)
     for each, rotated in zip(given, rows, strict=True):
         if rotated is not each:  # Models count on the kernel's working in place.
