@@ -58,6 +58,6 @@ def test_the_weights_are_the_checkpoint_s(configure, tmp_path, name):
         pytest.skip(f"vLLM cannot load this checkpoint of {type(original).__name__}: {error!r:.200}")
     got, blocks = weights_of(get_model(vllm_config=configure(rounded, model=str(path), **NATIVE)))
     torch.testing.assert_close(got, expected)
-    # Some models keep their embedding from quantisation, and the first Mamba all its layers.
-    least = 0 if name in ("mamba", "falcon_mamba") else 0.75
+    # Some models keep their embedding from quantisation, the first Mamba all its layers, and DBRX its experts.
+    least = 0 if name in ("mamba", "falcon_mamba", "dbrx") else 0.75
     assert blocks >= least * sum(each.shape.numel() for each in file.tensors.values() if each.qtype.block_size > 1)
