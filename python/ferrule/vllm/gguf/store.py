@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ferrule.ops.quant import dequantize
-from ferrule.runtime.quant_type import QuantType
+from ferrule.runtime.quant_type import QuantType, row_bytes_of
 
 # In place of a row's address.
 UNSET, ZEROS = -1, -2
@@ -21,10 +21,7 @@ class Matrix(NamedTuple):
 
     def rows(self) -> Tensor:
         """As bytes."""
-        return self.read().contiguous().view(torch.uint8).view(-1, self.bytes_of(self.width))
-
-    def bytes_of(self, values: int) -> int:
-        return values // self.qtype.block_size * self.qtype.block_bytes
+        return self.read().contiguous().view(torch.uint8).view(-1, row_bytes_of(self.width, self.qtype))
 
 
 class CutBlockError(ValueError):
@@ -63,7 +60,7 @@ class Store:
             yield QuantType(number), self._gather(QuantType(number), some, their, width)
 
     def _gather(self, qtype: QuantType, starts: Tensor, owners: Tensor, width: int) -> Tensor:
-        row_bytes = width // qtype.block_size * qtype.block_bytes
+        row_bytes = row_bytes_of(width, qtype)
         gathered = torch.zeros(len(starts), row_bytes, dtype=torch.uint8, device="cpu")
         for owner in owners[owners >= 0].unique().tolist():
             matrix = self._matrices[owner]
@@ -74,7 +71,7 @@ class Store:
                         f"each would get {width} values of a row, and {qtype.name} has blocks of {qtype.block_size}"
                     )
                 (places,) = ((owners == owner) & (offsets % matrix.width == column)).nonzero(as_tuple=True)
-                cut = data.narrow(1, matrix.bytes_of(column), row_bytes)
+                cut = data.narrow(1, row_bytes_of(column, qtype), row_bytes)
                 for some in places.split(4096):  # So that no second copy of a whole matrix is made.
                     gathered[some] = cut[offsets[some] // matrix.width]
         return gathered

@@ -1,7 +1,5 @@
 #include "backends/cpu/gemm/driver.h"
 
-#include <algorithm>
-
 #include "backends/cpu/gemm/expert_shares.h"
 #include "formats/all.h"
 #include "kernel/host.h"
